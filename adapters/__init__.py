@@ -1,0 +1,1 @@
+"""One module for each array library or drop-in API. Importing this package loads none."""

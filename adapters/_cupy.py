@@ -1,0 +1,78 @@
+"""CuPy arrays: CuPy's current stream and memory pool."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Hashable, Sequence
+
+from corekernels.runtime.backend import Backend, OtherKind
+from corekernels.runtime.driver import capturing
+from corekernels.runtime.plan import Product
+from corekernels.runtime.toolchain import load_cupy
+from corekernels.runtime.views import Array, Spec, View, numpy_dtype
+
+from . import _cublas
+from ._arrays import register, view_of
+
+cupy = load_cupy()
+_ndarray, _current_stream = cupy.ndarray, cupy.cuda.get_current_stream
+
+_held_by_graphs: list[Array] = []
+
+
+class CupyBackend(Backend):
+    def fingerprint(self, arrays: Sequence[Array], key: list[Hashable]) -> list[int]:
+        addresses = []
+        for a in arrays:
+            if a is None:
+                key.append(None)
+                addresses.append(0)
+            elif isinstance(a, _ndarray):
+                data = a.data
+                address = data.ptr
+                key += (a.shape, a.strides, a.dtype, data.device_id, address & 15)
+                addresses.append(address)
+            else:
+                raise OtherKind
+        return addresses
+
+    def view(self, array: Array) -> tuple[View, int]:
+        return view_of(array, writable=True), array.data.device_id
+
+    def allocator(self, spec: Spec, index: int) -> Callable[[], Array]:
+        # CuPy has no 8-bit float type.
+        dtype = numpy_dtype("uint8" if spec.dtype.startswith("float8") else spec.dtype)
+        if spec.order is None:
+            return functools.partial(_ndarray, spec.shape, dtype)
+        stored = tuple(spec.shape[axis] for axis in spec.order)
+        back = tuple(spec.order.index(axis) for axis in range(spec.ndim))
+        return lambda: _ndarray(stored, dtype).transpose(back)
+
+    def address(self, array: Array) -> int:
+        return array.data.ptr
+
+    def stream(self, index: int) -> int:
+        return _current_stream(index).ptr
+
+    def product(self, product: Product, index: int) -> Callable[[list[Array], int], None]:
+        gemm = _cublas.prepare(product, index)
+
+        def run(buffers: list[Array], stream: int) -> None:
+            workspace = _ndarray(_cublas.WORKSPACE_BYTES, "uint8")
+            a, b, out = (
+                buffers[view.slot].data.ptr + view.offset * view.itemsize
+                for view in (product.a, product.b, product.out)
+            )
+            gemm(a, b, out, workspace.data.ptr, stream)
+            self.release([workspace], stream)
+
+        return run
+
+    def release(self, scratch: Sequence[Array], stream: int) -> None:
+        # CuPy's pool does not know that a graph will write here again at every replay.
+        if capturing(stream):
+            _held_by_graphs.extend(scratch)
+
+
+BACKEND = CupyBackend()
+register(_ndarray, BACKEND)

@@ -1,0 +1,9 @@
+"""Liger Kernel's functions, autograd classes and modules, on our kernels.
+
+Names, argument order and defaults are Liger's. docs/migrating/liger.md lists what differs.
+"""
+
+from ._activations import *
+from ._losses import *
+from ._norms import *
+from ._rotary import *

@@ -1,0 +1,66 @@
+"""Liger's activations."""
+
+from __future__ import annotations
+
+import math
+
+import torch
+from torch import Tensor
+
+import corekernels.adapters.torch as ck
+from corekernels.ops.activations.gated import SwiGlu
+from corekernels.runtime import gradients
+
+from ._function import function_class
+
+__all__ = [
+    "LigerGELUMulFunction",
+    "LigerSiLUMulFunction",
+    "liger_geglu",
+    "liger_swiglu",
+    "swiglu_backward",
+    "swiglu_forward",
+]
+
+
+def liger_swiglu(a: Tensor, b: Tensor) -> Tensor:
+    """silu(a) * b."""
+    return ck.swiglu(a, b)
+
+
+def liger_geglu(a: Tensor, b: Tensor) -> Tensor:
+    """gelu(a) * b, with GELU in its tanh form."""
+    return ck.geglu(a, b)
+
+
+def _as_rows(x: Tensor) -> Tensor:
+    return x.reshape(math.prod(x.shape[:-1]), x.shape[-1])
+
+
+@torch.no_grad()
+def swiglu_forward(a: Tensor, b: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    """Without autograd: a and b as (rows, hidden), and silu(a) * b in their own shape."""
+    result = ck.swiglu(a, b)
+    return _as_rows(a), _as_rows(b), result
+
+
+@torch.no_grad()
+def swiglu_backward(a: Tensor, b: Tensor, dc: Tensor) -> tuple[Tensor, Tensor]:
+    """The gradients of the a and b that `swiglu_forward` returned, in dc's shape."""
+    if a.shape != b.shape or _as_rows(a).shape != _as_rows(dc).shape:
+        shapes = ", ".join(str(tuple(x.shape)) for x in (a, b, dc))
+        raise ValueError(f"swiglu_backward: a, b and dc must have the same rows, got {shapes}")
+    wants = [gradients.spec_of(x)._replace(shape=tuple(dc.shape)) for x in (a, b)]
+    saved = (a.reshape(dc.shape), b.reshape(dc.shape))
+    da, db = gradients.backward(gradients.run_stage, SwiGlu, (1.0, 1.0), wants, (dc,), saved)
+    return da, db
+
+
+def _silu_mul(
+    a: Tensor, b: Tensor, gate_multiplier: float = 1.0, down_multiplier: float = 1.0
+) -> Tensor:
+    return ck.swiglu(a, b, gate_scale=gate_multiplier, out_scale=down_multiplier)
+
+
+LigerSiLUMulFunction = function_class("LigerSiLUMulFunction", _silu_mul)
+LigerGELUMulFunction = function_class("LigerGELUMulFunction", liger_geglu)

@@ -1,0 +1,9 @@
+"""The ops for torch, with autograd, and their modules under `.nn`.
+
+These are the functions of `corekernels` itself. Importing them from here registers the
+`torch.ops.corekernels` operators at once, which `torch.compile` needs done before it traces.
+"""
+
+from corekernels import *
+
+from . import _dispatch, nn

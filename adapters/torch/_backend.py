@@ -1,0 +1,84 @@
+"""torch tensors: torch's current stream, allocator and cuBLAS."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+
+from corekernels.runtime.backend import HOST, Backend
+from corekernels.runtime.plan import Product
+from corekernels.runtime.views import CUDA_TYPES, Array, Spec, View, numpy_dtype
+
+DTYPES = {name: getattr(torch, name) for name in CUDA_TYPES}
+NAMES = {dtype: name for name, dtype in DTYPES.items()}
+
+_CARRIERS = {torch.bfloat16: torch.int16, torch.float8_e4m3fn: torch.uint8}  # NumPy lacks these
+
+
+def name_of(dtype: torch.dtype) -> str:
+    if dtype not in NAMES:
+        raise TypeError(f"must be float32, float16, bfloat16 or an index type, got {dtype}")
+    return NAMES[dtype]
+
+
+def _window(buffer: torch.Tensor, view: View) -> torch.Tensor:
+    return buffer.as_strided(view.shape, view.strides, buffer.storage_offset() + view.offset)
+
+
+class TorchBackend(Backend):
+    def fingerprint(self, arrays: Sequence[Array], key: list[Hashable]) -> list[int]:
+        addresses = []
+        for t in arrays:
+            if t is None:
+                key.append(None)
+                addresses.append(0)
+            else:
+                address = t.data_ptr()
+                key += (t.shape, t.stride(), t.dtype, t.device, address & 15)
+                addresses.append(address)
+        return addresses
+
+    def view(self, array: Array) -> tuple[View, int]:
+        if array.device.type not in ("cpu", "cuda"):
+            raise ValueError(f"must be on the CPU or a CUDA device, got {array.device}")
+        if array.numel() and not array.data_ptr():
+            raise ValueError("has no memory")
+        view = View(tuple(array.shape), name_of(array.dtype), array.stride())
+        return view, array.device.index if array.is_cuda else HOST
+
+    def allocator(self, spec: Spec, index: int) -> Callable[[], Array]:
+        device = torch.device("cpu") if index == HOST else torch.device("cuda", index)
+        dtype = DTYPES[spec.dtype]
+        return functools.partial(
+            torch.empty_strided, spec.shape, spec.strides, dtype=dtype, device=device
+        )
+
+    address = staticmethod(torch.Tensor.data_ptr)  # type: ignore[assignment]
+
+    def to_numpy(self, array: Array) -> np.ndarray[Any, Any]:
+        carrier = array.detach().view(_CARRIERS.get(array.dtype, array.dtype))
+        return np.from_dlpack(carrier).view(numpy_dtype(NAMES[array.dtype]))
+
+    # torch.cuda.current_stream() costs 9 microseconds; a CPU build has no raw getter.
+    stream = staticmethod(getattr(torch._C, "_cuda_getCurrentRawStream", int))  # type: ignore[assignment]
+
+    def product(self, product: Product, index: int) -> Callable[[list[Array], int], None]:
+        options: dict[str, Any] = {"alpha": product.alpha, "beta": product.beta}
+        if product.out.dtype != product.a.dtype:
+            options["out_dtype"] = torch.float32
+
+        def run(buffers: list[Array], stream: int) -> None:
+            with torch.no_grad():
+                a, b, out = (
+                    _window(buffers[v.slot], v) for v in (product.a, product.b, product.out)
+                )
+                torch.addmm(out, a, b, **options, out=out)
+
+        return run
+
+
+BACKEND = TorchBackend()

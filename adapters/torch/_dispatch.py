@@ -1,0 +1,94 @@
+"""Chooses the route of each call on torch tensors, and registers every op."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch.autograd import forward_ad
+
+from corekernels.runtime.backend import CALLERS
+from corekernels.runtime.gradients import RUNNERS
+from corekernels.runtime.op import OPS, Op, Stage
+from corekernels.runtime.views import Array
+
+from . import _eager, _operators
+from ._autograd import Differentiation
+from ._backend import NAMES
+
+_differentiation: dict[str, Differentiation] = {}
+_autocast_option: dict[str, int] = {}
+_compiling, _grad_enabled = torch.compiler.is_dynamo_compiling, torch.is_grad_enabled
+
+
+def call(op: type[Op], arrays: tuple[Array, ...], options: tuple[Any, ...]) -> Sequence[Array]:
+    stage = op.forward_stage
+    direct = not _compiling() and _eager.may_bypass(arrays)
+    if not direct:
+        _check_types(stage, arrays)
+    if forward_ad._current_level >= 0:
+        raise NotImplementedError(f"{op.name}: forward-mode derivatives are not supported")
+    if op.autocast:
+        options = _with_autocast(op, arrays[0].device.type, options)
+    if _grad_enabled():
+        for t in arrays:
+            if t is not None and t.requires_grad:
+                return _call_with_gradient(op, arrays, options, direct)
+    if direct:
+        return _eager.run(stage, arrays, options)
+    return _operators.run(stage, arrays, options)
+
+
+def _call_with_gradient(
+    op: type[Op], arrays: tuple[Array, ...], options: tuple[Any, ...], direct: bool
+) -> Sequence[Array]:
+    if op.mutates or len(arrays) > len(op.inputs):
+        raise ValueError(
+            f"{op.name}: writing in place or to out records no gradient, but an argument "
+            "requires one; call it under torch.no_grad()"
+        )
+    differentiation = _differentiation[op.name]
+    needs = differentiation.needs(arrays)
+    if direct:
+        return differentiation.function.apply(options, needs, *arrays)
+    return _operators.run(op.forward_stage, arrays, options, needs)
+
+
+def _check_types(stage: Stage, arrays: Sequence[Array]) -> None:
+    for name, t in zip(stage.inputs + ("out",) * len(stage.outputs), arrays, strict=False):
+        if t is not None and not isinstance(t, torch.Tensor):
+            raise TypeError(
+                f"{stage.name}: {name} must be a torch.Tensor like the other arrays, "
+                f"got {type(t).__name__}; torch.from_dlpack views it as one"
+            )
+
+
+def _with_autocast(op: type[Op], device: str, options: tuple[Any, ...]) -> tuple[Any, ...]:
+    at = _autocast_option[op.name]
+    if options[at] is None and device in ("cpu", "cuda") and torch.is_autocast_enabled(device):
+        return (*options[:at], NAMES[torch.get_autocast_dtype(device)], *options[at + 1 :])
+    return options
+
+
+def _run_without_autograd(stage: Stage, arrays: Sequence[Array], options: Any, wants: Any) -> Any:
+    _check_types(stage, arrays)
+    with torch.no_grad():
+        if _eager.may_bypass(arrays):
+            return _eager.run(stage, arrays, options, wants)
+        inputs = arrays[: len(stage.inputs)] if stage.backward else arrays
+        return _operators.run(stage, inputs, options, wants)
+
+
+def _register(op: type[Op]) -> None:
+    _operators.define(op)
+    _differentiation[op.name] = Differentiation(op)
+    _differentiation[op.name].register()
+    if op.autocast:
+        _autocast_option[op.name] = list(op.option_types()).index(op.autocast)
+
+
+for _op in OPS.values():
+    _register(_op)
+CALLERS[torch.Tensor] = CALLERS[torch.nn.Parameter] = call
+RUNNERS[torch.Tensor] = _run_without_autograd

@@ -1,0 +1,51 @@
+"""Plain tensors outside any tracing: straight to the kernels, past torch's dispatcher."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+
+from corekernels.runtime.execute import execute
+from corekernels.runtime.op import Stage
+from corekernels.runtime.views import Array
+
+from ._backend import BACKEND
+
+_PLAIN = (torch.Tensor, torch.nn.Parameter)
+_dispatch_modes = torch._C._len_torch_dispatch_stack
+_function_modes = torch._C._is_torch_function_mode_enabled
+_transforms = torch._C._are_functorch_transforms_active
+_tracing = torch._C._is_tracing
+_changed = torch._C._increment_version
+
+
+def may_bypass(arrays: Sequence[Array]) -> bool:
+    """Whether nothing is watching torch's operators, and these tensors are just their memory."""
+    if _dispatch_modes() or _function_modes() or _transforms() or _tracing():
+        return False
+    for t in arrays:  # noqa: SIM110 (a generator costs more on this path)
+        if t is not None and (type(t) not in _PLAIN or t.is_neg()):
+            return False
+    return True
+
+
+def run(stage: Stage, arrays: Sequence[Array], options: Any, wants: Any = ()) -> Sequence[Array]:
+    """Execute a stage, and tell autograd of the tensors that it changed."""
+    try:
+        outputs = execute(BACKEND, stage, arrays, options, wants)
+    except RuntimeError:
+        for name, t in zip(stage.inputs + stage.outputs, arrays, strict=False):
+            if t is not None and (t.layout != torch.strided or t.is_nested):
+                raise TypeError(f"{stage.name}: {name} must be a dense tensor") from None
+        raise
+    if stage.mutates or len(arrays) > len(stage.inputs):
+        _changed([t for slot in _written(stage, len(arrays)) if (t := arrays[slot]) is not None])
+    return outputs
+
+
+@functools.cache
+def _written(stage: Stage, count: int) -> list[int]:
+    return [*map(stage.inputs.index, stage.mutates), *range(len(stage.inputs), count)]

@@ -1,0 +1,133 @@
+"""Each op as `torch.ops.corekernels` operators, for tracers, modes and tensor subclasses.
+
+An op has up to three. `<name>` returns its results and extras. `<name>_out` fills the results
+that it is given. `<name>_backward` returns the gradients. In what they return, an empty tensor
+stands for None.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+
+from corekernels.runtime.op import Op, Stage
+from corekernels.runtime.views import Array, Spec
+
+from . import _eager
+from ._backend import DTYPES, NAMES, name_of
+
+LIBRARY = torch.library.Library("corekernels", "DEF")
+
+_TYPES = {"float": "float", "int": "int", "bool": "bool", "str": "str", "tuple[int, ...]": "int[]"}
+_ABSENT = torch.bool  # no op returns this dtype
+
+
+def run(stage: Stage, arrays: Sequence[Array], options: Any, wants: Any = ()) -> Sequence[Array]:
+    """Run a stage through the dispatcher."""
+    inputs, outs = arrays[: len(stage.inputs)], arrays[len(stage.inputs) :]
+    if any(out is None for out in outs):
+        made = run(stage, inputs, options, wants)
+        return [
+            new if out is None else out.copy_(new) for out, new in zip(outs, made, strict=False)
+        ]
+    if outs:
+        getattr(torch.ops.corekernels, stage.name + "_out")(*arrays, *options)
+        return outs
+    if stage.backward:
+        wanted = [
+            x for spec in wants for x in ((spec.shape, DTYPES[spec.dtype]) if spec else ((), None))
+        ]
+    else:
+        wanted = [" ".join(wants)]
+    found = getattr(torch.ops.corekernels, stage.name)(*inputs, *options, *wanted)
+    return present(found)
+
+
+def present(found: Any) -> list[Array]:
+    outputs = (found,) if isinstance(found, torch.Tensor) else found or ()
+    return [None if t.dtype == _ABSENT else t for t in outputs]
+
+
+def split(stage: Stage, args: Sequence[Any]) -> tuple[Sequence[Array], tuple[Any, ...], Any]:
+    """An operator's arguments as (inputs, options, wants)."""
+    count, op = len(stage.inputs), stage.op
+    end = count + len(op.option_types())
+    options = tuple(tuple(v) if isinstance(v, list) else v for v in args[count:end])
+    if not stage.backward:
+        return args[:count], options, tuple(args[end].split())
+    pairs = zip(args[end::2], args[end + 1 :: 2], strict=True)
+    specs = (
+        dtype and Spec(tuple(shape), NAMES[dtype], op.gradient_order) for shape, dtype in pairs
+    )
+    return args[:count], options, tuple(specs)
+
+
+def _describe(stage: Stage, arrays: Sequence[Array], options: Any, wants: Any) -> list[Spec | None]:
+    with stage.named_errors():
+        specs = [t if t is None else Spec(tuple(t.shape), name_of(t.dtype)) for t in arrays]
+        return stage.check(stage.op.with_options(options), specs, wants)
+
+
+def _returned(outputs: Sequence[Array], inputs: Sequence[Array]) -> Any:
+    like = next(t for t in inputs if t is not None)
+    filled = tuple(like.new_empty(0, dtype=_ABSENT) if t is None else t for t in outputs)
+    return filled[0] if len(filled) == 1 else filled or None
+
+
+def _define(name: str, parameters: list[str], returns: int, kernel: Any, fake: Any) -> None:
+    schema = f"{name}({', '.join(parameters)}) -> ({', '.join(['Tensor'] * returns)})"
+    LIBRARY.define(schema, tags=(torch.Tag.pt2_compliant_tag,))
+    LIBRARY.impl(name, kernel, "CompositeExplicitAutograd")
+    torch.library.register_fake(f"corekernels::{name}", fake, lib=LIBRARY)
+
+
+def _parameters(stage: Stage, outs: Sequence[str] = ()) -> list[str]:
+    written = {name: f"({chr(ord('a') + i)}!)" for i, name in enumerate((*stage.mutates, *outs))}
+    tensors = [f"Tensor{written.get(name, '')}? {name}" for name in (*stage.inputs, *outs)]
+    options = stage.op.option_types().items()
+    return tensors + [
+        f"{_TYPES[kind.removesuffix(' | None')]}{'?' * kind.endswith('None')} {name}"
+        for name, kind in options
+    ]
+
+
+def _define_stage(stage: Stage) -> None:
+    def kernel(*args: Any) -> Any:
+        inputs, options, wants = split(stage, args)
+        return _returned(_eager.run(stage, inputs, options, wants), inputs)
+
+    def fake(*args: Any) -> Any:
+        inputs, options, wants = split(stage, args)
+        like = next(t for t in inputs if t is not None)
+        made = [
+            spec and like.new_empty_strided(spec.shape, spec.strides, dtype=DTYPES[spec.dtype])
+            for spec in _describe(stage, inputs, options, wants)
+        ]
+        return _returned(made, inputs)
+
+    wants = ["str needs"]
+    if stage.backward:
+        wants = [f"SymInt[] {name}_shape, ScalarType? {name}_dtype" for name in stage.outputs]
+    _define(stage.name, _parameters(stage) + wants, len(stage.outputs), kernel, fake)
+
+
+def _define_out(stage: Stage) -> None:
+    count = len(stage.inputs) + len(stage.op.results)
+
+    def kernel(*args: Any) -> None:
+        _eager.run(stage, args[:count], args[count:])
+
+    def fake(*args: Any) -> None:
+        _describe(stage, args[:count], args[count:], ())
+
+    _define(stage.name + "_out", _parameters(stage, stage.op.results), 0, kernel, fake)
+
+
+def define(op: type[Op]) -> None:
+    _define_stage(op.forward_stage)
+    if op.results:
+        _define_out(op.forward_stage)
+    if op.differentiable:
+        _define_stage(op.backward_stage)

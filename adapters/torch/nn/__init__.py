@@ -1,0 +1,6 @@
+"""`torch.nn.Module`s for the ops."""
+
+from ._activations import *
+from ._losses import *
+from ._norms import *
+from ._rotary import *

@@ -1,0 +1,126 @@
+"""Measure ops on a GPU, store the results in bench/results and rewrite the performance page."""
+
+from __future__ import annotations
+
+import argparse
+import dataclasses
+import fnmatch
+import gc
+import json
+import multiprocessing
+import os
+import subprocess
+import sys
+import time
+import traceback
+from importlib import metadata
+from typing import Any
+
+import torch
+
+from . import report
+from .benchmark import RESULTS, Benchmark
+from .suites import BENCHMARKS
+
+_PACKAGES = (
+    "torch",
+    "triton",
+    "cupy-cuda12x",
+    "cupy-cuda13x",
+    "liger-kernel",
+    "flashinfer-python",
+    "fla-core",
+    "transformers",
+)
+
+
+def _environment() -> dict[str, Any]:
+    query = ["nvidia-smi", "--query-gpu=driver_version", "--format=csv,noheader"]
+    versions = {p: metadata.version(p) for p in _PACKAGES if any(metadata.distributions(name=p))}
+    driver = subprocess.check_output(query, text=True).split()[0]
+    return {
+        "card": torch.cuda.get_device_name(),
+        "versions": {"driver": driver, "CUDA": torch.version.cuda, **versions},
+    }
+
+
+def _measure(benchmark: Benchmark, environment: dict[str, Any]) -> bool:
+    started = time.monotonic()
+    try:
+        result = dataclasses.asdict(benchmark.measure())
+    except Exception:
+        print(f"{benchmark.name} FAILED\n{traceback.format_exc(-4)}", flush=True)
+        return False
+    finally:
+        gc.collect()
+        torch.cuda.empty_cache()
+    stored = {"source": benchmark.source_hash(), **environment, **result}
+    rounded = json.loads(json.dumps(stored), parse_float=lambda text: float(f"{float(text):.4g}"))
+    partial = RESULTS / f"{benchmark.name}.partial"
+    partial.write_text(json.dumps(rounded, indent=1) + "\n")
+    partial.replace(partial.with_suffix(".json"))
+    print(
+        f"{report.summary(benchmark.name, rounded)} [{time.monotonic() - started:.0f} s]",
+        flush=True,
+    )
+    return True
+
+
+def _work(names: list[str], prepared: Any, turn: Any) -> None:
+    """Compile beside the other workers, then measure alone."""
+    environment = _environment()
+    for name in names:
+        try:
+            BENCHMARKS[name].prepare()
+        except Exception:
+            traceback.print_exc(-2)
+    gc.collect()
+    try:
+        torch.cuda.empty_cache()
+    finally:
+        prepared.wait()
+    with turn:
+        worked = [_measure(BENCHMARKS[name], environment) for name in names]
+    os._exit(0 if all(worked) else 1)  # at once: tearing torch down would disturb the next worker
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(prog="python -m bench", description=__doc__)
+    parser.add_argument(
+        "names", nargs="*", default=["*"], help="benchmarks to run; * is a wildcard"
+    )
+    parser.add_argument("--stale", action="store_true", help="only those whose source has changed")
+    parser.add_argument("--list", action="store_true", help="name them and stop")
+    parser.add_argument("--report", action="store_true", help="only rewrite the page; needs no GPU")
+    parser.add_argument("--jobs", type=int, default=4, help="processes that compile at once")
+    args = parser.parse_args()
+    if unknown := [pattern for pattern in args.names if not fnmatch.filter(BENCHMARKS, pattern)]:
+        parser.error(f"no benchmark matches {', '.join(unknown)}; see --list")
+    names = [
+        n
+        for n, b in BENCHMARKS.items()
+        if any(fnmatch.fnmatch(n, p) for p in args.names) and (not args.stale or b.stale())
+    ]
+    if args.list:
+        print(*names, sep="\n")
+        return 0
+    workers = []
+    if names and not args.report:
+        if not torch.cuda.is_available():
+            parser.error("measuring needs a CUDA GPU")
+        os.environ.setdefault("TORCHINDUCTOR_COMPILE_THREADS", "1")
+        context, jobs = multiprocessing.get_context("spawn"), max(1, min(args.jobs, len(names)))
+        shared = (context.Barrier(jobs), context.Lock())
+        workers = [
+            context.Process(target=_work, args=(names[i::jobs], *shared)) for i in range(jobs)
+        ]
+        for worker in workers:
+            worker.start()
+        for worker in workers:
+            worker.join()
+    report.write()
+    return int(any(worker.exitcode for worker in workers))
+
+
+if __name__ == "__main__":
+    sys.exit(main())

@@ -1,0 +1,151 @@
+"""Writes the figures and charts of docs/performance.md from bench/results."""
+
+from __future__ import annotations
+
+import textwrap
+from pathlib import Path
+from typing import Any
+
+from .benchmark import OURS, Benchmark
+from .suites import BENCHMARKS
+
+DOCS = Path(__file__).parent.parent / "docs"
+MARK = "<!-- Written from here on by `python -m bench --report`. -->\n"
+_COLOURS = {OURS: "#d1495b", "Liger": "#00798c", "torch.compile": "#edae49", "floor": "black"}
+
+Stored = dict[str, Any]
+
+
+def _number(value: float) -> str:
+    return f"{value:,.0f}" if abs(value) >= 100 else f"{value:#.3g}"
+
+
+def _goals(stored: Stored) -> list[str]:
+    texts = []
+    for goal in stored["goals"]:
+        value, limit = goal["value"], goal["limit"]
+        text = f"{goal['what']} {_number(value)} (≤ {limit:g})"
+        texts.append(text if value <= limit else f"**missed: {text}**")
+    return texts
+
+
+def _others(values: dict[str, float]) -> str:
+    ranked = sorted(values.items(), key=lambda item: item[1])
+    return ", ".join(f"{name} {_number(value)}" for name, value in ranked if name != OURS)
+
+
+def summary(name: str, stored: Stored) -> str:
+    figures = (f"{q}: {_number(v[OURS])} ({_others(v)})" for q, v in stored["figures"].items())
+    failed = (f"{peer} failed: {why}" for peer, why in stored["failed"].items())
+    return f"{name}: " + " | ".join([*figures, *_goals(stored), *failed])
+
+
+def _rows(benchmark: Benchmark) -> list[str]:
+    stored, label = benchmark.stored(), f"`{benchmark.name}`<br>{benchmark.shape}"
+    if stored is None:
+        return [f"| {label} | not measured | | | |"]
+    label += " (stale)" * benchmark.stale()
+    failed = [f"{peer} failed" for peer in stored["failed"]]
+    goals, rows = "<br>".join(_goals(stored) + failed), []
+    for quantity, values in stored["figures"].items():
+        rows.append(
+            f"| {label} | {quantity} | **{_number(values[OURS])}** | {_others(values)} | {goals} |"
+        )
+        label = goals = ""
+    return rows
+
+
+def page() -> str:
+    found = [stored for benchmark in BENCHMARKS.values() if (stored := benchmark.stored())]
+    lines = [""]
+    for card in sorted({stored["card"] for stored in found}):
+        own = [stored for stored in found if stored["card"] == card]
+        versions = {name: v for stored in own for name, v in stored["versions"].items()}
+        listed = ", ".join(f"{name} {version}" for name, version in versions.items())
+        lines += [
+            textwrap.fill(
+                f"{len(own)} of {len(found)} results are from one {card}, with {listed}.", 100
+            ),
+            "",
+        ]
+    lines += ["![Time over the floor for each op](images/floor.png)", ""]
+    for section in dict.fromkeys(benchmark.section for benchmark in BENCHMARKS.values()):
+        lines += [
+            f"## {section}",
+            "",
+            "| Benchmark | Quantity | Ours | Others | Goals |",
+            "|---|---|---|---|---|",
+        ]
+        lines += [row for b in BENCHMARKS.values() if b.section == section for row in _rows(b)]
+        lines += [""]
+        if section == "Row widths":
+            lines += ["![Bandwidth against row width](images/widths.png)", ""]
+    written = (DOCS / "performance.md").read_text().partition(MARK)[0]
+    return written + MARK + "\n".join(lines)
+
+
+def _chart_floor(pyplot: Any, found: dict[str, Stored]) -> None:
+    mains = {name: next(iter(stored["figures"].values())) for name, stored in found.items()}
+    mains = {name: values for name, values in mains.items() if "floor" in values}
+    figure, axes = pyplot.subplots(figsize=(8, 1.2 + 0.3 * len(mains)), layout="constrained")
+    best = [
+        min((t for n, t in v.items() if n not in (OURS, "floor")), default=0) / v["floor"]
+        for v in mains.values()
+    ]
+    ours = [v[OURS] / v["floor"] for v in mains.values()]
+    for shift, ratios, label, colour in (
+        (-0.2, ours, OURS, _COLOURS[OURS]),
+        (0.2, best, "best peer", "#8d99ae"),
+    ):
+        bars = axes.barh(
+            [i + shift for i in range(len(mains))],
+            [min(r, 4) for r in ratios],
+            0.4,
+            label=label,
+            color=colour,
+        )
+        axes.bar_label(bars, [f"{r:.2f}" for r in ratios], padding=2, fontsize=7)
+    axes.axvline(1, color="black", linewidth=0.8)
+    axes.set(
+        yticks=range(len(mains)),
+        yticklabels=list(mains),
+        xlabel="time over the memory floor (bars stop at 4)",
+    )
+    axes.set(xlim=(0, 4.4), ylim=(max(len(mains), 1) - 0.4, -0.6))
+    figure.legend(loc="outside upper right", ncols=2, frameon=False)
+    figure.savefig(DOCS / "images" / "floor.png", dpi=100)
+
+
+def _chart_widths(pyplot: Any, found: dict[str, Stored]) -> None:
+    curves = {
+        n: stored["details"]["TB/s"] for n, stored in found.items() if "TB/s" in stored["details"]
+    }
+    if not curves:
+        return
+    figure, panels = pyplot.subplots(
+        1, len(curves), figsize=(12, 3.6), sharey=True, squeeze=False, layout="constrained"
+    )
+    for axes, (name, lines) in zip(panels[0], curves.items(), strict=True):
+        for label, points in lines.items():
+            axes.plot(
+                [int(w) for w in points],
+                list(points.values()),
+                ".-" if label != "floor" else "--",
+                label=label,
+                color=_COLOURS.get(label),
+            )
+        axes.set_xscale("log", base=2)
+        axes.set(title=name.removeprefix("widths_"), xlabel="row width", ylim=0)
+    panels[0][0].set(ylabel="TB/s, forward and backward")
+    panels[0][0].legend(frameon=False)
+    figure.savefig(DOCS / "images" / "widths.png", dpi=100)
+
+
+def write() -> None:
+    from matplotlib import pyplot
+
+    (DOCS / "performance.md").write_text(page())
+    (DOCS / "images").mkdir(exist_ok=True)
+    found = {name: stored for name, b in BENCHMARKS.items() if (stored := b.stored())}
+    _chart_floor(pyplot, found)
+    _chart_widths(pyplot, found)

@@ -1,0 +1,72 @@
+"""Cross entropy, plain and fused with its linear head."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from bench.op_benchmark import OpBenchmark, Tensors, liger, randn
+
+TOKENS, CLASSES = 8192, 128256
+
+
+def cross_entropy(logits: Tensor, target: Tensor, reduction: str = "mean") -> Tensor:
+    return F.cross_entropy(logits.float(), target, reduction=reduction)
+
+
+def _three_products(x: Tensor, weight: Tensor, target: Tensor) -> tuple[Tensor, Tensor]:
+    logits = x @ weight.T
+    return logits @ weight, logits.T @ x
+
+
+def _fused(suffix: str, hidden: int, limits: dict[str, float], **options: Any) -> OpBenchmark:
+    reduction = options.get("reduction", "mean")
+
+    def inputs() -> Tensors:
+        weight, target = randn(CLASSES, hidden, std=0.02), torch.randint(CLASSES, (TOKENS,))
+        return {"x": randn(TOKENS, hidden), "weight": weight, "target": target}
+
+    def peer(x: Tensor, weight: Tensor, target: Tensor) -> Tensor:
+        return liger("fused_linear_cross_entropy")(x, weight, target, reduction=reduction)
+
+    return OpBenchmark(
+        name=f"fused_linear_cross_entropy_{suffix}",
+        ops=("fused_linear_cross_entropy",),
+        section="Bound by arithmetic",
+        shape=", ".join(
+            [f"{TOKENS} x {hidden} x {CLASSES}", *(f"{n}={v}" for n, v in options.items())]
+        ),
+        inputs=inputs,
+        options=options,
+        formula=lambda x, weight, target: cross_entropy(x @ weight.T, target, reduction),
+        formula_peers=() if options else ("eager", "torch.compile"),
+        peers={"Liger": peer},
+        baselines={} if options else {"three products": _three_products},
+        limits=limits,
+        beat_peers=False,
+        scratch_mib=None if options else 600,
+        calls=2,
+    )
+
+
+BENCHMARKS = [
+    OpBenchmark(
+        name="cross_entropy",
+        ops=("cross_entropy",),
+        shape=f"4096 x {CLASSES}",
+        inputs=lambda: {"logits": randn(4096, CLASSES), "target": torch.randint(CLASSES, (4096,))},
+        formula=cross_entropy,
+        peers={"Liger": lambda logits, target: liger("cross_entropy")(logits, target)},
+        forward_bytes=2 * 4096 * CLASSES,
+        total_bytes=3 * 2 * 4096 * CLASSES,
+        limits={"floor": 1.1},
+        calls=4,
+    ),
+    _fused("4096", 4096, {"three products": 1.07, "torch.compile": 1}),
+    _fused("2048", 2048, {"three products": 1.15, "torch.compile": 1}),
+    _fused("tight", 4096, {"Liger": 1}, max_scratch_bytes=256 << 20),
+    _fused("unreduced", 4096, {"Liger": 1}, reduction="none"),
+]

@@ -1,0 +1,122 @@
+"""Three clocks: the GPU's busy time, the host's time per call, and latency inside a CUDA graph."""
+
+from __future__ import annotations
+
+import statistics
+import time
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import torch
+from torch.profiler import ProfilerActivity, profile
+
+Step = Callable[[], Any]
+ROUNDS = 3
+
+
+def _busy_ms(intervals: list[tuple[int, int]]) -> float:
+    """The length of the union: with programmatic dependent launch, kernels overlap."""
+    total = reached = 0
+    for start, end in intervals:
+        total += max(end - max(start, reached), 0)
+        reached = max(reached, end)
+    return total / 1e6
+
+
+def gpu_ms(
+    steps: Mapping[str, Step], calls: int, reset: Step = lambda: None
+) -> tuple[dict[str, float], dict[str, dict[str, float]]]:
+    """Time for which the GPU works in one call of each step, and each one's kernels.
+
+    Gaps that the host leaves don't count. The steps take turns, so that all meet the same clocks
+    and heat, and each gets the median of its rounds. `reset` runs, untimed, before each turn.
+    """
+    with profile(activities=[ProfilerActivity.CUDA]) as profiler:
+        for _ in range(ROUNDS):
+            for step in steps.values():
+                reset()
+                step()
+                torch.cuda._sleep(1)  # a marker in the trace
+                for _ in range(calls):
+                    step()
+                torch.cuda._sleep(1)
+        torch.cuda.synchronize()
+    events = [
+        e for e in profiler.profiler.kineto_results.events() if e.device_type().name == "CUDA"
+    ]
+    turns: list[list[Any]] = [[]]
+    for event in sorted(events, key=lambda e: e.start_ns()):
+        if "spin_kernel" in event.name():
+            turns.append([])
+        else:
+            turns[-1].append(event)
+    timed = turns[1::2]
+    if len(timed) != ROUNDS * len(steps):
+        raise RuntimeError("the profiler lost events")
+    times, kernels = {}, {}
+    for at, name in enumerate(steps):
+        own = timed[at :: len(steps)]
+        spans = ([(e.start_ns(), e.end_ns()) for e in turn] for turn in own)
+        times[name] = statistics.median(map(_busy_ms, spans)) / calls
+        kernels[name] = _by_kernel(own[-1], calls)
+    return times, kernels
+
+
+def _by_kernel(events: list[Any], calls: int) -> dict[str, float]:
+    totals: dict[str, float] = {}
+    reached = 0
+    for event in events:
+        added = max(event.end_ns() - max(event.start_ns(), reached), 0) / 1e6 / calls
+        totals[event.name()[:60]] = totals.get(event.name()[:60], 0) + added
+        reached = max(reached, event.end_ns())
+    return totals
+
+
+def _medians(samplers: Mapping[str, Callable[[], float]], rounds: int) -> dict[str, float]:
+    samples = [{name: sample() for name, sample in samplers.items()} for _ in range(rounds)]
+    return {name: statistics.median(s[name] for s in samples) for name in samplers}
+
+
+def host_us(steps: Mapping[str, Step], calls: int = 200) -> dict[str, float]:
+    """Host time per call. The launch queue is deeper than `calls`, so the GPU never holds it up."""
+
+    def sample(step: Step) -> float:
+        torch.cuda.synchronize()
+        start = time.perf_counter()
+        for _ in range(calls):
+            step()
+        return (time.perf_counter() - start) * 1e6 / calls
+
+    return _medians({name: lambda step=step: sample(step) for name, step in steps.items()}, 15)
+
+
+def graph_us(steps: Mapping[str, Step], calls: int = 100) -> dict[str, float]:
+    """Time per call in a CUDA graph of `calls` in a row."""
+
+    def sampler(step: Step) -> Callable[[], float]:
+        step()
+        graph = torch.cuda.CUDAGraph()
+        with torch.cuda.graph(graph):
+            for _ in range(calls):
+                step()
+
+        def sample() -> float:
+            start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
+            graph.replay()
+            start.record()
+            graph.replay()
+            end.record()
+            end.synchronize()
+            return start.elapsed_time(end) * 1e3 / calls
+
+        return sample
+
+    return _medians({name: sampler(step) for name, step in steps.items()}, 15)
+
+
+def extra_mib(step: Step) -> float:
+    """The most memory that a step holds beyond what there was before it."""
+    before = torch.cuda.memory_allocated()
+    torch.cuda.reset_peak_memory_stats()
+    step()
+    return (torch.cuda.max_memory_allocated() - before) / 2**20

@@ -1,0 +1,92 @@
+// Single instructions. All inline PTX lives in this folder, and every function here has a host
+// twin in the test suite's emulator.
+#include "types.cuh"
+
+// Every kernel starts by waiting for the one before it, which makes programmatic dependent
+// launch safe, and then lets the next one begin to load.
+#define ENTRY(symbol, kernel, threads, blocks)                   \
+  extern "C" __global__ void __launch_bounds__(threads, blocks)  \
+  symbol(const __grid_constant__ Args a) {                       \
+    follow_previous_kernel();                                    \
+    kernel(a);                                                   \
+  }
+
+DEVICE void follow_previous_kernel() {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("griddepcontrol.wait;" ::: "memory");
+  asm volatile("griddepcontrol.launch_dependents;");
+#endif
+}
+
+// The block's shared memory. The launch says how much; there is no static __shared__.
+template <class T>
+DEVICE T* shared_memory() {
+  extern __shared__ __align__(1024) u8 shared_bytes[];
+  return reinterpret_cast<T*>(shared_bytes);
+}
+
+DEVICE float to_float(half x) {
+  float y;
+  asm("cvt.f32.f16 %0, %1;" : "=f"(y) : "h"(x.bits));
+  return y;
+}
+
+// Two values rounded to nearest even, the first in the low half.
+DEVICE u32 round_pair(bf16, float low, float high) {
+  u32 pair;
+  asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));
+  return pair;
+}
+
+DEVICE u32 round_pair(half, float low, float high) {
+  u32 pair;
+  asm("cvt.rn.f16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));
+  return pair;
+}
+
+// The special-function unit: each is good to about 2^-22.
+DEVICE float fast_exp2(float x) {
+  asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(x));
+  return x;
+}
+
+DEVICE float fast_log2(float x) {
+  asm("lg2.approx.ftz.f32 %0, %0;" : "+f"(x));
+  return x;
+}
+
+DEVICE float fast_reciprocal(float x) {
+  asm("rcp.approx.ftz.f32 %0, %0;" : "+f"(x));
+  return x;
+}
+
+// Warp collectives. All 32 lanes must take part.
+DEVICE u32 shuffle_word(u32 x, int lane) { return __shfl_sync(~0u, x, lane); }
+DEVICE u32 shuffle_xor_word(u32 x, int mask) { return __shfl_xor_sync(~0u, x, mask); }
+DEVICE u32 ballot(bool vote) { return __ballot_sync(~0u, vote); }
+
+DEVICE void prefetch_l2(const void* address) {
+  asm volatile("prefetch.global.L2 [%0];" ::"l"(address));
+}
+
+// Makes the compiler forget what it derived from a register, so that it unpacks 16-bit values
+// again in each pass and does not keep them as floats in twice the registers.
+DEVICE void forget(u32& word) { asm volatile("" : "+r"(word)); }
+
+#if __CUDA_ARCH__ >= 900
+// The two halves of a barrier over all threads of a cluster.
+DEVICE void cluster_arrive() { asm volatile("barrier.cluster.arrive;" ::: "memory"); }
+DEVICE void cluster_wait() { asm volatile("barrier.cluster.wait;" ::: "memory"); }
+
+// The same place in the shared memory of the cluster's block `rank`.
+template <class T>
+DEVICE T* in_block(T* address, int rank) {
+  asm("mapa.u64 %0, %0, %1;" : "+l"(address) : "r"(rank));
+  return address;
+}
+#else
+DEVICE void cluster_arrive() {}
+DEVICE void cluster_wait() { __syncthreads(); }
+template <class T>
+DEVICE T* in_block(T* address, int) { return address; }
+#endif

@@ -1,0 +1,1 @@
+"""The ops, by family. Private: import their functions from `corekernels`."""

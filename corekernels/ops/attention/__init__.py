@@ -1,0 +1,1 @@
+"""Attention over a KV cache, and the fused QK norm and RoPE before it."""

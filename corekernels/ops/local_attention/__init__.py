@@ -1,0 +1,1 @@
+"""Neighborhood and multi-token attention."""

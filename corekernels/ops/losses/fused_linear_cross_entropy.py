@@ -1,0 +1,129 @@
+"""Cross entropy of a linear head, without its logits."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Any
+
+from corekernels.ops.shared.host import Floats
+from corekernels.runtime import checks
+from corekernels.runtime.backend import call
+from corekernels.runtime.gradients import explicit
+from corekernels.runtime.op import Arrays, Outputs
+from corekernels.runtime.plan import Plan
+from corekernels.runtime.views import Array, View, dtype_name, numpy_dtype
+
+from .fused_linear import FusedLinear
+from .label_loss import LabelLoss, loss_or_result, split_divisor
+
+
+@dataclass(frozen=True)
+class FusedLinearCrossEntropy(FusedLinear, LabelLoss):
+    max_scratch_bytes: int | None
+    compute_dtype: str | None
+    accumulate_in_float32: bool
+
+    name = "fused_linear_cross_entropy"
+    inputs = ("x", "weight", "target", "bias", "class_weight", "divisor")
+    optional = ("bias", "class_weight", "divisor")
+    heads = (("x", "weight"),)
+    differentiable = ("x", "weight", "bias")
+    early = ("early_x", "early_weight", "early_bias", "unscale")
+    extras = ("norms", "stats", *early)
+    saves = ("x", "weight", "target", "bias", "class_weight", "norms", "stats")
+
+    def check(self, t: Arrays) -> Outputs:
+        self.check_heads(t)
+        classes = t.weight.shape[0]
+        checks.array("bias", t.bias, shape=(classes,), why="to match the rows of weight")
+        outputs = self.check_labels(t, t.x.shape[:-1], classes, "x")
+        return outputs if self.reduction == "none" else {**outputs, **self.early_specs(t)}
+
+    def forward(self, p: Plan, t: Arrays) -> None:
+        self.begin(p, t, t.weight.shape[0], prescale=self.product_dtype(t) == "float16")
+        self.walk_forward(p, t)
+        self.end(p, t)
+
+    def launch_logits(
+        self, p: Plan, t: Arrays, logits: list[View], gradient: bool, corner: tuple[int, int]
+    ) -> None:
+        dlogits = logits[0] if gradient else None
+        self.launch_window(p, t, logits[0], dlogits, t.weight.shape[0], corner)
+
+    def forward_numpy(self, t: Arrays) -> None:
+        self.begin_numpy(t, t.weight.shape[0])
+        self.walk_numpy(t, "early_")
+        self.end_numpy(t)
+
+    def logits_numpy(self, t: Arrays, logits: list[Floats], rows: slice, gradient: bool) -> Floats:
+        return self.rows_numpy(t, logits[0], numpy_dtype(self.product_dtype(t)), rows, gradient)
+
+
+def fused_linear_cross_entropy(
+    x: Array,
+    weight: Array,
+    target: Array,
+    bias: Array | None = None,
+    *,
+    class_weight: Array | None = None,
+    ignore_index: int = -100,
+    reduction: str = "mean",
+    label_smoothing: float = 0.0,
+    lse_square_scale: float = 0.0,
+    softcap: float | None = None,
+    logit_scale: float = 1.0,
+    divisor: float | Array | None = None,
+    token_scaling: bool = False,
+    return_z_loss: bool = False,
+    return_token_accuracy: bool = False,
+    return_predicted_tokens: bool = False,
+    max_scratch_bytes: int | None = None,
+    compute_dtype: Any = None,
+    accumulate_in_float32: bool = False,
+) -> Array:
+    """`cross_entropy(x @ weight.T + bias, target)`, holding only a chunk of the logits at a time.
+
+    Labels are not shifted. Only the gradients that will be asked for are computed.
+
+    Args:
+        x: Shape (..., hidden).
+        weight: Shape (classes, hidden).
+        target: Shape (...), int64 or int32.
+        bias: Shape (classes,).
+        token_scaling: Multiply each row's loss by its target's probability, held constant.
+        max_scratch_bytes: The most logits to hold, at least one row. The default is 512 MiB, or
+            more where that takes less memory than a float32 copy of the weight would. With a
+            limit that needs such a copy and has no room for it, backward recomputes the logits.
+        compute_dtype: The dtype of the products and logits. By default that of torch's autocast,
+            or else of `x`, which `weight` must then share.
+        accumulate_in_float32: Always sum the weight's gradient over chunks in float32. By default
+            a bfloat16 one is summed in bfloat16 over up to four chunks.
+
+    The other options and the result are those of `cross_entropy`.
+
+    Example:
+        >>> x, weight = np.ones((2, 3), "float32"), np.ones((4, 3), "float32")
+        >>> fused_linear_cross_entropy(x, weight, np.int64([0, 3]))  # log(4)
+        array(1.3862944, dtype=float32)
+    """
+    on_device, fixed = split_divisor(divisor)
+    shape = (
+        ignore_index,
+        reduction,
+        label_smoothing,
+        lse_square_scale,
+        softcap,
+        logit_scale,
+        fixed,
+    )
+    metrics = (return_z_loss, return_token_accuracy, return_predicted_tokens)
+    memory = (max_scratch_bytes, dtype_name(compute_dtype), accumulate_in_float32)
+    arrays = (x, weight, target, bias, class_weight, on_device)
+    return loss_or_result(
+        call(FusedLinearCrossEntropy, arrays, (*shape, token_scaling, *metrics, *memory))
+    )
+
+
+fused_linear_cross_entropy_forward, fused_linear_cross_entropy_backward = explicit(
+    FusedLinearCrossEntropy, fused_linear_cross_entropy
+)

@@ -1,0 +1,65 @@
+// Rotary position embedding of q and k [batch, heads, tokens, dim], in one launch.
+//
+//   for i < pairs:  y[i] = x[i] cos[i] - x[i + pairs] sin[i],  y[i + pairs] = x[i + pairs] cos[i] + x[i] sin[i]
+//
+// Later channels pass through. Backward is the same map with `sign` = -1. The tables are
+// [planes, batch, tokens, >= pairs]; with three planes, a column picks its own by `second`, `third`.
+//
+// Bytes  q and k in and out. A token's threads are neighbours, so its tables are read once.
+// Work   A thread takes one vector from each half in HEADS heads, and loads them all first.
+#include "pack.cuh"
+
+template <class A, class Table>
+DEVICE void read_table(const A& a, const Table& table, i64 batch, i64 token, int column,
+                       float (&values)[A::VEC]) {
+  using P = Pack<typename Table::Item, A::VEC>;
+  UNROLL for (int plane = 0; plane < A::PLANES; ++plane) {
+    const i64 from = plane == 0 ? 0 : plane == 1 ? a.second : a.third;
+    const i64 to = plane == A::PLANES - 1 ? a.pairs : plane == 0 ? a.second : a.third;
+    if (A::PLANES > 1 && (column >= to || column + A::VEC <= from)) continue;
+    const P pack = P::load(table.at(plane, batch, token, column));
+    UNROLL for (int j = 0; j < A::VEC; ++j)
+      if (plane == 0 || column + j >= from) values[j] = pack[j];
+  }
+}
+
+template <class A, class Source, class Target>
+DEVICE void rotate(const A& a, const Source& x, const Target& y, i64 batch, i64 token, int head, int column) {
+  if constexpr (Target::access != Access::absent) {
+    using P = Pack<typename Target::Item, A::VEC>;
+    using In = Pack<typename Source::Item, A::VEC>;
+    const bool turns = column < a.pairs;
+    const int second = column + int(a.pairs);
+    In low[A::HEADS] = {}, high[A::HEADS] = {};
+    if constexpr (Source::access != Access::absent) UNROLL for (int h = 0; h < A::HEADS; ++h) {
+      if (head + h >= y.shape[1]) continue;
+      if (turns) low[h] = In::load(x.at(batch, head + h, token, column));
+      high[h] = In::load(x.at(batch, head + h, token, second));
+    }
+    float cos[A::VEC] = {}, sin[A::VEC] = {};
+    if (turns) read_table(a, a.cos, batch, token, column, cos), read_table(a, a.sin, batch, token, column, sin);
+    UNROLL for (int h = 0; h < A::HEADS; ++h) {
+      if (head + h >= y.shape[1]) continue;
+      float first[A::VEC], last[A::VEC];
+      UNROLL for (int j = 0; j < A::VEC; ++j) {
+        const float s = sin[j] * a.sign;
+        first[j] = fmaf(low[h][j], cos[j], -high[h][j] * s);
+        last[j] = turns ? fmaf(high[h][j], cos[j], low[h][j] * s) : high[h][j];
+      }
+      if (turns) P::of(first).store(y.at(batch, head + h, token, column));
+      P::of(last).store(y.at(batch, head + h, token, second));
+    }
+  }
+}
+
+KERNEL(rope) {
+  using Index = typename A::INDEX;
+  const Index thread = Index(blockIdx.x) * A::THREADS + threadIdx.x;
+  if (i64(thread) >= a.count) return;
+  const Index slot = thread / Index(a.vectors), position = slot / Index(a.groups);
+  const Index batch = position / Index(a.tokens), token = position - batch * Index(a.tokens);
+  const int column = int(thread - slot * Index(a.vectors)) * A::VEC;
+  const int group = int(slot - position * Index(a.groups));
+  if (group < a.q_groups) rotate(a, a.q, a.q_out, batch, token, group * A::HEADS, column);
+  else rotate(a, a.k, a.k_out, batch, token, (group - int(a.q_groups)) * A::HEADS, column);
+}

@@ -1,0 +1,1 @@
+"""Norms, activations and quantisation for inference engines."""

@@ -1,0 +1,1 @@
+"""Launches and NumPy helpers that several families use."""

@@ -1,0 +1,50 @@
+"""Copies, casts and scalings, for ops to use in their plans."""
+
+from __future__ import annotations
+
+from corekernels.runtime.plan import Plan
+from corekernels.runtime.source import kernels
+from corekernels.runtime.views import VECTOR_BYTES, View, round_up
+
+from .rows import launch_elements
+
+_kernel = kernels(__file__, "copy.cu")
+
+
+def copy(
+    p: Plan, x: View | None, y: View, factor: View | None = None, other_factor: View | None = None
+) -> None:
+    """y = x, or zeros for None, times the factors, which have one element each."""
+    x = x and x.read_only()
+    launch_elements(p, _kernel("copy"), y, x=x, y=y, factor=factor, other_factor=other_factor)
+
+
+def padded(p: Plan, shape: tuple[int, ...], dtype: str) -> View:
+    """Scratch whose rows all start on 16 bytes."""
+    return p.empty((*shape[:-1], round_up(shape[-1], VECTOR_BYTES // 2)), dtype)[..., : shape[-1]]
+
+
+def aligned(p: Plan, x: View, dtype: str | None = None) -> View:
+    """`x` in `dtype` with dense rows that start on 16 bytes: itself if it is so, else a copy."""
+    if x.aligned and x.dtype == (dtype or x.dtype):
+        return x
+    y = padded(p, x.shape, dtype or x.dtype)
+    copy(p, x, y)
+    return y.read_only()
+
+
+def operand(p: Plan, x: View, dtype: str) -> View:
+    """The matrix `x` in `dtype` as `Plan.product` needs it: itself if it is so, else a copy."""
+    for view in (x, x.T):
+        if (
+            x.dtype == dtype
+            and view.dense_rows
+            and min(x.shape) > 1
+            and view.strides[0] >= view.shape[1]
+        ):
+            return x
+    if x.dtype == dtype and x.contiguous:
+        return x.reshape(*x.shape)
+    y = padded(p, x.shape, dtype)
+    copy(p, x, y)
+    return y.read_only()

@@ -1,0 +1,1 @@
+"""Views, checks, compilation and launches. Private: nothing here is public API."""

@@ -1,0 +1,96 @@
+"""The core's only way to an array library: one small interface, looked up by array type."""
+
+from __future__ import annotations
+
+import importlib
+from collections.abc import Callable, Hashable, Sequence
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from .views import Array, Spec, View
+
+if TYPE_CHECKING:
+    from .op import Op
+    from .plan import Device, Product
+
+Caller = Callable[["type[Op]", tuple[Array, ...], tuple[Any, ...]], Sequence[Any]]
+"""Runs an op forward: `caller(op, arrays, options)`, where any `out` arrays follow the inputs."""
+
+HOST = -1
+
+
+class OtherKind(Exception):
+    """Not all of a call's arrays belong to the backend of the first."""
+
+
+class Backend:
+    """An array library. `index` is a CUDA device's number, or HOST."""
+
+    def fingerprint(self, arrays: Sequence[Array], key: list[Hashable]) -> list[int]:
+        """Return the addresses, and add to `key` all else that `view` would report.
+
+        This is the hot path. None has address 0.
+        """
+        raise NotImplementedError
+
+    def view(self, array: Array) -> tuple[View, int]:
+        """Describe an array and give its device index."""
+        raise NotImplementedError
+
+    def allocator(self, spec: Spec, index: int) -> Callable[[], Array]:
+        """Return a function that makes an uninitialised array."""
+        raise NotImplementedError
+
+    def address(self, array: Array) -> int:
+        raise NotImplementedError
+
+    def to_numpy(self, array: Array) -> np.ndarray[Any, Any]:
+        """View a host array."""
+        raise NotImplementedError
+
+    def device(self, index: int) -> Device:
+        from .driver import cuda_device
+
+        return cuda_device(index)
+
+    def stream(self, index: int) -> int:
+        """The handle of the caller's current stream."""
+        raise NotImplementedError
+
+    def product(self, product: Product, index: int) -> Callable[[list[Array], int], None]:
+        """Return a function that runs a matrix product, given the call's buffers and stream."""
+        raise NotImplementedError
+
+    def release(self, scratch: Sequence[Array], stream: int) -> None:
+        """Take back scratch whose kernels are queued. A stream-ordered pool just drops it."""
+
+
+CALLERS: dict[type, Caller] = {}
+
+_ADAPTERS = {"numpy.ndarray": "_numpy", "cupy.ndarray": "_cupy", "torch.Tensor": "torch"}
+
+
+def find_caller(kind: type) -> Caller:
+    """Load the adapter for an array type seen for the first time."""
+    bases = (f"{base.__module__}.{base.__name__}" for base in kind.__mro__)
+    module = next((_ADAPTERS[name] for name in bases if name in _ADAPTERS), "_dlpack")
+    importlib.import_module(f"corekernels.adapters.{module}")
+    return next(CALLERS[base] for base in kind.__mro__ if base in CALLERS)
+
+
+def call(
+    op: type[Op], inputs: tuple[Array, ...], options: tuple[Any, ...] = (), out: Any = None
+) -> Sequence[Array]:
+    """Run an op on arrays of any kind. Its results come first in the sequence returned.
+
+    `out` is None, an array, or a tuple with an array or None for each result.
+    """
+    kind = type(inputs[0])
+    caller = CALLERS.get(kind) or find_caller(kind)
+    if out is None:
+        return caller(op, inputs, options)
+    outs = tuple(out) if isinstance(out, (tuple, list)) else (out,)
+    if len(outs) != len(op.results):
+        raise ValueError(f"{op.name}: out must hold {len(op.results)} arrays, got {len(outs)}")
+    return caller(op, inputs + outs, options)

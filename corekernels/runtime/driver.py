@@ -1,0 +1,176 @@
+"""A real GPU. CuPy compiles and loads kernels; launches go straight to the driver.
+
+A launch through `RawKernel` costs the host twice as much, and offers neither clusters nor
+programmatic dependent launch.
+"""
+
+from __future__ import annotations
+
+import ctypes
+import functools
+import struct
+import threading
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from ctypes import byref, c_char_p, c_int, c_size_t, c_void_p
+from typing import Any
+
+import numpy as np
+
+from .index_errors import FLAG_WORDS, ErrorFlags
+from .plan import Device, Launch
+from .source import Variant
+from .toolchain import SetupError, compile_options, driver_library, load_cupy
+
+# Values and layouts from cuda.h.
+_MULTIPROCESSORS, _MAJOR, _MINOR, _MAX_SHARED = 16, 75, 76, 97
+_FUNCTION_MAX_SHARED, _FUNCTION_LARGE_CLUSTERS = 8, 14
+_LAUNCH_CLUSTER, _LAUNCH_OVERLAP = 4, 6
+_PORTABLE_AND_MAPPED, _CAPTURE_RELAXED = 3, 2
+_ATTRIBUTE = struct.Struct("I4x3I52x")
+_CONFIG = struct.Struct("32sQ16s")  # sizes, stream, attributes
+
+
+def driver(function: str, *arguments: Any) -> None:
+    """Call a driver function and raise if it fails."""
+    if status := getattr(driver_library(), function)(*arguments):
+        _fail(function, status)
+
+
+def _fail(what: str, status: int) -> None:
+    text = c_char_p()
+    driver_library().cuGetErrorString(status, byref(text))
+    raise RuntimeError(f"corekernels: {what} failed: {(text.value or b'').decode()} ({status})")
+
+
+def _query(kind: Any, function: str, *arguments: Any) -> int:
+    value = kind()
+    driver(function, byref(value), *arguments)
+    return value.value or 0
+
+
+def capturing(stream: int) -> bool:
+    status = c_int()
+    driver("cuStreamIsCapturing", c_void_p(stream), byref(status))
+    return bool(status.value)
+
+
+class CudaDevice(Device):
+    def __init__(self, index: int) -> None:
+        self._cupy, self._index = load_cupy(), index
+        driver("cuInit", 0)
+        handle = _query(c_int, "cuDeviceGet", index)
+        major, minor, self.multiprocessors, self.max_shared = (
+            _query(c_int, "cuDeviceGetAttribute", attribute, handle)
+            for attribute in (_MAJOR, _MINOR, _MULTIPROCESSORS, _MAX_SHARED)
+        )
+        self.arch = 10 * major + minor
+        if self.arch < 80:
+            raise SetupError(
+                f"corekernels: cuda:{index} has compute capability {major}.{minor}; "
+                "the kernels need 8.0 (Ampere) or newer."
+            )
+        self._context = _query(c_void_p, "cuDevicePrimaryCtxRetain", handle)
+        self._get_context = driver_library().cuCtxGetCurrent
+        self._functions: dict[Variant, Any] = {}
+        with self._setting_up():
+            size = c_size_t(8 * FLAG_WORDS)
+            host = _query(c_void_p, "cuMemHostAlloc", size, _PORTABLE_AND_MAPPED)
+            mapped = _query(c_void_p, "cuMemHostGetDevicePointer_v2", c_void_p(host), 0)
+        words = np.ctypeslib.as_array((ctypes.c_int64 * FLAG_WORDS).from_address(host))
+        self.errors = ErrorFlags(words, mapped, self._synchronize)
+
+    def enter(self) -> bool:
+        current = c_void_p()
+        self._get_context(byref(current))
+        if current.value == self._context:
+            return False
+        driver("cuCtxPushCurrent_v2", c_void_p(self._context))
+        return True
+
+    def leave(self) -> None:
+        _query(c_void_p, "cuCtxPopCurrent_v2")
+
+    def capturing(self, stream: int) -> bool:
+        return capturing(stream)
+
+    @contextmanager
+    def _setting_up(self) -> Iterator[None]:
+        """Be on this device, and free to load and allocate even while a graph is captured."""
+        switched, mode = self.enter(), c_int(_CAPTURE_RELAXED)
+        driver("cuThreadExchangeStreamCaptureMode", byref(mode))
+        try:
+            yield
+        finally:
+            driver("cuThreadExchangeStreamCaptureMode", byref(mode))
+            if switched:
+                self.leave()
+
+    def _synchronize(self) -> None:
+        with self._setting_up():
+            driver("cuCtxSynchronize")
+
+    def _function(self, launch: Launch) -> c_void_p:
+        variant = launch.variant
+        if variant not in self._functions:
+            with self._setting_up():
+                options = compile_options(self.arch)
+                module = self._cupy.RawModule(code=variant.source(), options=options)
+                kernel = module.get_function(variant.symbol).kernel
+                function = c_void_p(kernel.ptr)
+                driver("cuFuncSetAttribute", function, _FUNCTION_MAX_SHARED, self.max_shared)
+                if self.max_cluster > 8:
+                    driver("cuFuncSetAttribute", function, _FUNCTION_LARGE_CLUSTERS, 1)
+            self._functions.setdefault(variant, kernel)
+        return c_void_p(self._functions[variant].ptr)
+
+    def _config(self, launch: Launch) -> Callable[[int], bytes]:
+        """Return a function that makes the launch's CUlaunchConfig for a stream."""
+        wanted = []
+        if launch.cluster > 1:
+            wanted.append(_ATTRIBUTE.pack(_LAUNCH_CLUSTER, launch.cluster, 1, 1))
+        if launch.overlap and self.arch >= 90:
+            wanted.append(_ATTRIBUTE.pack(_LAUNCH_OVERLAP, 1, 0, 0))
+        head = struct.pack("7I4x", launch.blocks, 1, 1, launch.threads, 1, 1, launch.shared)
+        tail = struct.pack("QI4x", ctypes.addressof(_pinned(b"".join(wanted))), len(wanted))
+        pack = _CONFIG.pack
+        return lambda stream: pack(head, stream, tail)
+
+    def resident_blocks(self, launch: Launch) -> int:
+        function = self._function(launch)
+        with self._setting_up():
+            if launch.cluster > 1:
+                config = self._config(launch)(0)
+                return launch.cluster * _query(
+                    c_int, "cuOccupancyMaxActiveClusters", function, config
+                )
+            query = "cuOccupancyMaxActiveBlocksPerMultiprocessor"
+            each = _query(c_int, query, function, launch.threads, c_size_t(launch.shared))
+            return each * self.multiprocessors
+
+    def launcher(self, launch: Launch) -> Callable[[Sequence[int], int], None]:
+        function, config, pack = self._function(launch), self._config(launch), launch.pack
+        start = driver_library().cuLaunchKernelEx
+
+        def run(addresses: Sequence[int], stream: int) -> None:
+            if status := start(config(stream), function, byref(c_char_p(pack(addresses))), None):
+                _fail(f"launching {launch.variant.kernel.name}", status)
+
+        return run
+
+
+_PINNED: dict[bytes, Any] = {}
+
+
+def _pinned(data: bytes) -> Any:
+    """A copy of `data` that is never freed. There are a few dozen distinct ones."""
+    return _PINNED.setdefault(data, ctypes.create_string_buffer(data))
+
+
+_lock = threading.Lock()
+_open = functools.cache(CudaDevice)
+
+
+def cuda_device(index: int) -> Device:
+    with _lock:
+        return _open(index)

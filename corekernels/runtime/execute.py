@@ -1,0 +1,205 @@
+"""Runs a stage of an op: checked and planned once per signature, then replayed."""
+
+from __future__ import annotations
+
+import logging
+import os
+import threading
+import time
+from collections.abc import Callable, Hashable, Sequence
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from . import overlap
+from .backend import HOST, Backend
+from .op import Op, Stage
+from .plan import Launch, Plan
+from .views import VECTOR_BYTES, Array, Spec, View
+
+MAX_PROGRAMS = 4096
+
+Program = Callable[[Sequence[Array], list[int]], list[Array]]
+
+_programs: dict[Hashable, Program] = {}
+_lock = threading.Lock()
+_log = logging.getLogger("corekernels")
+_LOGGING = os.environ.get("COREKERNELS_LOG", "0") not in ("", "0")
+if _LOGGING:
+    _log.setLevel(logging.INFO)
+    if not _log.hasHandlers():
+        _log.addHandler(logging.StreamHandler())
+
+
+def execute(
+    backend: Backend,
+    stage: Stage,
+    arrays: Sequence[Array],
+    options: tuple[Any, ...],
+    wants: tuple[Any, ...] = (),
+) -> list[Array]:
+    """Return the stage's outputs. `arrays` are its inputs, then any `out` arrays."""
+    parts: list[Hashable] = [backend, stage, options, wants]
+    addresses = backend.fingerprint(arrays, parts)
+    key = tuple(parts)
+    try:
+        program = _programs.get(key)
+    except TypeError:  # an option that can't be hashed: a list to accept, or something to refuse
+        with stage.named_errors():
+            options = tuple(vars(stage.op.with_options(options)).values())
+        return execute(backend, stage, arrays, options, wants)
+    if program is None:
+        with stage.named_errors():
+            views, index = _view_all(backend, stage, arrays, addresses)
+            program = prepare(backend, stage, views, index, options, wants)
+        with _lock:
+            if len(_programs) >= MAX_PROGRAMS:
+                del _programs[next(iter(_programs))]
+            _programs[key] = program
+    return program(arrays, addresses)
+
+
+def _view_all(
+    backend: Backend, stage: Stage, arrays: Sequence[Array], addresses: Sequence[int]
+) -> tuple[list[View | None], int]:
+    views: list[View | None] = [None] * len(arrays)
+    places: dict[int, str] = {}
+    for slot, (name, array) in enumerate(zip(stage.inputs + stage.outputs, arrays, strict=False)):
+        if array is None:
+            continue
+        name = name if slot < len(stage.inputs) else "out"
+        try:
+            view, index = backend.view(array)
+        except (TypeError, ValueError) as error:
+            raise type(error)(f"{name} {error}") from None
+        views[slot] = replace(view, slot=slot, phase=addresses[slot] % VECTOR_BYTES)
+        places.setdefault(index, name)
+    if len(places) > 1:
+        (here, first), (there, second), *_ = places.items()
+        raise ValueError(
+            f"{first} is on {_place(here)} but {second} is on {_place(there)}; move it there first"
+        )
+    return views, next(iter(places))
+
+
+def _place(index: int) -> str:
+    return "the CPU" if index == HOST else f"cuda:{index}"
+
+
+def prepare(
+    backend: Backend,
+    stage: Stage,
+    views: Sequence[View | None],
+    index: int,
+    options: tuple[Any, ...],
+    wants: tuple[Any, ...],
+) -> Program:
+    """Check a signature, plan it and compile its kernels."""
+    started = time.perf_counter()
+    op, count = stage.op.with_options(options), len(stage.inputs)
+    specs = stage.check(op, [Spec(v.shape, v.dtype) if v else None for v in views], wants)
+    names = stage.inputs + stage.outputs
+    given = {name: view for name, view in zip(names, views, strict=False) if view is not None}
+    written = [name for name in stage.mutates + stage.outputs if name in given]
+    guard = overlap.guard(stage.name, given, written, stage.aliases(op))
+
+    views = [
+        v if v is None or n in written else v.read_only()
+        for n, v in zip(names, views, strict=False)
+    ]
+    views += [None] * (len(names) - len(views))
+    allocations = []
+    for slot, spec in enumerate(specs, count):
+        if spec is not None and views[slot] is None:
+            views[slot] = View(spec.shape, spec.dtype, spec.strides, slot)
+            allocations.append((slot, backend.allocator(spec, index)))
+
+    if index == HOST:
+        program, route = _on_host(backend, stage, op, wants, allocations, guard), ["NumPy"]
+    else:
+        for name, view in given.items():
+            if view.size and view.phase % view.itemsize:
+                raise ValueError(f"{name} must start at a multiple of {view.itemsize} bytes")
+        plan = Plan(backend.device(index), op.name, len(names))
+        (op.backward if stage.backward else op.forward)(plan, stage.names(views, wants))
+        program = _on_device(backend, stage, plan, index, allocations, guard)
+        route = [s.variant.kernel.name if isinstance(s, Launch) else "cuBLAS" for s in plan.steps]
+    if not _LOGGING:
+        return program
+    shapes = ", ".join(f"{name}={v.dtype}{list(v.shape)}" for name, v in given.items())
+    line = f"{stage.name}({shapes}) on {_place(index)}: {', '.join(dict.fromkeys(route))}"
+    _log.info("%s; planned and compiled in %.1f ms", line, 1e3 * (time.perf_counter() - started))
+    return _logged(program, line)
+
+
+def _logged(program: Program, line: str) -> Program:
+    def run(arrays: Sequence[Array], addresses: list[int]) -> list[Array]:
+        _log.info("%s", line)
+        return program(arrays, addresses)
+
+    return run
+
+
+_Allocations = list[tuple[int, Callable[[], Array]]]
+_Guard = Callable[[Sequence[int]], None] | None
+
+
+def _on_host(
+    backend: Backend, stage: Stage, op: Op, wants: Any, allocations: _Allocations, guard: _Guard
+) -> Program:
+    compute = op.backward_numpy if stage.backward else op.forward_numpy
+    count, slots = len(stage.inputs), len(stage.inputs + stage.outputs)
+
+    def run(arrays: Sequence[Array], addresses: list[int]) -> list[Array]:
+        if guard:
+            guard(addresses)
+        buffers = [*arrays, *[None] * (slots - len(arrays))]
+        for slot, allocate in allocations:
+            buffers[slot] = allocate()
+        with np.errstate(all="ignore"), stage.named_errors():
+            compute(stage.names([a if a is None else backend.to_numpy(a) for a in buffers], wants))
+        return buffers[count:]
+
+    return run
+
+
+def _on_device(
+    backend: Backend, stage: Stage, plan: Plan, index: int, allocations: _Allocations, guard: _Guard
+) -> Program:
+    device, name = plan.device, stage.op.name
+    count, slots = len(stage.inputs), len(stage.inputs + stage.outputs)
+    scratch = [(at, backend.allocator(s, index)) for at, s in enumerate(plan.scratch, slots + 1)]
+    allocations = allocations + scratch
+    no_buffers: list[Array] = [None] * (slots + 1 + len(scratch))
+    no_addresses = [0] * slots + [device.errors.address] + [0] * len(scratch)
+    steps: list[tuple[bool, Callable[[Any, int], None]]] = [
+        (True, device.launcher(s)) if isinstance(s, Launch) else (False, backend.product(s, index))
+        for s in plan.steps
+    ]
+    reports = stage.op.reads_indices and not stage.backward
+    address, current_stream, enter = backend.address, backend.stream, device.enter
+
+    def run(arrays: Sequence[Array], addresses: list[int]) -> list[Array]:
+        if guard:
+            guard(addresses)
+        buffers = [*arrays, *no_buffers[len(arrays) :]]
+        addresses += no_addresses[len(arrays) :]
+        switched = enter()
+        try:
+            stream = current_stream(index)
+            if reports and device.errors.raised(name) and not device.capturing(stream):
+                device.errors.check(name)
+            for slot, allocate in allocations:
+                buffers[slot] = buffer = allocate()
+                addresses[slot] = address(buffer)
+            for is_launch, step in steps:
+                step(addresses if is_launch else buffers, stream)
+            if scratch:
+                backend.release(buffers[slots + 1 :], stream)
+        finally:
+            if switched:
+                device.leave()
+        return buffers[count:slots]
+
+    return run

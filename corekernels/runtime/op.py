@@ -1,0 +1,171 @@
+"""The one declaration of an op, from which every way of calling it is derived."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from types import SimpleNamespace
+from typing import TYPE_CHECKING, Any, ClassVar
+
+from . import checks
+from .views import Array, Spec
+
+if TYPE_CHECKING:
+    from .plan import Plan
+
+Arrays = SimpleNamespace
+"""A call's arrays by name: Specs in `check`, Views in a plan, NumPy arrays on the host.
+
+One that was not given or is not wanted is None. The gradient of `x` is `dx`. In the forward
+direction `needs` lists the inputs whose gradients will be asked for.
+"""
+
+Outputs = Mapping[str, Spec | None]
+Run = Callable[..., Sequence[Array]]
+"""Runs a stage: `run(stage, arrays, options, wants)`, as `execute` does."""
+
+OPS: dict[str, type[Op]] = {}
+
+
+class Op:
+    """Subclass as a frozen dataclass whose fields are the op's options.
+
+    Options may be float, int, bool, str or tuple[int, ...], each also `| None`.
+    """
+
+    name: ClassVar[str]
+    inputs: ClassVar[tuple[str, ...]]
+    optional: ClassVar[tuple[str, ...]] = ()
+    """Inputs that may be None."""
+    mutates: ClassVar[tuple[str, ...]] = ()
+    """Inputs that the op updates in place."""
+    results: ClassVar[tuple[str, ...]]
+    in_place: ClassVar[Mapping[str, tuple[str, ...]]] = {}
+    """For each result, the inputs that its `out` array may be."""
+    reads_indices: ClassVar[bool] = False
+    """Whether the kernels can report a bad index (`Plan.error_flag`)."""
+    autocast: ClassVar[str | None] = None
+    """The option that torch's autocast sets to its dtype."""
+
+    differentiable: ClassVar[tuple[str, ...]] = ()
+    """Inputs that have a gradient."""
+    metrics: ClassVar[tuple[str, ...]] = ()
+    """Results that carry no gradient."""
+    extras: ClassVar[tuple[str, ...]] = ()
+    """Outputs made only for backward."""
+    saves: ClassVar[tuple[str, ...]] = ()
+    """The inputs, results and extras that backward reads."""
+    early: ClassVar[tuple[str, ...]] = ()
+    """Extras from which `finish` makes the gradients, once."""
+    same_gradient: ClassVar[Mapping[str, str]] = {}
+    """Inputs whose gradient equals another's: one array serves both if the dtypes agree."""
+    gradient_order: ClassVar[tuple[int, ...] | None] = None
+    """The memory order of the gradients (`Spec.order`)."""
+
+    forward_stage: ClassVar[Stage]
+    backward_stage: ClassVar[Stage]
+
+    def __init_subclass__(cls) -> None:
+        if "name" in vars(cls):
+            OPS[cls.name] = cls
+            cls.forward_stage = Stage(cls, backward=False)
+            cls.backward_stage = Stage(cls, backward=True)
+
+    @classmethod
+    def option_types(cls) -> dict[str, str]:
+        fields: Any = dataclasses.fields(cls) if dataclasses.is_dataclass(cls) else ()
+        return {field.name: str(field.type) for field in fields}
+
+    @classmethod
+    def with_options(cls, options: Sequence[Any]) -> Op:
+        pairs = zip(cls.option_types().items(), options, strict=True)
+        return cls(*(checks.option(name, value, kind) for (name, kind), value in pairs))
+
+    def check(self, t: Arrays) -> Outputs:
+        """Raise TypeError or ValueError on bad input, else describe the results and extras."""
+        raise NotImplementedError
+
+    def forward(self, p: Plan, t: Arrays) -> None:
+        """Plan the launches that fill the results and extras."""
+        raise NotImplementedError
+
+    def backward(self, p: Plan, t: Arrays) -> None:
+        """Plan the launches that fill the gradients. An unused result's gradient is None."""
+        raise NotImplementedError
+
+    def forward_numpy(self, t: Arrays) -> None:
+        raise NotImplementedError
+
+    def backward_numpy(self, t: Arrays) -> None:
+        raise NotImplementedError
+
+    def overwrites(self) -> tuple[str, ...]:
+        """The saved inputs that the caller lets backward replace with their gradients."""
+        return ()
+
+    @classmethod
+    def finish(
+        cls,
+        run: Run,
+        early: Sequence[Array],
+        grads: Sequence[Array],
+        wants: Sequence[Spec | None],
+        in_place: bool,
+    ) -> Sequence[Array]:
+        """Turn the `early` extras into the gradients, for less than `backward` costs."""
+        raise NotImplementedError
+
+
+class Stage:
+    """One direction of an op, as a function from arrays to arrays.
+
+    Beside its arrays and options a stage takes `wants`. Forward: the names of the inputs that
+    will need gradients. Backward: a Spec or None for each differentiable input.
+    """
+
+    def __init__(self, op: type[Op], backward: bool) -> None:
+        self.op, self.backward = op, backward
+        self.name = op.name + "_backward" * backward
+        self.carriers = tuple(name for name in op.results if name not in op.metrics)
+        if backward:
+            self.inputs = tuple("d" + name for name in self.carriers) + op.saves
+            self.outputs = tuple("d" + name for name in op.differentiable)
+            self.mutates: tuple[str, ...] = ()
+        else:
+            self.inputs, self.outputs, self.mutates = op.inputs, op.results + op.extras, op.mutates
+
+    @contextmanager
+    def named_errors(self) -> Iterator[None]:
+        try:
+            yield
+        except (TypeError, ValueError) as error:
+            error.args = (f"{self.name}: {error}",)
+            raise
+
+    def check(self, op: Op, specs: Sequence[Spec | None], wants: Any) -> list[Spec | None]:
+        """Check the inputs, and any `out` arrays that follow them, and describe the outputs."""
+        if self.backward:
+            return list(wants)
+        given = dict(zip(self.inputs, specs, strict=False))
+        for name, spec in given.items():
+            if spec is None and name not in op.optional:
+                raise TypeError(f"{name} must be an array, got None")
+        found = op.check(Arrays(**given, needs=wants))
+        made = self.outputs if wants else op.results
+        outputs = [found.get(name) if name in made else None for name in self.outputs]
+        for name, out, spec in zip(op.results, specs[len(given) :], outputs, strict=False):
+            if out is not None and spec is None:
+                raise ValueError(f"out was given for {name}, which this call does not return")
+            if spec is not None:
+                checks.array("out", out, dtypes=(spec.dtype,), shape=spec.shape)
+        return outputs
+
+    def names(self, arrays: Sequence[Any], wants: Any) -> Arrays:
+        """Name the inputs followed by the outputs."""
+        named = dict(zip(self.inputs + self.outputs, arrays, strict=True))
+        return Arrays(**named) if self.backward else Arrays(**named, needs=wants)
+
+    def aliases(self, op: Op) -> Mapping[str, tuple[str, ...]]:
+        """For each output, the inputs that it may be."""
+        return {"d" + name: (name,) for name in op.overwrites()} if self.backward else op.in_place

@@ -1,0 +1,55 @@
+"""Arrays without memory. A call on them checks, plans and compiles, and launches nothing."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+from .backend import CALLERS, Backend
+from .execute import prepare
+from .gradients import RUNNERS
+from .op import Stage
+from .plan import Device, Product
+from .views import Array, Spec, View
+
+
+@dataclass(frozen=True, eq=False)
+class Phantom:
+    """Stands for an array on `device` that starts on 16 bytes."""
+
+    device: Device
+    shape: tuple[int, ...]
+    dtype: str
+    strides: tuple[int, ...] | None = None
+
+    def view(self) -> View:
+        return View(self.shape, self.dtype, self.strides or Spec(self.shape, self.dtype).strides)
+
+
+class _Planning(Backend):
+    def __init__(self, device: Device) -> None:
+        self._device = device
+
+    def device(self, index: int) -> Device:
+        return self._device
+
+    def allocator(self, spec: Spec, index: int) -> Callable[[], Array]:
+        return lambda: None
+
+    def product(self, product: Product, index: int) -> Callable[[list[Array], int], None]:
+        return lambda buffers, stream: None
+
+
+def _run(stage: Stage, arrays: Sequence[Array], options: Any, wants: Any = ()) -> list[Array]:
+    device = next(a.device for a in arrays if a is not None)
+    views = [a and replace(a.view(), slot=slot) for slot, a in enumerate(arrays)]
+    with stage.named_errors():
+        prepare(_Planning(device), stage, views, 0, options, wants)
+    inputs = [a and Spec(a.shape, a.dtype) for a in arrays]
+    specs = stage.check(stage.op.with_options(options), inputs, wants)
+    return [spec and Phantom(device, spec.shape, spec.dtype, spec.strides) for spec in specs]
+
+
+RUNNERS[Phantom] = _run
+CALLERS[Phantom] = lambda op, arrays, options: _run(op.forward_stage, arrays, options)

@@ -1,0 +1,142 @@
+"""A plan: the allocations, launches and products of one call, worked out once per signature."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from .index_errors import ErrorFlags
+from .source import Kernel, Packer, Variant, declare
+from .views import Spec, View
+
+MAX_GRID = 2**31 - 1
+
+
+@dataclass(frozen=True)
+class Launch:
+    variant: Variant
+    pack: Packer
+    blocks: int
+    threads: int
+    shared: int
+    cluster: int
+    overlap: bool
+    """Whether it may start while the kernel before it ends (programmatic dependent launch)."""
+
+
+@dataclass(frozen=True)
+class Product:
+    """out = alpha * a @ b + beta * out, summed in float32. `out` is float32 or has a's dtype.
+
+    Each operand has stride 1 along one axis, and `out` along its last.
+    """
+
+    a: View
+    b: View
+    out: View
+    alpha: float
+    beta: float
+
+
+class Device(ABC):
+    """Something that runs kernels: a GPU, or in the tests an emulator."""
+
+    arch: int
+    """The compute capability: 90 for Hopper."""
+    multiprocessors: int
+    max_shared: int
+    """Bytes of shared memory that a block can have."""
+    errors: ErrorFlags
+
+    @property
+    def max_cluster(self) -> int:
+        return 16 if self.arch // 10 in (9, 10) else 1
+
+    @abstractmethod
+    def resident_blocks(self, launch: Launch) -> int:
+        """How many blocks of a launch the device can hold at once."""
+
+    @abstractmethod
+    def launcher(self, launch: Launch) -> Callable[[Sequence[int], int], None]:
+        """Compile, and return a function that launches, given addresses and a stream."""
+
+    def enter(self) -> bool:
+        """Make this the thread's current device, and say whether `leave` must undo that."""
+        return False
+
+    def leave(self) -> None:  # noqa: B027
+        pass
+
+    def capturing(self, stream: int) -> bool:
+        return False
+
+
+class Plan:
+    """Records what an op does on a device. Nothing runs until all of it has compiled."""
+
+    def __init__(self, device: Device, op_name: str, slots: int) -> None:
+        """Buffers below `slots` are inputs and outputs. Slot `slots` is the op's error flag."""
+        self.device = device
+        self.scratch: list[Spec] = []
+        self.steps: list[Launch | Product] = []
+        self._op_name, self._slots = op_name, slots
+
+    def empty(self, shape: Sequence[int], dtype: str) -> View:
+        """Uninitialised scratch that lives for the call, from the caller's allocator."""
+        spec = Spec(tuple(shape), dtype)
+        self.scratch.append(spec)
+        return View(spec.shape, dtype, spec.strides, slot=self._slots + len(self.scratch))
+
+    def error_flag(self, cause: str) -> View:
+        """The argument for `report` in a kernel. `cause` has `{}` where the bad value goes."""
+        offset = self.device.errors.reserve(self._op_name, cause)
+        return View((2,), "int64", (1,), slot=self._slots, offset=offset)
+
+    def launch(
+        self,
+        kernel: Kernel,
+        blocks: int,
+        threads: int,
+        /,
+        *,
+        shared: int = 0,
+        cluster: int = 1,
+        occupancy: int = 1,
+        persistent: int = 0,
+        overlap: bool = True,
+        **arguments: Any,
+    ) -> int:
+        """Add a launch on a one-dimensional grid, and return its number of blocks.
+
+        Args:
+            shared: Bytes of shared memory for each block.
+            occupancy: Blocks that must fit on a multiprocessor, which caps their registers.
+            persistent: If set, the grid is cut to the blocks that the device holds at once,
+                in multiples of this number.
+            overlap: Whether to use programmatic dependent launch where the card has it.
+            arguments: The kernel's, as `source` describes. It also gets THREADS.
+        """
+        if not blocks:
+            return 0
+        if shared > self.device.max_shared:
+            limit = self.device.max_shared
+            raise ValueError(f"these sizes need {shared} bytes of shared memory, over {limit}")
+        members, pack = declare({"THREADS": threads, **arguments})
+        variant = Variant(kernel, members, (threads, occupancy))
+        if persistent:
+            trial = Launch(variant, pack, cluster, threads, shared, cluster, overlap)
+            groups = self.device.resident_blocks(trial) // persistent
+            blocks = min(blocks, max(groups, 1) * persistent)
+        if blocks > MAX_GRID:
+            raise ValueError(f"these sizes need {blocks} thread blocks, over {MAX_GRID}")
+        self.steps.append(Launch(variant, pack, blocks, threads, shared, cluster, overlap))
+        return blocks
+
+    def product(
+        self, a: View, b: View, out: View, *, alpha: float = 1.0, beta: float = 0.0
+    ) -> None:
+        """Add a cuBLAS product. `ops.shared.copy.operand` makes any matrix fit for one."""
+        if out.size:
+            self.steps.append(Product(a, b, out, alpha, beta))

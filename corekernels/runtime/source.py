@@ -1,0 +1,135 @@
+"""Turns a kernel's name and arguments into a complete CUDA source and an argument packer.
+
+The struct that a kernel receives is generated from the Python call that launches it, so the two
+can't disagree:
+
+    x=View          Array<const bf16, 2, Access::aligned> x;   dtype, rank and alignment compiled in
+    x=None          Absent x;
+    eps=1e-6        float eps;
+    rows=8          i64 rows;
+    ITEMS=2         static constexpr int ITEMS = 2;            upper case: known when compiling
+    GATE="Silu"     using GATE = Silu;
+"""
+
+from __future__ import annotations
+
+import functools
+import re
+import struct
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from .views import CUDA_TYPES, View
+
+PACKAGE = Path(__file__).parent.parent
+HEADERS = PACKAGE / "cuda"
+
+_INCLUDE = re.compile(r'#include "(.+)"')
+
+Packer = Callable[[Sequence[int]], bytes]
+"""Makes the argument struct from the addresses of a call's buffers."""
+
+
+@dataclass(frozen=True)
+class Kernel:
+    """An entry point, written `KERNEL(name) { ... }` in a .cu file."""
+
+    path: Path
+    name: str
+
+
+def kernels(beside: str, filename: str) -> Callable[[str], Kernel]:
+    """Look up entry points in the file called `filename` next to the module `beside`."""
+    return functools.partial(Kernel, Path(beside).with_name(filename))
+
+
+@dataclass(frozen=True)
+class Variant:
+    """A kernel with all that is fixed when it is compiled."""
+
+    kernel: Kernel
+    members: tuple[str, ...]
+    bounds: tuple[int, int]
+    """Threads in a block, and blocks that must fit on a multiprocessor."""
+
+    @property
+    def symbol(self) -> str:
+        return "ck_" + self.kernel.name
+
+    def source(self, first: Path | None = None) -> str:
+        """The whole translation unit. Headers in the folder `first` replace ours."""
+        members = "".join(f"  {member};\n" for member in self.members)
+        return (
+            f'{_joined(self.kernel.path, first)}\n#line 1 "arguments"\n'
+            f"struct Args {{\n{members}}};\n"
+            f"ENTRY({self.symbol}, {self.kernel.name}, {self.bounds[0]}, {self.bounds[1]})\n"
+        )
+
+
+def included_files(path: Path, first: Path | None = None) -> list[Path]:
+    """`path` and all that it includes, each after its own includes."""
+
+    def walk(file: Path) -> Iterator[Path]:
+        for name in _INCLUDE.findall(file.read_text()):
+            folders = filter(None, (first, file.parent, HEADERS))
+            yield from walk(next(f / name for f in folders if (f / name).exists()).resolve())
+        yield file
+
+    return list(dict.fromkeys(walk(path)))
+
+
+@functools.cache
+def _joined(path: Path, first: Path | None) -> str:
+    # CuPy's disk cache does not look at included files, so they go into the string it hashes.
+    files = included_files(path, first)
+    return "".join(f'#line 1 "{f.name}"\n{_INCLUDE.sub("", f.read_text())}' for f in files)
+
+
+def declare(arguments: Mapping[str, Any]) -> tuple[tuple[str, ...], Packer]:
+    """Return the members of the argument struct and the function that packs it."""
+    members, arrays, scalars = [], [], []
+    slots: list[tuple[int, int]] = []
+    values: list[Any] = []  # an address, then the bytes up to the next address, and so on
+    tail = b""
+    for name, value in arguments.items():
+        if name.isupper():
+            members.append(_constant(name, value))
+        elif isinstance(value, View):
+            view = value if value.ndim else value[None]
+            arrays.append(f"{_array_type(view)} {name}")
+            slots.append((view.slot, view.offset * view.itemsize))
+            values += [0, struct.pack(f"{2 * view.ndim}q", *view.shape, *view.strides)]
+        elif value is None:
+            scalars.append(f"Absent {name}")
+            tail += bytes(24)
+        elif isinstance(value, float):
+            scalars.append(f"alignas(8) float {name}")
+            tail += struct.pack("f4x", value)
+        elif isinstance(value, int) and not isinstance(value, bool):
+            scalars.append(f"i64 {name}")
+            tail += struct.pack("q", value)
+        else:
+            raise RuntimeError(f"kernel argument {name} can't be a {type(value).__name__}")
+    values[-1] += tail
+    pack = struct.Struct("".join(f"Q{len(rest)}s" for rest in values[1::2])).pack
+
+    def packer(addresses: Sequence[int]) -> bytes:
+        filled = values.copy()
+        filled[::2] = [addresses[slot] + offset for slot, offset in slots]
+        return pack(*filled)
+
+    return (*members, *arrays, *scalars), packer
+
+
+def _constant(name: str, value: bool | int | str) -> str:
+    if isinstance(value, str):
+        return f"using {name} = {CUDA_TYPES.get(value, value)}"
+    return f"static constexpr {type(value).__name__} {name} = {str(value).lower()}"
+
+
+def _array_type(view: View) -> str:
+    access = "aligned" if view.aligned else "dense" if view.dense_rows else "strided"
+    const = "" if view.writable else "const "
+    return f"Array<{const}{CUDA_TYPES[view.dtype]}, {view.ndim}, Access::{access}>"

@@ -1,0 +1,12 @@
+"""The sweep: each module here lists CASES, and each case runs on every target."""
+
+import importlib
+import pkgutil
+
+CASES = [
+    case
+    for module in pkgutil.iter_modules(__path__)
+    for case in importlib.import_module(f"{__name__}.{module.name}").CASES
+]
+
+FIRST = {case.op: case for case in reversed(CASES)}

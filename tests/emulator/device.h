@@ -1,0 +1,48 @@
+// What NVRTC gives a kernel without being asked, for g++.
+#include <math.h>
+#include <string.h>
+
+#define __device__
+#define __forceinline__ inline
+#define __CUDA_ARCH__ EMULATED_ARCH
+
+struct Index { unsigned x; };
+
+extern "C" {
+extern Index threadIdx, blockIdx, gridDim;
+enum Scope { WARP, BLOCK, CLUSTER_SCOPE };
+void emu_arrive(Scope scope);
+void emu_wait(Scope scope);
+[[noreturn]] void emu_fail(const char* why);
+unsigned char* emu_shared(int rank);  // of that block of the cluster, or of our own for -1
+// Every lane offers up to 64 bytes and gets all 32 offers, 64 bytes apart.
+const unsigned char* emu_exchange(const void* offer, int bytes);
+void emu_mma(bool is_half, float* d, const unsigned* a_then_b);
+void emu_copy(void* to, const void* from, int bytes);
+void emu_commit_copies();
+void emu_wait_copies(int pending);
+}
+
+inline void __syncthreads() { emu_arrive(BLOCK), emu_wait(BLOCK); }
+inline void __syncwarp() { emu_arrive(WARP), emu_wait(WARP); }
+inline void __threadfence() {}
+inline float __uint_as_float(unsigned x) { return __builtin_bit_cast(float, x); }
+inline unsigned __float_as_uint(float x) { return __builtin_bit_cast(unsigned, x); }
+inline float rsqrtf(float x) { return 1.0f / sqrtf(x); }
+inline int __popc(unsigned x) { return __builtin_popcount(x); }
+inline int __ffs(int x) { return __builtin_ffs(x); }
+inline int __clz(int x) { return x ? __builtin_clz(x) : 32; }
+inline unsigned __funnelshift_r(unsigned low, unsigned high, unsigned shift) {
+  return ((unsigned long long)high << 32 | low) >> (shift & 31);
+}
+// Threads take turns, so a plain update is atomic.
+template <class T> T atomicAdd(T* at, T x) { const T old = *at; *at = old + x; return old; }
+template <class T> T atomicMax(T* at, T x) { const T old = *at; *at = old < x ? x : old; return old; }
+template <class T> T atomicExch(T* at, T x) { const T old = *at; *at = x; return old; }
+
+template <class T>
+T lane_offer(const unsigned char* offers, int lane) {
+  T value;
+  memcpy(&value, offers + 64 * (lane & 31), sizeof(T));
+  return value;
+}

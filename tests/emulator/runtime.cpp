@@ -1,0 +1,183 @@
+// Runs a grid on the host: one cluster at a time, one fiber for each CUDA thread.
+//
+// A warp runs until all its lanes wait for others, and a lane until it waits itself, so threads
+// drift as far apart as the kernel's barriers let them.
+#include <setjmp.h>
+#include <signal.h>
+#include <sys/mman.h>
+#include <xmmintrin.h>
+
+#include <algorithm>
+#include <numeric>
+#include <random>
+#include <vector>
+
+#include "device.h"
+
+// Saves the callee-saved registers and changes stacks; ucontext would make a system call.
+extern "C" void switch_stack(void** from, void* to);
+asm("switch_stack: push %rbp; push %rbx; push %r12; push %r13; push %r14; push %r15;"
+    "mov %rsp, (%rdi); mov %rsi, %rsp;"
+    "pop %r15; pop %r14; pop %r13; pop %r12; pop %rbx; pop %rbp; ret");
+
+namespace {
+constexpr size_t STACK = 256 << 10, SHARED = 256 << 10, PAGE = 4096;
+constexpr int MAX_THREADS = 1024, MAX_CLUSTER = 16;
+
+struct Barrier {
+  int members, arrived = 0;
+  unsigned phase = 0;
+  void settle() { if (arrived && arrived >= members) arrived = 0, ++phase; }
+};
+struct Copy { void* to; const void* from; int bytes, group; };
+struct Warp { Barrier barrier{32}; unsigned char offers[2][32][64]; };
+struct Fiber {
+  void* stack;
+  unsigned thread, block, rank, phase[3];
+  Barrier* barrier[3];
+  Warp* warp;
+  int waits_for = -1, groups = 0;
+  bool done = false;
+  std::vector<Copy> copies;
+  bool ready() const { return !done && (waits_for < 0 || barrier[waits_for]->phase != phase[waits_for]); }
+};
+
+char* reserve(size_t bytes) {
+  return (char*)mmap(0, bytes, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);
+}
+char* const stacks = reserve(STACK * MAX_THREADS * MAX_CLUSTER);
+char* const shared_area = reserve((SHARED + PAGE) * MAX_CLUSTER);
+std::vector<Fiber> fibers;
+std::vector<Warp> warps;
+std::vector<Barrier> blocks;
+Fiber* self;
+void* scheduler;
+void (*entry)(const void*);
+const void* arguments;
+size_t shared_bytes;
+sigjmp_buf failed;
+const char* failure;
+
+void fiber_main() {
+  entry(arguments);
+  self->done = true;
+  for (Scope scope : {BLOCK, CLUSTER_SCOPE}) --self->barrier[scope]->members, self->barrier[scope]->settle();
+  switch_stack(&self->stack, scheduler);
+}
+
+// 0: forward, 1: reversed, otherwise shuffled with that seed.
+std::vector<int> ordered(int count, int order) {
+  std::vector<int> items(count);
+  std::iota(items.begin(), items.end(), 0);
+  if (order == 1) std::reverse(items.begin(), items.end());
+  if (order > 1) std::shuffle(items.begin(), items.end(), std::mt19937(order));
+  return items;
+}
+
+void run_cluster(int first_block, int cluster, int threads, int order) {
+  Barrier whole{cluster * threads};
+  blocks.assign(cluster, {threads}), warps.assign(cluster * threads / 32, {}), fibers.assign(cluster * threads, {});
+  for (int rank = 0; rank < cluster; ++rank) memset(emu_shared(rank), 0xff, shared_bytes);
+  for (size_t i = 0; i < fibers.size(); ++i) {
+    Fiber& f = fibers[i];
+    void** top = (void**)(stacks + (i + 1) * STACK - i % 61 * 64);
+    top[-2] = (void*)fiber_main, f.stack = top - 8;
+    f.thread = i % threads, f.rank = i / threads, f.block = first_block + f.rank, f.warp = &warps[i / 32];
+    f.barrier[WARP] = &f.warp->barrier, f.barrier[BLOCK] = &blocks[f.rank], f.barrier[CLUSTER_SCOPE] = &whole;
+  }
+  const auto warp_order = ordered(warps.size(), order), lane_order = ordered(32, order);
+  while (whole.members) {
+    bool progress = false;
+    for (int warp : warp_order)
+      for (bool ran = true; ran;) {
+        ran = false;
+        for (int lane : lane_order) {
+          if (!(self = &fibers[32 * warp + lane])->ready()) continue;
+          threadIdx.x = self->thread, blockIdx.x = self->block, ran = progress = true;
+          switch_stack(&scheduler, self->stack);
+        }
+      }
+    if (!progress) emu_fail("deadlock: some threads never reach a barrier or shuffle");
+  }
+}
+
+float widen(bool is_half, unsigned word, int which) {
+  const unsigned short bits = word >> 16 * which;
+  return is_half ? float(__builtin_bit_cast(_Float16, bits)) : __uint_as_float(unsigned(bits) << 16);
+}
+}  // namespace
+
+extern "C" {
+Index threadIdx, blockIdx, gridDim;
+
+void emu_fail(const char* why) { failure = why, siglongjmp(failed, 1); }
+
+void emu_arrive(Scope scope) {
+  Barrier& barrier = *self->barrier[scope];
+  self->phase[scope] = barrier.phase, ++barrier.arrived, barrier.settle();
+}
+
+void emu_wait(Scope scope) {
+  self->waits_for = scope;
+  switch_stack(&self->stack, scheduler);
+  self->waits_for = -1;
+}
+
+// Ends at a guard page, as nearly as 128-byte alignment allows.
+unsigned char* emu_shared(int rank) {
+  char* guard = shared_area + (rank < 0 ? self->rank : rank) * (SHARED + PAGE) + SHARED;
+  return (unsigned char*)guard - (shared_bytes + 127) / 128 * 128;
+}
+
+const unsigned char* emu_exchange(const void* offer, int bytes) {
+  auto& offers = self->warp->offers[self->warp->barrier.phase % 2];
+  memcpy(offers[self->thread % 32], offer, bytes);
+  __syncwarp();
+  return offers[0];
+}
+
+void emu_mma(bool is_half, float* d, const unsigned* a_then_b) {
+  const auto* offers = (const unsigned(*)[16])emu_exchange(a_then_b, 24);
+  const int g = self->thread % 32 / 4, c = self->thread % 4 * 2;
+  for (int i = 0; i < 4; ++i)
+    for (int k = 0; k < 16; ++k)
+      d[i] += widen(is_half, offers[4 * g + k % 8 / 2][i / 2 + k / 8 * 2], k % 2) *
+              widen(is_half, offers[4 * (c + i % 2) + k % 8 / 2][4 + k / 8], k % 2);
+}
+
+// The destination is poisoned at once and filled only when its group is waited for.
+void emu_copy(void* to, const void* from, int bytes) {
+  if (((size_t)to | (size_t)from) % 16) emu_fail("misaligned access");
+  memset(to, 0xff, 16);
+  self->copies.push_back({to, from, bytes, self->groups});
+}
+
+void emu_commit_copies() { ++self->groups; }
+
+void emu_wait_copies(int pending) {
+  std::erase_if(self->copies, [&](const Copy& copy) {
+    if (copy.group >= self->groups - pending) return false;
+    memset(copy.to, 0, 16), memcpy(copy.to, copy.from, copy.bytes);
+    return true;
+  });
+}
+
+// Returns null, or what went wrong.
+const char* emu_launch(void (*kernel)(const void*), const void* packed, int grid, int threads,
+                       int shared, int cluster, int order) {
+  if (threads % 32 || threads > MAX_THREADS || cluster > MAX_CLUSTER || grid % cluster) return "invalid launch";
+  entry = kernel, arguments = packed, shared_bytes = shared, gridDim.x = grid, failure = nullptr;
+  for (int rank = 0; rank < cluster; ++rank) mprotect(shared_area + rank * (SHARED + PAGE) + SHARED, PAGE, PROT_NONE);
+
+  struct sigaction ours = {}, old_segv, old_ill;
+  ours.sa_handler = [](int signal) { emu_fail(signal == SIGILL ? "misaligned access" : "access out of bounds"); };
+  sigaction(SIGSEGV, &ours, &old_segv), sigaction(SIGILL, &ours, &old_ill);
+  const unsigned old_mode = _mm_getcsr();
+  _mm_setcsr(old_mode | 0x8040);  // flush subnormals, as CuPy's -ftz=true does
+  if (!sigsetjmp(failed, 1))
+    for (int index : ordered(grid / cluster, order)) run_cluster(index * cluster, cluster, threads, order);
+  _mm_setcsr(old_mode);
+  sigaction(SIGSEGV, &old_segv, nullptr), sigaction(SIGILL, &old_ill, nullptr);
+  return failure;
+}
+}

@@ -1,0 +1,98 @@
+"""Finds the kernels that the cases and benchmarks launch, without running any.
+
+`python -m tests.planning FOLDER` writes one source for each kernel, as planned for Hopper.
+`python -m tests.planning --registers NAME...` prints what those benchmarks' kernels use.
+"""
+
+import functools
+import re
+import sys
+from pathlib import Path
+
+import torch
+
+import corekernels as ck
+from bench.op_benchmark import OpBenchmark
+from bench.suites import BENCHMARKS
+from corekernels.runtime.op import OPS
+from corekernels.runtime.phantom import Phantom
+from corekernels.runtime.source import PACKAGE
+from corekernels.runtime.views import dtype_name
+from tests.cases import CASES
+from tests.emulator import Emulator
+from tests.harness import as_tuple, strided
+from tests.nvrtc import compile_source
+
+KERNELS = sorted(
+    name
+    for file in PACKAGE.rglob("*.cu")
+    for name in re.findall(r"^KERNEL\((\w+)\)", file.read_text(), re.M)
+)
+
+
+class Recorder(Emulator):
+    multiprocessors = 132
+
+    def __init__(self, arch):
+        super().__init__(arch)
+        self.launches = []
+
+    def launcher(self, launch):
+        self.launches.append(launch)
+
+
+def _plan(name, arrays, options, backward, wrt=None):
+    op = OPS[name]
+    if not (backward and op.differentiable):
+        getattr(ck, name)(**arrays, **options)
+        return
+    found, saved = getattr(ck, name + "_forward")(**arrays, **options, wrt=wrt)
+    getattr(ck, name + "_backward")(saved, *as_tuple(found)[: len(op.forward_stage.carriers)])
+
+
+@functools.cache
+def case_variants(arch=None):
+    """For each kernel, its variants in the sweep: on `arch`, or as each case is emulated."""
+    variants = {}
+    for case in CASES:
+        for dtype in case.dtypes[::-1]:
+            device = Recorder(arch or case.arch)
+            arrays = {
+                name: Phantom(device, i.shape, i.dtype or dtype, strided(i.shape, i.layout)[2])
+                for name, i in case.inputs.items()
+            }
+            _plan(case.op, arrays, case.options, backward=True, wrt=case.wrt)
+            for launch in device.launches:
+                variants.setdefault(launch.variant.kernel.name, {})[launch.variant] = None
+    return {name: list(found) for name, found in variants.items()}
+
+
+def benchmark_launches(benchmark, arch=90):
+    """One launch of each variant that a benchmark uses."""
+    device = Recorder(arch)
+    with torch.device("meta"):
+        tensors = benchmark.inputs()
+    arrays = {
+        n: Phantom(device, tuple(t.shape), dtype_name(t.dtype), t.stride())
+        for n, t in tensors.items()
+    }
+    for backward in sorted({False, benchmark.backward}):
+        _plan(benchmark.ops[0], arrays, benchmark.options, backward)
+    return list({launch.variant: launch for launch in device.launches}.values())
+
+
+OP_BENCHMARKS = {name: b for name, b in BENCHMARKS.items() if isinstance(b, OpBenchmark)}
+
+if __name__ == "__main__":
+    if sys.argv[1] == "--registers":
+        for name in sys.argv[2:]:
+            for launch in benchmark_launches(OP_BENCHMARKS[name]):
+                _, warnings, spilled, registers = compile_source(launch.variant.source(), 90)
+                print(
+                    f"{name}: {launch.variant.kernel.name} <<<{launch.blocks}, {launch.threads}>>> "
+                    f"{registers} registers, {spilled} bytes spilled, {launch.shared} shared",
+                    *warnings,
+                )
+    else:
+        for name, variants in case_variants(90).items():
+            Path(sys.argv[1], name + ".cu").write_text(variants[0].source())

@@ -1,0 +1,33 @@
+"""Every kernel compiles cleanly under NVRTC for every architecture, and is emulated."""
+
+import pytest
+
+from tests.nvrtc import compile_source
+from tests.planning import KERNELS, OP_BENCHMARKS, benchmark_launches, case_variants
+
+pytestmark = pytest.mark.compiles
+
+HOPPER_ONLY = {}
+"""Kernels that the emulator can't run, each with the portable kernel that does the same job."""
+
+
+def test_every_kernel_is_reached_by_an_emulated_case():
+    assert len(KERNELS) == len(set(KERNELS)), "two kernels share a name"
+    assert set(KERNELS) - set(case_variants()) == set(HOPPER_ONLY)
+    assert set(HOPPER_ONLY.values()) <= set(case_variants())
+
+
+@pytest.mark.parametrize("arch", [80, 90, 100, 120])
+@pytest.mark.parametrize("kernel", KERNELS)
+def test_compiles_without_a_warning(kernel, arch):
+    if kernel not in case_variants(arch):
+        assert any(kernel in case_variants(other) for other in (80, 90))
+        pytest.skip("this architecture uses another kernel")
+    assert compile_source(case_variants(arch)[kernel][0].source(), arch)[1] == []
+
+
+@pytest.mark.parametrize("name", OP_BENCHMARKS)
+def test_no_register_spills_at_the_benchmark_shapes(name):
+    for launch in benchmark_launches(OP_BENCHMARKS[name]):
+        _, warnings, spilled, _ = compile_source(launch.variant.source(), 90)
+        assert (warnings, spilled) == ([], 0), launch.variant.kernel.name
