@@ -174,17 +174,24 @@ def liger_fused_linear_cross_entropy(
     chunk_mem_const: int = 1,
 ) -> Tensor | CrossEntropyOutput:
     """`fused_linear_cross_entropy`. `chunk_mem_const` is accepted, but we size our own chunks."""
-    arrays: Any = (input, weight, target, bias, ce_weight)
-    options: Any = (
+    fields = _fused_linear_cross_entropy(
+        input,
+        weight,
+        target,
+        bias,
+        ce_weight,
         ignore_index,
         lse_square_scale,
         label_smoothing,
         reduction,
         softcap,
         return_z_loss,
+        accum_dtype,
+        use_token_scaling,
+        return_token_accuracy,
+        return_predicted_tokens,
     )
-    rest = (accum_dtype, use_token_scaling, return_token_accuracy, return_predicted_tokens)
-    return _output(_fused_linear_cross_entropy(*arrays, *options, *rest))
+    return _output(fields)
 
 
 LigerCrossEntropyFunction = function_class("LigerCrossEntropyFunction", _cross_entropy)
