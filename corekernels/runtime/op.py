@@ -47,6 +47,9 @@ class Op:
     """Whether the kernels can report a bad index (`Plan.error_flag`)."""
     autocast: ClassVar[str | None] = None
     """The option that torch's autocast sets to its dtype."""
+    row_wise: ClassVar[tuple[str, ...]] = ()
+    """The inputs that may be cut, like the results, along `row_axes`. Each piece needs all of the
+    other inputs. An op that lists none refuses DTensors."""
 
     differentiable: ClassVar[tuple[str, ...]] = ()
     """Inputs that have a gradient."""
@@ -99,6 +102,10 @@ class Op:
 
     def backward_numpy(self, t: Arrays) -> None:
         raise NotImplementedError
+
+    def row_axes(self, ndim: int) -> Sequence[int]:
+        """The axes of the first `row_wise` input along which the op mixes no values."""
+        return range(ndim - 1)
 
     def overwrites(self) -> tuple[str, ...]:
         """The saved inputs that the caller lets backward replace with their gradients."""

@@ -40,13 +40,16 @@ class Gated(Op):
     gate_scale: float
     out_scale: float
 
-    inputs = differentiable = saves = ("gate", "up")
+    inputs = differentiable = saves = row_wise = ("gate", "up")
     results = ("y",)
     in_place = {"y": ("gate", "up")}
 
     activation: ClassVar[str]
     round_gate: ClassVar[bool] = True
     round_dup: ClassVar[bool] = False
+
+    def row_axes(self, ndim: int) -> range:
+        return range(ndim)
 
     def check(self, t: Arrays) -> Outputs:
         checks.array("gate", t.gate)

@@ -85,6 +85,7 @@ class RmsNorm(_RmsNorm):
     name = "rms_norm"
     inputs = differentiable = ("x", "weight")
     results = ("y",)
+    row_wise = ("x",)
     saves = ("x", "weight", "rstd")
     in_place = {"y": ("x",)}
 
@@ -93,6 +94,7 @@ class FusedAddRmsNorm(_RmsNorm):
     name = "fused_add_rms_norm"
     inputs = differentiable = ("x", "residual", "weight")
     results = ("y", "s")
+    row_wise = ("x", "residual")
     saves = ("s", "weight", "rstd")
     in_place = {"y": ("x", "residual"), "s": ("x", "residual")}
     same_gradient = {"residual": "x"}

@@ -26,10 +26,13 @@ _THREADS, _HEADS = 256, 2
 class _Rotary(Op):
     inputs = ("q", "k", "cos", "sin")
     results = ("q_out", "k_out")
-    differentiable = ("q", "k")
+    differentiable = row_wise = ("q", "k")
     saves = ("cos", "sin")
     in_place = {"q_out": ("q",), "k_out": ("k",)}
     gradient_order = _TOKEN_MAJOR
+
+    def row_axes(self, ndim: int) -> tuple[int, ...]:
+        return (1,)  # all heads share the tables
 
     def half(self, dim: int) -> int:
         return dim // 2
