@@ -169,8 +169,9 @@ def test_a_second_derivative_raises(name, device):
 @inference_ops
 def test_backward_through_an_inference_op_raises(name, device):
     call = Call(name, device)
-    first, *rest = call.tensors()
-    for result in call.function(first.requires_grad_(), *rest):
+    tensors = call.tensors()
+    next(t for t in tensors if t.is_floating_point()).requires_grad_()
+    for result in call.function(*tensors):
         if result is not None and result.requires_grad:
             with pytest.raises(NotImplementedError, match="no backward"):
                 result.float().sum().backward()

@@ -52,7 +52,7 @@ class EmulatorBackend(NumpyBackend):
     arch, order = 90, 2
 
     def __init__(self):
-        self.devices = {arch: Emulator(arch) for arch in (80, 90)}
+        self.devices = {arch: Emulator(arch) for arch in (80, 90, 100)}
 
     def fingerprint(self, arrays, key):
         addresses = super().fingerprint(arrays, key)
