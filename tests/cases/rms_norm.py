@@ -6,8 +6,10 @@ def rms_norm(r, x, weight=None, eps=1e-6, offset=0.0, round_before_weight=False)
     return h if weight is None else (r(h) if round_before_weight else h) * (weight + offset)
 
 
-def fused_add_rms_norm(r, x, residual, **rest):
+def fused_add_rms_norm(r, x, residual, round_before_mean=True, **rest):
     s = r(x + residual)
+    if not round_before_mean:
+        return s * ((x + residual).square().mean(-1, True) + 1e-6).rsqrt() * rest["weight"], s
     return rms_norm(r, s, **rest), s
 
 
@@ -57,6 +59,7 @@ CASES = [
     ),
     added("short", 2, 9, 64, dtypes=FLOATS),
     added("odd", 3, 1001, options={"offset": 1.0, "round_before_weight": True}, slack=1),
+    added("exact-sum", 9, 64, options={"round_before_mean": False}, wrt=()),
     added("wide-residual", 9, 64, residual=F32),
     added("streamed", 3, 20_000, arch=80),
 ]

@@ -5,6 +5,7 @@
 //             dweight = sum_rows(dy * h)
 //
 // With ROUND_FIRST, h is rounded to x's dtype before it meets the weight, as Llama does.
+// With EXACT_SUM, the mean is of the squares of x + residual before rounding, as in SGLang.
 //
 // Bytes  With B the size of x: forward 2B, backward 3B; with a residual, 4B each.
 #include "rows.cuh"
@@ -23,7 +24,7 @@ KERNEL(rms_norm_forward) {
     auto weight = row.read(a.weight);
     float squares = 0.0f;
     row.each([&](float x, float residual) {
-      const float s = add(x, residual);
+      const float s = A::EXACT_SUM ? x + residual : add(x, residual);
       squares = fmaf(s, s, squares);
     }, x, residual);
     const float rstd = rsqrtf(fmaf(row.reduce(squares), a.inverse_cols, a.eps));

@@ -36,6 +36,10 @@ class _RmsNorm(Op):
         checks.number("eps", self.eps, least=0)
         return {"y": t.x, "s": t.x, "rstd": Spec(t.x.shape[:-1], "float32")}
 
+    @property
+    def _exact_sum(self) -> bool:
+        return not getattr(self, "round_before_mean", True)
+
     def _common(self, t: Arrays, like: View) -> dict[str, Any]:
         return {
             "parameters": {"weight": t.weight},
@@ -47,7 +51,7 @@ class _RmsNorm(Op):
 
     def forward(self, p: Plan, t: Arrays) -> None:
         arrays: Any = {name: getattr(t, name, None) for name in ("x", "residual", "y", "s")}
-        common = self._common(t, t.x)
+        common = self._common(t, t.x) | {"EXACT_SUM": self._exact_sum}
         launch_rows(p, _kernel("rms_norm_forward"), t.x, eps=self.eps, **arrays, **common)
 
     def backward(self, p: Plan, t: Arrays) -> None:
@@ -63,11 +67,13 @@ class _RmsNorm(Op):
         return rounded(h, dtype) if self.round_before_weight else h
 
     def forward_numpy(self, t: Arrays) -> None:
-        s = f32(t.x)
+        s = exact = f32(t.x)
         if hasattr(t, "residual"):
-            s = rounded(s + f32(t.residual), t.x.dtype)
+            exact = s + f32(t.residual)
+            s = rounded(exact, t.x.dtype)
             put(t.s, s)
-        rstd = 1 / np.sqrt(row_mean(s * s) + np.float32(self.eps))
+        squares = np.square(exact if self._exact_sum else s)
+        rstd = 1 / np.sqrt(row_mean(squares) + np.float32(self.eps))
         put(t.rstd, rstd[..., 0])
         put(t.y, self._weighed(s * rstd, t.x.dtype) * self._gain(t.weight))
 
@@ -90,7 +96,10 @@ class RmsNorm(_RmsNorm):
     in_place = {"y": ("x",)}
 
 
+@dataclass(frozen=True)
 class FusedAddRmsNorm(_RmsNorm):
+    round_before_mean: bool
+
     name = "fused_add_rms_norm"
     inputs = differentiable = ("x", "residual", "weight")
     results = ("y", "s")
@@ -140,6 +149,7 @@ def fused_add_rms_norm(
     eps: float = 1e-6,
     offset: float = 0.0,
     round_before_weight: bool = False,
+    round_before_mean: bool = True,
     out: tuple[Array, Array] | None = None,
 ) -> tuple[Array, Array]:
     """Add `residual` to `x` and normalise the sum, in one pass over memory.
@@ -153,6 +163,8 @@ def fused_add_rms_norm(
         x: Shape (..., hidden).
         residual: The shape of `x`, in any floating dtype.
         weight, eps, offset, round_before_weight: As in `rms_norm`.
+        round_before_mean: If false, the mean square is that of the float32 sums, as in SGLang.
+            The rounded `s` is still what it scales.
         out: Where to write (y, s). Each may be `x` or `residual`.
 
     Returns:
@@ -162,7 +174,8 @@ def fused_add_rms_norm(
         >>> fused_add_rms_norm(np.float32([[1, 3]]), np.float32([[0, 4]]), eps=0)
         (array([[0.2, 1.4]], dtype=float32), array([[1., 7.]], dtype=float32))
     """
-    found = call(FusedAddRmsNorm, (x, residual, weight), (eps, offset, round_before_weight), out)
+    options = (eps, offset, round_before_weight, round_before_mean)
+    found = call(FusedAddRmsNorm, (x, residual, weight), options, out)
     return found[0], found[1]
 
 
