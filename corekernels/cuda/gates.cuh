@@ -20,3 +20,19 @@ struct GeluTanh {
     return {value, fmaf(value * (1.0f - s), fmaf(square, 3 * CUBIC, LINEAR), s)};
   }
 };
+
+// x Phi(x). The normal tail Phi(-|x|) is exp(-x^2/2) times a polynomial in 1 / (1 + STRETCH |x|),
+// a minimax fit with relative error 8e-7 up to |x| = 14. Unlike 1 + erf, it does not cancel.
+struct Gelu {
+  static DEVICE Activated at(float x) {
+    constexpr float STRETCH = 0.2625f, DENSITY = 0.3989422804014327f;
+    constexpr float FIT[] = {-0.0702078064f, 0.211264283f, -0.0851155501f, 0.153635694f,
+                             0.0783921407f,  0.107471789f, 0.104559808f};
+    const float r = fast_reciprocal(fmaf(fabsf(x), STRETCH, 1.0f));
+    const float bell = fast_exp2(x * x * (-LOG2_E / 2));
+    float sum = FIT[0];
+    UNROLL for (int i = 1; i < 7; ++i) sum = fmaf(sum, r, FIT[i]);
+    const float tail = sum * r * bell, phi = x < 0.0f ? tail : 1.0f - tail;
+    return {x * phi, fmaf(x * bell, DENSITY, phi)};
+  }
+};

@@ -31,7 +31,27 @@ def _gelu_tanh(x: Floats) -> tuple[Floats, Floats]:
     return x * s, s + x * s * (1 - s) * linear * (1 + 3 * 0.044715 * square)
 
 
-GATES = {"Silu": _silu, "GeluTanh": _gelu_tanh}
+# NumPy has no erf. This is the kernel's fit of the normal tail.
+_TAIL = (
+    -0.0702078064,
+    0.211264283,
+    -0.0851155501,
+    0.153635694,
+    0.0783921407,
+    0.107471789,
+    0.104559808,
+    0,
+)
+
+
+def _gelu(x: Floats) -> tuple[Floats, Floats]:
+    bell = np.exp(x * x / -2)
+    tail = np.polyval(f32(_TAIL), 1 / (1 + 0.2625 * np.abs(x))) * bell
+    phi = np.where(x < 0, tail, 1 - tail)
+    return x * phi, phi + x * bell * 0.3989422804014327
+
+
+GATES = {"Silu": _silu, "GeluTanh": _gelu_tanh, "Gelu": _gelu}
 """The value and slope of each activation in cuda/gates.cuh."""
 
 
