@@ -102,7 +102,7 @@ def prepare(
     names = stage.inputs + stage.outputs
     given = {name: view for name, view in zip(names, views, strict=False) if view is not None}
     written = [name for name in stage.mutates + stage.outputs if name in given]
-    guard = overlap.guard(stage.name, given, written, stage.aliases(op))
+    guard = overlap.guard(stage.name, given, written, stage.aliases(op, wants))
 
     views = [
         v if v is None or n in written else v.read_only()

@@ -82,11 +82,6 @@ class Saved:
         with op.forward_stage.named_errors():
             for name in wrt:
                 checks.one_of("wrt", name, op.differentiable)
-            for name in op.saves:
-                if named.get(name) is not None and any(
-                    named[name] is o for o in arrays[len(named) :]
-                ):
-                    raise ValueError(f"out must not be {name}, which backward reads")
         if arrays[0] is None:
             raise TypeError(f"{op.name}: {op.inputs[0]} must be an array, got None")
         needs = tuple(n for n in op.differentiable if n in wrt and named[n] is not None)

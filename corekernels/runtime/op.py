@@ -173,6 +173,8 @@ class Stage:
         named = dict(zip(self.inputs + self.outputs, arrays, strict=True))
         return Arrays(**named) if self.backward else Arrays(**named, needs=wants)
 
-    def aliases(self, op: Op) -> Mapping[str, tuple[str, ...]]:
-        """For each output, the inputs that it may be."""
+    def aliases(self, op: Op, wants: Any) -> Mapping[str, tuple[str, ...]]:
+        """For each output, the inputs that it may be: in training, none that backward reads."""
+        if not self.backward and wants:
+            return {k: tuple(n for n in v if n not in op.saves) for k, v in op.in_place.items()}
         return {"d" + name: (name,) for name in op.overwrites()} if self.backward else op.in_place

@@ -12,7 +12,7 @@ _libc = ctypes.CDLL(None)
 _turn = itertools.count()
 
 
-def guarded(size):
+def guarded(size, at_end=None):
     """`size` poisoned, aligned bytes. Most touch the guard after them, some the one before."""
     room = -(-size // _PAGE) * _PAGE
     whole = np.frombuffer(mmap.mmap(-1, room + 2 * _PAGE), np.uint8)
@@ -22,7 +22,8 @@ def guarded(size):
             _libc.mprotect(ctypes.c_void_p(whole.ctypes.data + guard), ctypes.c_size_t(_PAGE), 0)
             == 0
         )
-    start = _PAGE if next(_turn) % 5 == 0 else _PAGE + (room - size) // 16 * 16
+    at_end = next(_turn) % 5 > 0 if at_end is None else at_end
+    start = _PAGE + (room - size) // 16 * 16 * at_end
     return whole[start : start + size]
 
 

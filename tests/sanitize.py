@@ -1,0 +1,79 @@
+"""Runs the sweep's kernels under each tool of compute-sanitizer: `python -m tests.sanitize [OP...]`.
+
+CuPy's memory pool is off, so that an overrun leaves its allocation and shows.
+"""
+
+import argparse
+import os
+import subprocess
+import sys
+from concurrent.futures import ThreadPoolExecutor
+
+from tests.cases import CASES, FIRST
+from tests.harness import run
+from tests.targets import TARGETS
+
+# cuBLAS is not ours to check, but initcheck must see its writes.
+OURS_ONLY = ["--kernel-name", "kns=ck_"]
+TOOLS = {"memcheck": OURS_ONLY, "racecheck": OURS_ONLY, "initcheck": [], "synccheck": OURS_ONLY}
+
+
+def run_cases(ops, part, parts):
+    import cupy
+
+    cupy.cuda.set_allocator(None)
+    sweep = [(case, dtype) for case in CASES if case.op in ops for dtype in case.dtypes]
+    for case, dtype in sweep[part::parts]:
+        print(f"case {case}-{dtype}", flush=True)
+        run(case, case.values(dtype), TARGETS["cupy"])
+    cupy.cuda.Device().synchronize()
+
+
+def sanitize(tool, ops, part, parts):
+    command = ["compute-sanitizer", "--tool", tool, "--error-exitcode", "1", "--print-limit", "10"]
+    program = [
+        sys.executable,
+        "-m",
+        "tests.sanitize",
+        *ops,
+        "--part",
+        str(part),
+        "--parts",
+        str(parts),
+    ]
+    done = subprocess.run([*command, *TOOLS[tool], *program], text=True, capture_output=True)
+    lines = (done.stdout + done.stderr).splitlines()
+    cases = sum(line.startswith("case ") for line in lines)
+    print(f"{tool} {part + 1}/{parts}: {cases} cases, {'FAILED' if done.returncode else 'clean'}")
+    if done.returncode:
+        for line, after in zip(lines, [*lines[1:], ""], strict=True):
+            if "Host Frame" not in line and not (
+                line.startswith("case ") and after.startswith("case ")
+            ):
+                print(line)
+    return done.returncode
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("ops", nargs="*", help="by default all")
+    parser.add_argument(
+        "--parts",
+        type=int,
+        default=max(1, os.cpu_count() // len(TOOLS)),
+        help="processes for each tool",
+    )
+    parser.add_argument("--part", type=int, help=argparse.SUPPRESS)
+    args = parser.parse_args()
+    if unknown := set(args.ops) - set(FIRST):
+        parser.error(f"no such op: {', '.join(sorted(unknown))}")
+    ops = args.ops or sorted(FIRST)
+    if args.part is not None:
+        return run_cases(ops, args.part, args.parts)
+    jobs = [(tool, ops, part, args.parts) for tool in TOOLS for part in range(args.parts)]
+    with ThreadPoolExecutor(len(jobs)) as pool:
+        return int(any(list(pool.map(lambda job: sanitize(*job), jobs))))
+
+
+if __name__ == "__main__":
+    sys.exit(main())
