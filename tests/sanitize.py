@@ -1,4 +1,4 @@
-"""Runs the sweep's kernels under each tool of compute-sanitizer: `python -m tests.sanitize [OP...]`.
+"""Runs the sweep under each tool of compute-sanitizer: `python -m tests.sanitize [OP...]`.
 
 CuPy's memory pool is off, so that an overrun leaves its allocation and shows.
 """

@@ -201,12 +201,28 @@ LABELS, Q, TABLE = np.int64([0, 1]), np.ones((1, 2, 3, 8), "float32"), np.ones((
 @pytest.mark.parametrize(
     ("call", "error", "message"),
     [
-        (lambda: ck.rms_norm(X, X[0, :1]), ValueError, r"rms_norm: weight must have shape \(2,\) to match the last axis of x, got \(1,\)"),
-        (lambda: ck.rms_norm(X.astype("float64")), TypeError, "rms_norm: x must be float32.* got float64"),
+        (
+            lambda: ck.rms_norm(X, X[0, :1]),
+            ValueError,
+            r"rms_norm: weight must have shape \(2,\) to match the last axis of x, got \(1,\)",
+        ),
+        (
+            lambda: ck.rms_norm(X.astype("float64")),
+            TypeError,
+            "rms_norm: x must be float32.* got float64",
+        ),
         (lambda: ck.rms_norm(torch.ones(2).double()), TypeError, "x must be float32.*float64"),
-        (lambda: ck.rms_norm(Producer(X.astype("complex64"))), TypeError, "x has an unsupported dtype"),
+        (
+            lambda: ck.rms_norm(Producer(X.astype("complex64"))),
+            TypeError,
+            "x has an unsupported dtype",
+        ),
         (lambda: ck.rms_norm(X.astype(">f4")), TypeError, "got >f4"),
-        (lambda: ck.rms_norm(LABELS), TypeError, "x must be float32, float16 or bfloat16, got int64"),
+        (
+            lambda: ck.rms_norm(LABELS),
+            TypeError,
+            "x must be float32, float16 or bfloat16, got int64",
+        ),
         (lambda: ck.rms_norm([1.0]), TypeError, "x must be an array with __dlpack__, got list"),
         (lambda: ck.rms_norm(None), TypeError, "x must be an array, got None"),
         (lambda: ck.rms_norm(np.ma.array(X)), TypeError, "masked"),
@@ -217,25 +233,61 @@ LABELS, Q, TABLE = np.int64([0, 1]), np.ones((1, 2, 3, 8), "float32"), np.ones((
         (lambda: ck.rms_norm(X, eps="1"), TypeError, "eps must be of type float, got str"),
         (lambda: ck.rms_norm(X, eps=X), TypeError, "eps must be of type float, got ndarray"),
         (lambda: ck.rms_norm(X, out=X[:1].copy()), ValueError, r"out must have shape \(2, 2\)"),
-        (lambda: ck.rms_norm(X, out=X.astype("float16")), TypeError, "out must be float32, got float16"),
+        (
+            lambda: ck.rms_norm(X, out=X.astype("float16")),
+            TypeError,
+            "out must be float32, got float16",
+        ),
         (lambda: ck.fused_add_rms_norm(X, X, out=X.copy()), ValueError, "out must hold 2 arrays"),
         (lambda: ck.swiglu(X, X[0]), ValueError, "up must have shape .* to match gate"),
         (lambda: ck.swiglu(X, None), TypeError, "up must be an array"),
         (lambda: ck.rope(Q, Q, TABLE[:, :6], TABLE[:, :6]), ValueError, "pass rope's rotary_dim"),
-        (lambda: ck.rope(Q, Q, TABLE[:2], TABLE[:2]), ValueError, r"cos must have shape \(1, 3, 8\)"),
-        (lambda: ck.rope(Q, Q, TABLE, TABLE, rotary_dim=10), ValueError, "rotary_dim must be at most 8"),
+        (
+            lambda: ck.rope(Q, Q, TABLE[:2], TABLE[:2]),
+            ValueError,
+            r"cos must have shape \(1, 3, 8\)",
+        ),
+        (
+            lambda: ck.rope(Q, Q, TABLE, TABLE, rotary_dim=10),
+            ValueError,
+            "rotary_dim must be at most 8",
+        ),
         (lambda: ck.rope(Q, Q, TABLE, TABLE, rotary_dim=3), ValueError, "rotary_dim must be even"),
-        (lambda: ck.cross_entropy(X, LABELS, reduction="avg"), ValueError, "'mean', 'sum' or 'none', got 'avg'"),
+        (
+            lambda: ck.cross_entropy(X, LABELS, reduction="avg"),
+            ValueError,
+            "'mean', 'sum' or 'none', got 'avg'",
+        ),
         (lambda: ck.cross_entropy(X, X[0]), TypeError, "target must be int64 or int32"),
         (lambda: ck.cross_entropy(X, LABELS, softcap=0), ValueError, "softcap must be above 0"),
-        (lambda: ck.cross_entropy(X, LABELS, divisor=X), ValueError, "divisor must have one element"),
-        (lambda: ck.fused_linear_cross_entropy(X, X.astype("float16"), LABELS), TypeError, "give compute_dtype"),
-        (lambda: ck.fused_linear_cross_entropy(X, X, LABELS, max_scratch_bytes=8), ValueError, "at least 32, one row"),
+        (
+            lambda: ck.cross_entropy(X, LABELS, divisor=X),
+            ValueError,
+            "divisor must have one element",
+        ),
+        (
+            lambda: ck.fused_linear_cross_entropy(X, X.astype("float16"), LABELS),
+            TypeError,
+            "give compute_dtype",
+        ),
+        (
+            lambda: ck.fused_linear_cross_entropy(X, X, LABELS, max_scratch_bytes=8),
+            ValueError,
+            "at least 32, one row",
+        ),
         (lambda: ck.rms_norm_forward(X, wrt=["bias"]), ValueError, "wrt must be 'x' or 'weight'"),
-        (lambda: ck.rms_norm_backward(ck.rms_norm_forward(X)[1], X[0]), ValueError, "dy must have shape"),
-        (lambda: ck.swiglu_backward(ck.rms_norm_forward(X)[1], X), TypeError, "must come from swiglu_forward"),
+        (
+            lambda: ck.rms_norm_backward(ck.rms_norm_forward(X)[1], X[0]),
+            ValueError,
+            "dy must have shape",
+        ),
+        (
+            lambda: ck.swiglu_backward(ck.rms_norm_forward(X)[1], X),
+            TypeError,
+            "must come from swiglu_forward",
+        ),
     ],
-)  # fmt: skip
+)
 def test_bad_input_gets_an_error_that_names_it(call, error, message):
     with pytest.raises(error, match=message):
         call()
