@@ -54,6 +54,12 @@ def choose_layout(vectors: int, mode: Mode, held: int, totals: bool, max_cluster
     )
 
 
+def split_parts(like: View, held: int) -> int:
+    """How many blocks share each row of `like` in the mode "split"."""
+    vectors = max(1, ceil_div(like.shape[-1] * like.itemsize, VECTOR_BYTES))
+    return choose_layout(vectors, "split", held, False, 1).parts
+
+
 def _shaped_like(like: View, arguments: Mapping[str, Any]) -> dict[str, View]:
     return {n: v for n, v in arguments.items() if isinstance(v, View) and v.shape == like.shape}
 
