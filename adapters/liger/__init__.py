@@ -4,6 +4,8 @@ Names, argument order and defaults are Liger's. docs/migrating/liger.md lists wh
 """
 
 from ._activations import *
+from ._cross_entropy_modules import *
+from ._divergences import *
 from ._losses import *
 from ._norms import *
 from ._rotary import *

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from typing import Any
 
 from torch import Tensor
@@ -10,7 +11,14 @@ import corekernels as ck
 
 from ._base import OpModule
 
-__all__ = ["CrossEntropyLoss", "FusedLinearCrossEntropyLoss"]
+__all__ = [
+    "CrossEntropyLoss",
+    "FusedLinearCrossEntropyLoss",
+    "FusedLinearJSDLoss",
+    "JSDLoss",
+    "KLDivLoss",
+    "TVDLoss",
+]
 
 
 class CrossEntropyLoss(OpModule):
@@ -39,3 +47,54 @@ class FusedLinearCrossEntropyLoss(OpModule):
         """Options given here, such as a step's `divisor`, replace the module's."""
         options = {"class_weight": self.class_weight, **self.options, **options}
         return ck.fused_linear_cross_entropy(x, weight, target, bias, **options)
+
+
+class _DivergenceLoss(OpModule):
+    function: Callable[..., Tensor]
+
+    def __init__(self, **options: Any) -> None:
+        super().__init__(self.function, **options)
+
+    def forward(
+        self, x: Tensor, target: Tensor, labels: Tensor | None = None, **options: Any
+    ) -> Tensor:
+        """Options given here, such as a step's `divisor`, replace the module's."""
+        return self.function(x, target, labels, **{**self.options, **options})
+
+
+class KLDivLoss(_DivergenceLoss):
+    """`kl_div` as a module. It takes that function's options."""
+
+    function = staticmethod(ck.kl_div)
+
+
+class JSDLoss(_DivergenceLoss):
+    """`jsd` as a module. It takes that function's options."""
+
+    function = staticmethod(ck.jsd)
+
+
+class TVDLoss(_DivergenceLoss):
+    """`tvd` as a module. It takes that function's options."""
+
+    function = staticmethod(ck.tvd)
+
+
+class FusedLinearJSDLoss(OpModule):
+    """`fused_linear_jsd` as a module. Both heads stay the caller's."""
+
+    def __init__(self, **options: Any) -> None:
+        super().__init__(ck.fused_linear_jsd, **options)
+
+    def forward(
+        self,
+        x: Tensor,
+        weight: Tensor,
+        teacher_x: Tensor,
+        teacher_weight: Tensor,
+        labels: Tensor | None = None,
+        **options: Any,
+    ) -> Tensor:
+        """Options given here, such as a step's `divisor`, replace the module's."""
+        heads = (x, weight, teacher_x, teacher_weight)
+        return ck.fused_linear_jsd(*heads, labels, **{**self.options, **options})
