@@ -1,0 +1,95 @@
+// A causal convolution of each channel of x[batch, length, channels] with its own TAPS weights.
+//
+//   p = the state, then b * x;  y[t] = c[t] * activation(bias + sum_j weight[j] * p[t + j])
+//
+// The final state is the last TAPS - 1 values of p. Absent, b and c are 1.
+//
+// Bytes  x, b and c in, y out.
+// Work   A thread slides a window along TILE tokens of VEC channels. Only a sequence's first tile
+//        touches its state, and reads before it writes, so the state can be updated in place.
+#include "gates.cuh"
+#include "sequences.cuh"
+
+template <class A>
+struct Convolution {
+  static constexpr int VEC = A::VEC, PAST = A::TAPS - 1;
+
+  const A& a;
+  const Sequence sequence;
+  const i64 channel, count;  // this thread's first channel, and how many exist from there on
+
+  template <class Source>
+  DEVICE auto load(const Source& array, i64 token) const {
+    if constexpr (Source::access == Access::absent) return Pack<float, VEC>{};
+    else return load_some<VEC>(array, array.at(sequence.row, sequence.start + token, channel), count);
+  }
+
+  // p at a token, which counts back into the state if it is negative.
+  DEVICE void recall(float (&p)[VEC], i64 token) const {
+    if (token >= 0) {
+      const auto x = load(a.x, token);
+      const auto b = load(a.b, token);
+      UNROLL for (int e = 0; e < VEC; ++e) p[e] = PRESENT(a.b) ? x[e] * b[e] : x[e];
+      return;
+    }
+    UNROLL for (int e = 0; e < VEC; ++e) {
+      p[e] = 0.0f;
+      if constexpr (PRESENT(a.state))
+        if (e < count) p[e] = to_float(*a.state.at(sequence.index, channel + e, PAST + token));
+    }
+  }
+
+  DEVICE void write_state() const {
+    float last[A::TAPS][VEC];
+    UNROLL for (int j = 0; j < PAST; ++j) recall(last[j], sequence.length - PAST + j);
+    UNROLL for (int e = 0; e < VEC; ++e)
+      UNROLL for (int j = 0; j < PAST; ++j)
+        if (e < count) store_float(a.final_state.at(sequence.index, channel + e, j), last[j][e]);
+  }
+
+  DEVICE void run(i64 first) const {
+    float window[A::TAPS][VEC], weight[A::TAPS][VEC], bias[VEC];
+    UNROLL for (int j = 0; j < PAST; ++j) recall(window[j], first - PAST + j);
+    UNROLL for (int e = 0; e < VEC; ++e) {
+      bias[e] = e < count ? value_or(a.bias, channel + e, 0.0f) : 0.0f;
+      UNROLL for (int j = 0; j < A::TAPS; ++j)
+        weight[j][e] = e < count ? to_float(*a.weight.at(channel + e, j)) : 0.0f;
+    }
+    if (first == 0) write_state();
+
+    const i64 end = smaller(first + A::TILE, sequence.length);
+    for (i64 token = first; token < end; token += A::AHEAD) {
+      decltype(load(a.x, 0)) x[A::AHEAD];
+      decltype(load(a.b, 0)) b[A::AHEAD];
+      decltype(load(a.c, 0)) c[A::AHEAD];
+      UNROLL for (int i = 0; i < A::AHEAD; ++i) {
+        const i64 t = smaller(token + i, end - 1);
+        x[i] = load(a.x, t), b[i] = load(a.b, t), c[i] = load(a.c, t);
+      }
+      UNROLL for (int i = 0; i < A::AHEAD; ++i) {
+        float y[VEC];
+        UNROLL for (int e = 0; e < VEC; ++e) {
+          window[PAST][e] = PRESENT(a.b) ? x[i][e] * b[i][e] : x[i][e];
+          y[e] = bias[e];
+          UNROLL for (int j = 0; j < A::TAPS; ++j) y[e] = fmaf(weight[j][e], window[j][e], y[e]);
+          UNROLL for (int j = 0; j < PAST; ++j) window[j][e] = window[j + 1][e];
+          if constexpr (A::SILU) y[e] = Silu::at(y[e]).value;
+          if constexpr (PRESENT(a.c)) y[e] *= c[i][e];
+        }
+        auto* to = a.y.at(sequence.row, sequence.start + token + i, channel);
+        if (token + i < end) store_some(a.y, to, count, Pack<ITEM(a.y), VEC>::of(y));
+      }
+    }
+  }
+};
+
+KERNEL(causal_conv) {
+  static_assert(A::TILE >= A::TAPS - 1, "only the first tile may reach back into the state");
+  const u32 slot = blockIdx.x / u32(a.parts), part = blockIdx.x % u32(a.parts);
+  const Sequence sequence = Sequence::of_slot<A::TILE>(a, slot);
+  const i64 first = (slot - sequence.first_slot) * A::TILE;
+  const i64 channel = (i64(part) * A::THREADS + threadIdx.x) * A::VEC;
+  const i64 count = a.x.shape[2] - channel;
+  if (count <= 0 || (first > 0 && first >= sequence.length)) return;
+  Convolution<A>{a, sequence, channel, A::WHOLE ? A::VEC : count}.run(first);
+}

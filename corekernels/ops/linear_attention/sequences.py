@@ -1,0 +1,77 @@
+"""Sequences as rows of a batch, or packed into one row by `cu_seqlens`."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from itertools import pairwise
+from typing import Any
+
+from corekernels.runtime import checks
+from corekernels.runtime.index_errors import OutOfBoundsError
+from corekernels.runtime.plan import Plan
+from corekernels.runtime.source import kernels
+from corekernels.runtime.views import INDICES, Array, Spec, View, ceil_div
+
+_kernel = kernels(__file__, "sequences.cu")
+_BAD_OFFSET = "cu_seqlens must rise from 0 to the number of tokens, got {}"
+
+
+def count_sequences(name: str, x: Spec, cu_seqlens: Spec | None) -> int:
+    """Check `cu_seqlens` against `x`, whose first axes are the batch and the tokens."""
+    if cu_seqlens is None:
+        return x.shape[0]
+    checks.array("cu_seqlens", cu_seqlens, dtypes=INDICES, axes="sequences + 1")
+    if cu_seqlens.shape[0] < 1:
+        raise ValueError("cu_seqlens must start with 0, got an empty array")
+    if x.shape[0] != 1:
+        raise ValueError(f"{name} must have a batch of 1 with cu_seqlens, got shape {x.shape}")
+    return cu_seqlens.shape[0] - 1
+
+
+@dataclass(frozen=True)
+class Sequences:
+    """What `sequences.cuh` needs to find a sequence."""
+
+    count: int
+    length: int
+    """Of a row of the batch."""
+    offsets: View | None
+
+    @classmethod
+    def checked(cls, p: Plan, cu_seqlens: View | None, y: View) -> Sequences:
+        """Plan the check of `cu_seqlens`, which fills `y` with NaN if it fails."""
+        if cu_seqlens is None:
+            return cls(y.shape[0], y.shape[1], None)
+        offsets, flag = p.empty(cu_seqlens.shape, "int64"), p.error_flag(_BAD_OFFSET)
+        arguments: Any = {"given": cu_seqlens, "offsets": offsets, "y": y, "size": y.size}
+        p.launch(_kernel("check_offsets"), 1, 256, shared=512, flag=flag, **arguments)
+        return cls(offsets.size - 1, y.shape[1], offsets.read_only())
+
+    @property
+    def arguments(self) -> dict[str, Any]:
+        return {"offsets": self.offsets, "length": self.length}
+
+    @property
+    def longest(self) -> int:
+        """The most tokens that a sequence can have if none is empty."""
+        return self.length if self.offsets is None else self.length - self.count + 1
+
+    def slots(self, tile: int) -> int:
+        if self.offsets is None or not self.count:
+            return self.count * max(ceil_div(self.length, tile), 1)
+        return self.length // tile + self.count
+
+
+def host_spans(cu_seqlens: Array | None, length: int) -> Iterator[tuple[slice, slice]]:
+    """Groups of sequences of one length: their place among the states, and their tokens."""
+    if cu_seqlens is None:
+        yield slice(None), slice(None)
+        return
+    offsets = cu_seqlens.tolist()
+    bad = [end for start, end in pairwise(offsets) if end < start]
+    bad += [got for got, needed in ((offsets[0], 0), (offsets[-1], length)) if got != needed]
+    if bad:
+        raise OutOfBoundsError(_BAD_OFFSET.format(bad[0]))
+    for n, (start, end) in enumerate(pairwise(offsets)):
+        yield slice(n, n + 1), slice(start, end)
