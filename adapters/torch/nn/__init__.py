@@ -1,6 +1,7 @@
 """`torch.nn.Module`s for the ops."""
 
 from ._activations import *
+from ._linear_attention import *
 from ._losses import *
 from ._norms import *
 from ._rotary import *
