@@ -118,8 +118,9 @@ def test_strong_decay_stays_finite_and_right(name, dtype, often, target):
 
 
 def test_the_delta_rule_overwrites_a_repeated_key(target):
-    # Equal keys with beta 1 make the chunk's triangular system as dense as it can be.
-    case = CASES["delta"]
+    # Equal keys with beta 1 make the chunk's triangular system as dense as it can be. Each
+    # output is then a sum of up to 64 rounded differences, whose errors add up to sqrt(64) steps.
+    case = CASES["delta"].but("repeated", slack=8)
     values = case.values(BF16)
     values["k"][:], values["beta"][:], values["gate"][:] = values["k"][:, :1], 1, 0
     check_against_formula(case, BF16, values, call(case, target, values))

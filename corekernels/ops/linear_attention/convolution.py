@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 
@@ -53,11 +54,12 @@ class _Convolution(Op):
         vector = 4 if taps <= 8 else 1
         parts = ceil_div(channels, THREADS * vector)
         names = ("x", "b", "c", "weight", "bias", "state", "y", "final_state")
+        arrays: Any = {name: getattr(t, name, None) for name in names}
         p.launch(
             _kernel("causal_conv"),
             sequences.slots(TILE) * parts,
             THREADS,
-            **{name: getattr(t, name, None) for name in names},
+            **arrays,
             **sequences.arguments,
             parts=parts,
             TAPS=taps,
