@@ -7,9 +7,14 @@
 #define ENTRY(symbol, kernel, threads, blocks)                   \
   extern "C" __global__ void __launch_bounds__(threads, blocks)  \
   symbol(const __grid_constant__ Args a) {                       \
+    BEFORE_WAITING(a);                                           \
     follow_previous_kernel();                                    \
     kernel(a);                                                   \
   }
+
+// A .cu file may redefine this to prefetch into L2 while the kernel before it still runs. It must
+// not read or write memory.
+#define BEFORE_WAITING(a)
 
 DEVICE void follow_previous_kernel() {
 #if __CUDA_ARCH__ >= 900
