@@ -1,1 +1,5 @@
 """Matrix products with few rows."""
+
+from .linear import linear
+
+__all__ = ["linear"]

@@ -1,0 +1,16 @@
+// Reading data that is used once, such as the weights of a product of few rows.
+#include "ptx/basic.cuh"
+
+// 16 aligned bytes that pass by L1, and so leave there what is read many times.
+DEVICE void load_once(u32 (&r)[4], const void* from) {
+  asm volatile("ld.global.L1::no_allocate.L2::128B.v4.u32 {%0, %1, %2, %3}, [%4];"
+               : "=r"(r[0]), "=r"(r[1]), "=r"(r[2]), "=r"(r[3])
+               : "l"(from));
+}
+
+// Asks L2 for a range whose address and size are multiples of 16. Before Hopper it does nothing.
+DEVICE void prefetch_range(const void* from, u32 bytes) {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(from), "r"(bytes));
+#endif
+}
