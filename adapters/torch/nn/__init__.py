@@ -3,5 +3,6 @@
 from ._activations import *
 from ._linear_attention import *
 from ._losses import *
+from ._moe import *
 from ._norms import *
 from ._rotary import *
