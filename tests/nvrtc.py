@@ -1,6 +1,7 @@
 """Compiles CUDA source as CuPy does for a user, with no GPU and no torch.
 
-`python -m tests.nvrtc FOLDER ARCH` compiles each .cu file in a folder, and fails on a warning.
+`python -m tests.nvrtc FOLDER ARCH MAJOR` compiles each .cu file in a folder with NVRTC of that
+major version, and fails on a warning.
 """
 
 import re
@@ -39,6 +40,7 @@ def compile_source(source, arch):
 if __name__ == "__main__":
     files = sorted(Path(sys.argv[1]).glob("*.cu"))
     assert files
+    assert nvrtc_version()[0] == int(sys.argv[3])
     for file in files:
         warnings = compile_source(file.read_text(), int(sys.argv[2]))[1]
         assert not warnings, (file, warnings)
