@@ -2,6 +2,7 @@
 
 from ._activations import *
 from ._linear_attention import *
+from ._attention import *
 from ._losses import *
 from ._moe import *
 from ._norms import *

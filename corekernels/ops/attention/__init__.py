@@ -1,1 +1,7 @@
-"""Attention over a KV cache, and the fused QK norm and RoPE before it."""
+"""Attention for inference, its KV cache, and the norm and rotation that come before it."""
+
+from .attention import attention
+from .cache import KVCache, kv_cache_append
+from .qk_norm_rope import qk_norm_rope
+
+__all__ = ["KVCache", "attention", "kv_cache_append", "qk_norm_rope"]

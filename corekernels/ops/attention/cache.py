@@ -1,0 +1,225 @@
+"""The keys and values of earlier tokens, with their lengths on the device."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+
+from corekernels.ops.shared.copy import copy
+from corekernels.runtime import checks
+from corekernels.runtime.backend import call
+from corekernels.runtime.index_errors import OutOfBoundsError
+from corekernels.runtime.op import Arrays, Op, Outputs
+from corekernels.runtime.plan import Plan
+from corekernels.runtime.source import kernels
+from corekernels.runtime.views import (
+    INDICES,
+    VECTOR_BYTES,
+    Array,
+    Spec,
+    ceil_div,
+    next_power_of_two,
+)
+
+from .attention import AXES, MAX_TOKENS, attention
+
+_kernel = kernels(__file__, "cache.cu")
+
+_FULL = "the cache must have room for the new tokens, got a sequence whose length is {}"
+_THREADS, _FIRST_CAPACITY = 256, 256
+
+
+@dataclass(frozen=True)
+class KvCacheAppend(Op):
+    name = "kv_cache_append"
+    inputs = ("k", "v", "k_cache", "v_cache", "lengths")
+    mutates = ("k_cache", "v_cache", "lengths")
+    results = ("ends",)
+    reads_indices = True
+
+    def check(self, t: Arrays) -> Outputs:
+        checks.array("k", t.k, axes=AXES)
+        checks.array("k_cache", t.k_cache, axes=AXES)
+        (batch, capacity, *head), dtypes = t.k_cache.shape, (t.k_cache.dtype,)
+        shape = (batch, t.k.shape[1], *head)
+        checks.array("k", t.k, dtypes=dtypes, shape=shape, why="to match the cache")
+        checks.array("v", t.v, dtypes=dtypes, shape=shape, why="to match k")
+        checks.array("v_cache", t.v_cache, dtypes=dtypes, shape=t.k_cache.shape, why="like k_cache")
+        checks.array("lengths", t.lengths, dtypes=INDICES, shape=(batch,), why="to match k")
+        checks.number("the cache's capacity", capacity, most=MAX_TOKENS)
+        checks.number("the number of new tokens", t.k.shape[1], most=capacity)
+        return {"ends": Spec((batch,), t.lengths.dtype)}
+
+    def forward(self, p: Plan, t: Arrays) -> None:
+        p.launch(
+            _kernel("kv_cache_grow"),
+            min(t.lengths.size, 1),
+            _THREADS,
+            shared=2 * _THREADS,
+            lengths=t.lengths,
+            ends=t.ends,
+            flag=p.error_flag(_FULL),
+            tokens=t.k.shape[1],
+            capacity=t.k_cache.shape[1],
+        )
+        arrays = {name: getattr(t, name) for name in self.inputs[:4]}
+        vec = VECTOR_BYTES // t.k.itemsize
+        if t.k.shape[3] % vec or not all(view.aligned for view in arrays.values()):
+            vec = 1
+        count = t.k.size // vec
+        p.launch(
+            _kernel("kv_cache_write"),
+            ceil_div(count, _THREADS),
+            _THREADS,
+            VEC=vec,
+            INDEX="u32" if count < 2**31 else "u64",
+            ends=t.ends.read_only(),
+            count=count,
+            **arrays,
+        )
+
+    def forward_numpy(self, t: Arrays) -> None:
+        batch, tokens = t.k.shape[:2]
+        if (bad := t.lengths[(t.lengths < 0) | (t.lengths > t.k_cache.shape[1] - tokens)]).size:
+            raise OutOfBoundsError(_FULL.format(bad[0]))
+        slots = np.arange(batch)[:, None], t.lengths[:, None] + np.arange(tokens)
+        t.k_cache[slots], t.v_cache[slots] = t.k, t.v
+        t.lengths += tokens
+        t.ends[...] = t.lengths
+
+
+def kv_cache_append(k: Array, v: Array, k_cache: Array, v_cache: Array, lengths: Array) -> Array:
+    """Write new keys and values after those that each sequence has, and advance `lengths`.
+
+    It works in place, on arrays that the caller owns; `KVCache` owns them for you. If any
+    sequence lacks room, nothing changes, and `OutOfBoundsError` is raised: on the host at once,
+    on a GPU by `check_errors` or the next call.
+
+    Args:
+        k, v: Shape (batch, tokens, kv_heads, dim).
+        k_cache, v_cache: Shape (batch, capacity, kv_heads, dim).
+        lengths: Shape (batch,), integers: the tokens that each sequence has.
+
+    Returns:
+        A copy of the new lengths, for `attention`; or -1s, which it turns into NaN, if there was
+        no room.
+
+    Example:
+        >>> k_cache, v_cache = np.zeros((2, 1, 3, 1, 1), "float32")
+        >>> new = np.float32([[[[7]]]])
+        >>> kv_cache_append(new, new, k_cache, v_cache, np.int32([1])), k_cache.ravel()
+        (array([2], dtype=int32), array([0., 7., 0.], dtype=float32))
+    """
+    return call(KvCacheAppend, (k, v, k_cache, v_cache, lengths))[0]
+
+
+@dataclass(frozen=True)
+class _Allocate(Op):
+    """An empty cache for keys like `k`, from their own library."""
+
+    capacity: int
+
+    name = "_kv_cache"
+    inputs = ("k",)
+    results = ("k_cache", "v_cache", "lengths")
+
+    def check(self, t: Arrays) -> Outputs:
+        checks.array("k", t.k, axes=AXES)
+        batch, _, heads, dim = t.k.shape
+        # A head's keys lie together, since decoding reads them so.
+        cache = Spec((batch, self.capacity, heads, dim), t.k.dtype, (0, 2, 1, 3))
+        return {"k_cache": cache, "v_cache": cache, "lengths": Spec((batch,), "int32")}
+
+    def forward(self, p: Plan, t: Arrays) -> None:
+        copy(p, None, replace(t.lengths, dtype="float32"))  # zero has the same bits
+
+    def forward_numpy(self, t: Arrays) -> None:
+        t.lengths[...] = 0
+
+
+class KVCache:
+    """One layer's keys and values, for a batch of sequences.
+
+    The first keys that it gets decide its library, device, dtype, batch and heads. Layers share
+    a cache by calling `attend` with their queries alone, after the one that appends.
+
+    Args:
+        capacity: The most tokens in a sequence. With a capacity the arrays never move, so any
+            call after the first can be captured in a CUDA graph. Without one the cache grows.
+
+    Attributes:
+        k, v: Shape (batch, capacity, kv_heads, dim). None until the first keys come.
+        lengths: Shape (batch,), int32, beside the keys. Lower one to shorten that sequence alone.
+
+    Example:
+        >>> cache, zero = KVCache(capacity=8), np.zeros((1, 1, 1, 1), "float32")
+        >>> [cache.attend(zero, zero, zero + value).item() for value in (2, 4)]
+        [2.0, 3.0]
+        >>> cache.truncate(-1)
+        >>> cache.lengths
+        array([1], dtype=int32)
+    """
+
+    def __init__(self, capacity: int | None = None) -> None:
+        self.capacity: int | None = checks.option("KVCache: capacity", capacity, "int | None")
+        checks.number("KVCache: capacity", self.capacity, least=1, most=MAX_TOKENS)
+        self.k: Array = None
+        self.v: Array = None
+        self.lengths: Array = None
+        self._longest = 0  # no sequence is longer; only a growing cache needs to know
+
+    def append(self, k: Array, v: Array) -> None:
+        """Add keys and values (batch, tokens, kv_heads, dim), as `kv_cache_append` does."""
+        self._append(k, v)
+
+    def attend(
+        self, q: Array, k: Array | None = None, v: Array | None = None, **options: Any
+    ) -> Array | tuple[Array, Array]:
+        """Append `k` and `v`, if given, then run `attention` of `q` over all that is stored.
+
+        `options` are those of `attention`. A call that raises leaves the cache as it was.
+        """
+        if k is None and v is None:
+            if self.k is None:
+                raise ValueError("KVCache: nothing is stored yet; give k and v, or append first")
+            return attention(q, self.k, self.v, lengths=self.lengths, **options)
+        before = vars(self).copy()
+        ends = self._append(k, v)
+        try:
+            return attention(q, self.k, self.v, lengths=ends, **options)
+        except Exception:
+            self.lengths[...] = self.lengths - (ends >= 0) * np.shape(k)[1]
+            vars(self).update(before)
+            raise
+
+    def truncate(self, length: int) -> None:
+        """Cut each sequence as `[:length]` would: a negative length drops that many tokens."""
+        length = checks.option("KVCache: length", length, "int")
+        drop, most = (-length, MAX_TOKENS) if length < 0 else (0, length)
+        drop, most = min(drop, MAX_TOKENS), min(most, MAX_TOKENS)
+        if self.lengths is not None:
+            self.lengths[...] = (self.lengths - drop).clip(0, most)
+        self._longest = min(max(self._longest - drop, 0), most)
+
+    def reset(self) -> None:
+        """Forget all tokens. A growing cache also gives up its arrays, and so its batch size."""
+        if self.capacity is None:
+            self.k = self.v = self.lengths = None
+        self.truncate(0)
+
+    def _append(self, k: Array, v: Array) -> Array:
+        shape = getattr(k, "shape", ())
+        longest = self._longest + (shape[1] if len(shape) > 1 else 0)
+        stored = self.k, self.v, self.lengths
+        if self.k is None or (self.capacity is None and longest > self.k.shape[1]):
+            capacity = self.capacity or max(next_power_of_two(longest), _FIRST_CAPACITY)
+            stored = tuple(call(_Allocate, (k if self.k is None else self.k,), (capacity,)))
+            if self.k is not None:
+                kv_cache_append(self.k, self.v, *stored)
+                stored = (*stored[:2], self.lengths)
+        ends = kv_cache_append(k, v, *stored)
+        self.k, self.v, self.lengths = stored
+        self._longest = longest
+        return ends

@@ -1,0 +1,123 @@
+// Attention for a few queries and many keys: out = softmax(cap(q k^T scale) + mask) v.
+//
+// Bytes  The keys and values in use, once for each 16 rows of the heads that share them.
+// Work   `splits` blocks divide a sequence's keys, by its length on the device. Each warp takes
+//        tiles of its own through a ring of STAGES buffers, with no barrier, and the first warp
+//        joins the others' sums. If the keys were split, attention_join does that for the blocks.
+#include "products.cuh"
+
+// Adds the other warps' sums to those of the first. `room` must no longer be in use.
+template <class A, int N>
+DEVICE void join_warps(Softmax<A>& softmax, float (&o)[N][4], float* room) {
+  using P = Pack<float, 4>;
+  const auto slot = [&](int thread, int n) { return room + 4 * (n * A::THREADS + thread); };
+  const float own[] = {softmax.peak[0], softmax.peak[1], softmax.sum[0], softmax.sum[1]};
+  if (threadIdx.x >= 32) {
+    UNROLL for (int n = 0; n < N; ++n) P::of(o[n]).store(slot(threadIdx.x, n));
+    P::of(own).store(slot(threadIdx.x, N));
+  }
+  __syncthreads();
+  if (threadIdx.x < 32) for (int thread = threadIdx.x + 32; thread < A::THREADS; thread += 32) {
+    const P other = P::load(slot(thread, N));
+    float weight[2];
+    UNROLL for (int r = 0; r < 2; ++r) {
+      const float higher = fmaxf(softmax.peak[r], other[r]);
+      softmax.shrink[r] = fast_exp2(softmax.peak[r] - higher), softmax.peak[r] = higher;
+      weight[r] = fast_exp2(other[r] - higher);
+      softmax.sum[r] = fmaf(other[2 + r], weight[r], softmax.sum[r] * softmax.shrink[r]);
+    }
+    softmax.rescale(o);
+    UNROLL for (int n = 0; n < N; ++n) {
+      const P part = P::load(slot(thread, n));
+      UNROLL for (int i = 0; i < 4; ++i) o[n][i] = fmaf(part[i], weight[i / 2], o[n][i]);
+    }
+  }
+}
+
+KERNEL(attention_decode) {
+  using Tile = Tiles<A>;
+  using T = typename Tile::T;
+  constexpr int SIZE = A::KEYS * Tile::PITCH, STEP = A::THREADS / 32 * A::KEYS;
+  const int warp = threadIdx.x / 32;
+  T* const q = shared_memory<T>();
+  T* const ring = q + 16 * Tile::PITCH + warp * A::STAGES * 2 * SIZE;
+
+  const u32 tiles = a.tiles, heads = a.k.shape[2], splits = a.splits;
+  const u32 pair = blockIdx.x / tiles / heads;
+  const int row = blockIdx.x % tiles * 16, head = blockIdx.x / tiles % heads, split = pair % splits;
+  const Queries<A> queries(a, pair / splits, head * int(a.group), a.group);
+  const KeyRange range = queries.range(row, 16);
+  const int first = range.begin / A::KEYS, count = (range.end + A::KEYS - 1) / A::KEYS - first;
+  const int share = (larger(count, 0) + splits - 1) / splits;
+  const int end = (first + smaller((split + 1) * share, count)) * A::KEYS;
+  int key = (first + split * share + warp) * A::KEYS;
+
+  const auto fetch = [&](int stage, int at) {
+    if (at < end) {
+      Tile::template fetch_keys<32>(queries, ring + 2 * stage * SIZE, a.k, head, at);
+      Tile::template fetch_keys<32>(queries, ring + (2 * stage + 1) * SIZE, a.v, head, at);
+    }
+    commit_copies();
+  };
+  Tile::template fetch_queries<16>(queries, q, row);
+  commit_copies();
+  for (int stage = 0; stage < A::STAGES; ++stage) fetch(stage, key + stage * STEP);
+  wait_copies<A::STAGES>();
+  __syncthreads();
+
+  Softmax<A> softmax;
+  float o[1][A::DIM / 8][4] = {};
+  for (int stage = 0; key < end; key += STEP, stage = stage + 1 < A::STAGES ? stage + 1 : 0) {
+    wait_copies<A::STAGES - 1>();
+    __syncwarp();
+    float s[1][A::KEYS / 8][4];
+    Tile::score(s, q, ring + 2 * stage * SIZE);
+    softmax.weigh(s[0], queries, row, key, range.cuts(key, A::KEYS));
+    softmax.rescale(o[0]);
+    Tile::mix(o, s, ring + (2 * stage + 1) * SIZE);
+    __syncwarp();
+    fetch(stage, key + A::STAGES * STEP);
+  }
+  __syncthreads();
+  join_warps(softmax, o[0], shared_memory<float>());
+  if (warp == 0) softmax.finish(o[0], queries, row, split * int(a.q.shape[0]));
+}
+
+// Joins parts[splits, rows, width] by the peaks and sums in stats[splits, rows, 2]. A group of
+// `lanes` lanes takes eight columns of a row, each lane from its own splits.
+KERNEL(attention_join) {
+  const int lanes = a.lanes, lane = threadIdx.x & (lanes - 1), dim = a.out.shape[3];
+  const u32 vectors = a.parts.shape[2] / 8;
+  const u64 item = (u64(blockIdx.x) * A::THREADS + threadIdx.x) >> (__ffs(lanes) - 1);
+  const i64 row = item / vectors;
+  const int column = item % vectors * 8;
+  const bool live = row < a.parts.shape[1];
+
+  float peak = -FLOAT_MAX;
+  Sums<9> sums = {};  // the last is that of the weights
+  const auto raise = [&](float higher) {
+    const float shrink = fast_exp2(peak - higher);
+    UNROLL for (float& x : sums.value) x *= shrink;
+    peak = higher;
+  };
+  if (live) for (int split = lane; split < a.splits; split += lanes) {
+    const auto stat = Pack<float, 2>::load(a.stats.at(split, row));
+    const auto part = Pack<float, 8>::load(a.parts.at(split, row, column));
+    raise(fmaxf(peak, stat[0]));
+    const float weight = stat[1] * fast_exp2(stat[0] - peak);
+    UNROLL for (int j = 0; j < 8; ++j) sums[j] = fmaf(part[j], weight, sums[j]);
+    sums[8] += weight;
+  }
+  float highest = peak;
+  for (int mask = 1; mask < lanes; mask *= 2) highest = fmaxf(highest, shuffle_xor(highest, mask));
+  raise(highest);
+  for (int mask = 1; mask < lanes; mask *= 2) sums = sums + shuffle_xor(sums, mask);
+  if (!live || lane) return;
+
+  const float factor = sums[8] == 0.0f ? 0.0f : fast_reciprocal(sums[8]);
+  auto* out = a.out.row(row);
+  UNROLL for (int j = 0; j < 8; ++j)
+    if (column + j < dim) store_float(out + (column + j) * a.out.step(3), sums[j] * factor);
+  if constexpr (PRESENT(a.lse))
+    if (column == 0) *a.lse.element(row) = (peak + fast_log2(sums[8])) * LN_2;
+}

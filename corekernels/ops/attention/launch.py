@@ -1,0 +1,104 @@
+"""Chooses and sizes the attention kernels."""
+
+from __future__ import annotations
+
+import math
+from typing import Any
+
+from corekernels.runtime.plan import Plan
+from corekernels.runtime.source import kernels
+from corekernels.runtime.views import VECTOR_BYTES, View, ceil_div, next_power_of_two, round_up
+
+_prefill = kernels(__file__, "prefill.cu")
+_decode = kernels(__file__, "decode.cu")
+
+DECODE_ROWS = 64
+"""The most rows (tokens times the heads that share keys) that the decode kernel takes."""
+
+_DECODE_KEYS, _DECODE_WARPS, _DECODE_STAGES, _DECODE_BLOCKS = 16, 4, 3, 2
+_SPLIT_KEYS = 256  # the fewest that are worth a block
+
+
+def launch(p: Plan, splits: int | None, **arguments: Any) -> None:
+    """Plan attention. `arguments` are those that all kernels have (softmax.cuh)."""
+    q, k, out = arguments["q"], arguments["k"], arguments["out"]
+    _, tokens, heads, dim = q.shape
+    width = max(64, next_power_of_two(dim))
+    arguments.update(tokens=tokens, keys=k.shape[1], group=heads // k.shape[2])
+    arguments.update(DIM=width, SPLIT=False, VECTORS=out.aligned and dim % 8 == 0)
+    rows, pairs = tokens * arguments["group"], k.shape[0] * k.shape[2]
+    pitch = width * q.itemsize + VECTOR_BYTES
+    if rows <= DECODE_ROWS:
+        _launch_decode(p, rows, pairs, pitch, splits, arguments | {"WHOLE": dim == width})
+    else:
+        _launch_prefill(p, rows, pairs, pitch, arguments | {"WHOLE": dim == width})
+
+
+def _launch_prefill(p: Plan, rows: int, pairs: int, pitch: int, arguments: dict[str, Any]) -> None:
+    width = arguments["DIM"]
+    plain = arguments["mask"] is None and arguments["WHOLE"]  # the rest need more registers
+    if arguments["q"].dtype == "float32":
+        tile, keys = 64, 16 if width == 256 else 32
+    elif width == 256:
+        tile, keys = 64, 32
+    else:
+        tile, keys = 128 if plain or width == 64 else 64, 64
+    tiles = ceil_div(rows, tile)
+    p.launch(
+        _prefill("attention_prefill"),
+        pairs * tiles,
+        128,
+        shared=(tile + 2 * keys) * pitch,
+        occupancy=2,
+        ROWS=tile,
+        KEYS=keys,
+        tiles=tiles,
+        **arguments,
+    )
+
+
+def _launch_decode(
+    p: Plan, rows: int, pairs: int, pitch: int, splits: int | None, arguments: dict[str, Any]
+) -> None:
+    out: View = arguments["out"]
+    lse, tiles = arguments["lse"], ceil_div(rows, 16)
+    if splits is None:
+        seen = min(arguments["keys"], arguments["behind"] + arguments["tokens"])
+        room = _DECODE_BLOCKS * p.device.multiprocessors // (pairs * tiles)
+        splits = max(1, min(room, seen // _SPLIT_KEYS))
+    if splits > 1:
+        shape = (splits * out.shape[0], *out.shape[1:3])
+        parts = p.empty((*shape, round_up(out.shape[3], 8)), "float32")
+        stats = p.empty((*shape, 2), "float32")
+        arguments.update(out=parts, lse=stats, SPLIT=True, VECTORS=True)
+
+    # Blocks share a multiprocessor if that leaves each four buffers; it keeps 1 KiB for each.
+    buffer = 2 * _DECODE_KEYS * pitch
+    shared = (p.device.max_shared + 1024) // _DECODE_BLOCKS - 1024
+    buffers = ((shared if shared > 5 * buffer else p.device.max_shared) - 16 * pitch) // buffer
+    warps = _DECODE_WARPS if buffers >= 2 * _DECODE_WARPS else 2 if buffers >= 4 else 1
+    stages = min(buffers // warps, _DECODE_STAGES)
+    p.launch(
+        _decode("attention_decode"),
+        pairs * tiles * splits,
+        32 * warps,
+        shared=16 * pitch + warps * stages * buffer,
+        KEYS=_DECODE_KEYS,
+        STAGES=stages,
+        tiles=tiles,
+        splits=splits,
+        **arguments,
+    )
+    if splits > 1:
+        count, lanes = math.prod(out.shape[:3]), min(next_power_of_two(splits), 32)
+        p.launch(
+            _decode("attention_join"),
+            ceil_div(count * parts.shape[3] // 8 * lanes, 128),
+            128,
+            parts=parts.reshape(splits, count, parts.shape[3]).read_only(),
+            stats=stats.reshape(splits, count, 2).read_only(),
+            out=out,
+            lse=lse,
+            splits=splits,
+            lanes=lanes,
+        )

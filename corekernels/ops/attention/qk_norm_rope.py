@@ -1,0 +1,152 @@
+"""RMSNorm of each head of q and k, then their rotary embedding, in one launch."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from corekernels.ops.shared.host import f32, put, row_mean
+from corekernels.runtime import checks
+from corekernels.runtime.backend import call
+from corekernels.runtime.op import Arrays, Op, Outputs
+from corekernels.runtime.plan import Plan
+from corekernels.runtime.source import kernels
+from corekernels.runtime.views import VECTOR_BYTES, Array, Spec, ceil_div, next_power_of_two
+
+from .attention import AXES
+
+_kernel = kernels(__file__, "qk_norm_rope.cu")
+
+_MAX_DIM, _THREADS, _HEADS = 1024, 256, 4
+
+
+@dataclass(frozen=True)
+class QkNormRope(Op):
+    q_eps: float
+    k_eps: float
+
+    name = "qk_norm_rope"
+    inputs = ("q", "k", "cos", "sin", "q_weight", "k_weight")
+    optional = ("q_weight", "k_weight")
+    results = ("q_out", "k_out")
+    in_place = {"q_out": ("q",), "k_out": ("k",)}
+
+    def check(self, t: Arrays) -> Outputs:
+        checks.array("q", t.q, axes=AXES)
+        checks.array("k", t.k, dtypes=(t.q.dtype,), axes=AXES)
+        batch, tokens, _, dim = t.q.shape
+        checks.array("k", t.k, shape=(batch, tokens, t.k.shape[2], dim), why="to match q")
+        checks.number("the head size", dim, least=1, most=_MAX_DIM)
+        checks.array("cos", t.cos, axes="..., tokens, rotary_dim")
+        width = t.cos.shape[-1]
+        if t.cos.shape[:-1] not in [(batch, tokens), (1, tokens), (tokens,)]:
+            raise ValueError(
+                f"cos must have shape {(batch, tokens, width)}, or a batch of 1, to match q, "
+                f"got {t.cos.shape}"
+            )
+        if width % 2 or width > dim:
+            raise ValueError(f"cos must have an even width of at most {dim}, got {width}")
+        checks.array("sin", t.sin, shape=t.cos.shape, why="to match cos")
+        checks.per_column("q_weight", t.q_weight, t.q, "q")
+        checks.per_column("k_weight", t.k_weight, t.k, "k")
+        checks.number("q_eps", self.q_eps, least=0)
+        checks.number("k_eps", self.k_eps, least=0)
+        return {"q_out": Spec(t.q.shape, t.q.dtype), "k_out": Spec(t.k.shape, t.k.dtype)}
+
+    def forward(self, p: Plan, t: Arrays) -> None:
+        (batch, tokens, _, dim), pairs = t.q.shape, t.cos.shape[-1] // 2
+        arrays = {name: getattr(t, name) for name in self.inputs + self.results}
+        for name in ("cos", "sin"):
+            arrays[name] = arrays[name].broadcast_to((batch, tokens, 2 * pairs))
+        vec = VECTOR_BYTES // t.q.itemsize
+        while vec > 1 and (
+            pairs % vec
+            or dim % vec
+            or not all(
+                view.dense_rows and view.alignment >= min(vec * view.itemsize, VECTOR_BYTES)
+                for view in arrays.values()
+                if view
+            )
+        ):
+            vec //= 2
+        vectors = next_power_of_two((dim - pairs) // vec)
+        lanes = min(vectors, 32)
+        heads = _HEADS if vectors == lanes else 1
+        q_groups, k_groups = (ceil_div(x.shape[2], heads) for x in (t.q, t.k))
+        count = batch * tokens * (q_groups + k_groups)
+        p.launch(
+            _kernel("qk_norm_rope"),
+            ceil_div(count * lanes, _THREADS),
+            _THREADS,
+            VEC=vec,
+            LANES=lanes,
+            ITEMS=vectors // lanes,
+            HEADS=heads,
+            INDEX="u32" if count * lanes < 2**31 else "u64",
+            count=count,
+            tokens=tokens,
+            groups=q_groups + k_groups,
+            q_groups=q_groups,
+            pairs=pairs,
+            per_channel=1 / dim,
+            q_eps=self.q_eps,
+            k_eps=self.k_eps,
+            **arrays,
+        )
+
+    def forward_numpy(self, t: Arrays) -> None:
+        cos, sin = (f32(table[..., None, :]) for table in (t.cos, t.sin))
+        width = cos.shape[-1]
+        for x, weight, eps, y in (
+            (t.q, t.q_weight, self.q_eps, t.q_out),
+            (t.k, t.k_weight, self.k_eps, t.k_out),
+        ):
+            n = f32(x)
+            if weight is not None:
+                n = n / np.sqrt(row_mean(n * n) + eps) * f32(weight)
+            turned = np.concatenate([-n[..., width // 2 : width], n[..., : width // 2]], -1)
+            n[..., :width] = n[..., :width] * cos + turned * sin
+            put(y, n)
+
+
+def qk_norm_rope(
+    q: Array,
+    k: Array,
+    cos: Array,
+    sin: Array,
+    q_weight: Array | None = None,
+    k_weight: Array | None = None,
+    *,
+    q_eps: float = 1e-6,
+    k_eps: float = 1e-6,
+    out: tuple[Array, Array] | None = None,
+) -> tuple[Array, Array]:
+    """Normalise each head of `q` and `k`, then rotate it. For inference: it has no backward.
+
+    With h = rotary_dim / 2 and i < h:
+
+        n = x / sqrt(mean(x**2) + eps) * weight
+        y[i] = n[i] * cos[i] - n[i + h] * sin[i]
+        y[i + h] = n[i + h] * cos[i + h] + n[i] * sin[i + h]
+
+    Later channels are normalised but not rotated. Computes in float32 and rounds once.
+
+    Args:
+        q, k: Shapes (batch, tokens, heads, dim), with dim up to 1024. Head counts may differ.
+        cos, sin: Shape (batch, tokens, rotary_dim), (1, tokens, rotary_dim) or
+            (tokens, rotary_dim). Their width says how many channels are rotated.
+        q_weight, k_weight: Shape (dim,). Without a weight, that array is not normalised.
+        q_eps, k_eps: Keep a head of zeros finite.
+        out: Where to write the results. They may be `q` and `k`.
+
+    Returns:
+        The new (q, k).
+
+    Example:
+        >>> x, cos, sin = np.float32([[[[1, 7]]]]), np.float32([[0, 0]]), np.float32([[1, 1]])
+        >>> qk_norm_rope(x, x, cos, sin, np.float32([5, 10]), q_eps=0)
+        (array([[[[-14.,   1.]]]], dtype=float32), array([[[[-7.,  1.]]]], dtype=float32))
+    """
+    found = call(QkNormRope, (q, k, cos, sin, q_weight, k_weight), (q_eps, k_eps), out)
+    return found[0], found[1]
