@@ -1,8 +1,8 @@
 """`torch.nn.Module`s for the ops."""
 
 from ._activations import *
-from ._linear_attention import *
 from ._attention import *
+from ._linear_attention import *
 from ._losses import *
 from ._moe import *
 from ._norms import *
