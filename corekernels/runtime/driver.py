@@ -20,13 +20,17 @@ import numpy as np
 from .index_errors import FLAG_WORDS, ErrorFlags
 from .plan import Device, Launch
 from .source import Variant
+from .tensor_map import MAP_ALIGNMENT, MAP_BYTES, TensorMap
 from .toolchain import SetupError, compile_options, driver_library, load_cupy
+from .views import round_up
 
 # Values and layouts from cuda.h.
 _MULTIPROCESSORS, _MAJOR, _MINOR, _MAX_SHARED = 16, 75, 76, 97
 _FUNCTION_MAX_SHARED, _FUNCTION_LARGE_CLUSTERS = 8, 14
 _LAUNCH_CLUSTER, _LAUNCH_OVERLAP = 4, 6
 _PORTABLE_AND_MAPPED, _CAPTURE_RELAXED = 3, 2
+_MAP_TYPES = {1: 0, 2: 1, 4: 2}  # unsigned integers, by size
+_MAP_OPTIONS = (0, 3, 2, 0)  # not interleaved, 128-byte swizzle, 128-byte L2 reads, zeros outside
 _ATTRIBUTE = struct.Struct("I4x3I52x")
 _CONFIG = struct.Struct("32sQ16s")  # sizes, stream, attributes
 
@@ -147,6 +151,24 @@ class CudaDevice(Device):
             query = "cuOccupancyMaxActiveBlocksPerMultiprocessor"
             each = _query(c_int, query, function, launch.threads, c_size_t(launch.shared))
             return each * self.multiprocessors
+
+    def map_encoder(self, tensor_map: TensorMap) -> Callable[[int], bytes]:
+        view, rank = tensor_map.view, tensor_map.view.ndim
+        layout = (  # the driver counts axes from the innermost
+            struct.pack(f"{rank}Q", *view.shape[::-1]),
+            struct.pack(f"{rank - 1}Q", *tensor_map.byte_strides[::-1]),
+            struct.pack(f"{rank}I", *tensor_map.box[::-1]),
+            struct.pack(f"{rank}I", *[1] * rank),
+        )
+
+        def encode(address: int) -> bytes:
+            room = ctypes.create_string_buffer(MAP_BYTES + MAP_ALIGNMENT)
+            at = c_void_p(round_up(ctypes.addressof(room), MAP_ALIGNMENT))
+            array = (_MAP_TYPES[view.itemsize], rank, c_void_p(address))
+            driver("cuTensorMapEncodeTiled", at, *array, *layout, *_MAP_OPTIONS)
+            return ctypes.string_at(at, MAP_BYTES)
+
+        return encode
 
     def launcher(self, launch: Launch) -> Callable[[Sequence[int], int], None]:
         function, config, pack = self._function(launch), self._config(launch), launch.pack

@@ -9,6 +9,7 @@ from typing import Any
 
 from .index_errors import ErrorFlags
 from .source import Kernel, Packer, Variant, declare
+from .tensor_map import TensorMap
 from .views import Spec, View
 
 MAX_GRID = 2**31 - 1
@@ -61,6 +62,10 @@ class Device(ABC):
     @abstractmethod
     def launcher(self, launch: Launch) -> Callable[[Sequence[int], int], None]:
         """Compile, and return a function that launches, given addresses and a stream."""
+
+    def map_encoder(self, tensor_map: TensorMap) -> Callable[[int], bytes]:
+        """Return the function that encodes a tensor map for the address of its first element."""
+        raise NotImplementedError
 
     def enter(self) -> bool:
         """Make this the thread's current device, and say whether `leave` must undo that."""
@@ -123,7 +128,7 @@ class Plan:
         if shared > self.device.max_shared:
             limit = self.device.max_shared
             raise ValueError(f"these sizes need {shared} bytes of shared memory, over {limit}")
-        members, pack = declare({"THREADS": threads, **arguments})
+        members, pack = declare({"THREADS": threads, **arguments}, self.device.map_encoder)
         variant = Variant(kernel, members, (threads, occupancy))
         if persistent:
             trial = Launch(variant, pack, cluster, threads, shared, cluster, overlap)

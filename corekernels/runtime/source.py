@@ -5,6 +5,7 @@ can't disagree:
 
     x=View          Array<const bf16, 2, Access::aligned> x;   dtype, rank and alignment compiled in
     x=None          Absent x;
+    x=TensorMap     TensorMap x;                               encoded anew for each address
     eps=1e-6        float eps;
     rows=8          i64 rows;
     ITEMS=2         static constexpr int ITEMS = 2;            upper case: known when compiling
@@ -21,6 +22,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from .tensor_map import MAP_ALIGNMENT, TensorMap
 from .views import CUDA_TYPES, View
 
 PACKAGE = Path(__file__).parent.parent
@@ -30,6 +32,9 @@ _INCLUDE = re.compile(r'#include "(.+)"')
 
 Packer = Callable[[Sequence[int]], bytes]
 """Makes the argument struct from the addresses of a call's buffers."""
+
+Encoder = Callable[[TensorMap], Callable[[int], bytes]]
+"""Returns the function that encodes a tensor map, given the address of its first element."""
 
 
 @dataclass(frozen=True)
@@ -87,15 +92,18 @@ def _joined(path: Path, first: Path | None) -> str:
     return "".join(f'#line 1 "{f.name}"\n{_INCLUDE.sub("", f.read_text())}' for f in files)
 
 
-def declare(arguments: Mapping[str, Any]) -> tuple[tuple[str, ...], Packer]:
+def declare(arguments: Mapping[str, Any], encoder: Encoder) -> tuple[tuple[str, ...], Packer]:
     """Return the members of the argument struct and the function that packs it."""
     members, arrays, scalars = [], [], []
     slots: list[tuple[int, int]] = []
     values: list[Any] = []  # an address, then the bytes up to the next address, and so on
     tail = b""
+    maps = {name: value for name, value in arguments.items() if isinstance(value, TensorMap)}
     for name, value in arguments.items():
         if name.isupper():
             members.append(_constant(name, value))
+        elif name in maps:
+            members.append(f"TensorMap {name}")
         elif isinstance(value, View):
             view = value if value.ndim else value[None]
             arrays.append(f"{_array_type(view)} {name}")
@@ -120,7 +128,22 @@ def declare(arguments: Mapping[str, Any]) -> tuple[tuple[str, ...], Packer]:
         filled[::2] = [addresses[slot] + offset for slot, offset in slots]
         return pack(*filled)
 
-    return (*members, *arrays, *scalars), packer
+    return (*members, *arrays, *scalars), _after_maps(packer, maps, encoder) if maps else packer
+
+
+def _after_maps(packer: Packer, maps: Mapping[str, TensorMap], encoder: Encoder) -> Packer:
+    """Tensor maps come first in the struct, and round its size up to their alignment."""
+    parts = [
+        (functools.lru_cache(maxsize=128)(encoder(m)), m.view.slot, m.view.offset * m.view.itemsize)
+        for m in maps.values()
+    ]
+
+    def pack(addresses: Sequence[int]) -> bytes:
+        encoded = [encode(addresses[slot] + offset) for encode, slot, offset in parts]
+        rest = packer(addresses)
+        return b"".join((*encoded, rest, bytes(-len(rest) % MAP_ALIGNMENT)))
+
+    return pack
 
 
 def _constant(name: str, value: bool | int | str) -> str:

@@ -5,6 +5,7 @@ memory ordering, or the host twins of the PTX in `ptx/`: the same sweep on a GPU
 """
 
 import contextlib
+import struct
 
 import numpy as np
 
@@ -33,6 +34,13 @@ class Emulator(Device):
 
     def resident_blocks(self, launch):
         return max(self.multiprocessors, launch.cluster)
+
+    def map_encoder(self, tensor_map):
+        """The TensorMap of ptx/hopper.cuh: five axes, the innermost first."""
+        view, pad = tensor_map.view, [1] * (5 - tensor_map.view.ndim)
+        fields = [view.itemsize, *tensor_map.byte_strides[::-1], *pad]
+        fields += [*view.shape[::-1], *pad, *tensor_map.box[::-1], *pad]
+        return lambda address: struct.pack("Q5q10i40x", address, *fields)
 
     def launcher(self, launch):
         entry = build.entry_point(launch.variant, self.arch)

@@ -30,6 +30,7 @@ struct Barrier {
   void settle() { if (arrived && arrived >= members) arrived = 0, ++phase; }
 };
 struct Copy { void* to; const void* from; int bytes, group; };
+struct Product { float* d; int columns; bool is_half, transposed, add; unsigned long long a, b; unsigned held[2][8]; int group; };
 struct Warp { Barrier barrier{32}; unsigned char offers[2][32][64]; };
 struct Fiber {
   void* stack;
@@ -39,7 +40,14 @@ struct Fiber {
   int waits_for = -1, groups = 0;
   bool done = false;
   std::vector<Copy> copies;
-  bool ready() const { return !done && (waits_for < 0 || barrier[waits_for]->phase != phase[waits_for]); }
+  std::vector<Product> products;
+  int product_groups = 0;
+  const unsigned char* watched = nullptr;  // it waits until this byte changes
+  unsigned char seen;
+  bool ready() const {
+    if (watched) return *watched != seen;
+    return !done && (waits_for < 0 || barrier[waits_for]->phase != phase[waits_for]);
+  }
 };
 
 char* reserve(size_t bytes) {
@@ -49,7 +57,7 @@ char* const stacks = reserve(STACK * MAX_THREADS * MAX_CLUSTER);
 char* const shared_area = reserve((SHARED + PAGE) * MAX_CLUSTER);
 std::vector<Fiber> fibers;
 std::vector<Warp> warps;
-std::vector<Barrier> blocks;
+std::vector<Barrier> blocks, numbered;
 Fiber* self;
 void* scheduler;
 void (*entry)(const void*);
@@ -77,6 +85,7 @@ std::vector<int> ordered(int count, int order) {
 void run_cluster(int first_block, int cluster, int threads, int order) {
   Barrier whole{cluster * threads};
   blocks.assign(cluster, {threads}), warps.assign(cluster * threads / 32, {}), fibers.assign(cluster * threads, {});
+  numbered.assign(16 * cluster, {});
   for (int rank = 0; rank < cluster; ++rank) memset(emu_shared(rank), 0xff, shared_bytes);
   for (size_t i = 0; i < fibers.size(); ++i) {
     Fiber& f = fibers[i];
@@ -104,6 +113,31 @@ void run_cluster(int first_block, int cluster, int threads, int order) {
 float widen(bool is_half, unsigned word, int which) {
   const unsigned short bits = word >> 16 * which;
   return is_half ? float(__builtin_bit_cast(_Float16, bits)) : __uint_as_float(unsigned(bits) << 16);
+}
+
+// Element (row, k) of the operand that a wgmma descriptor names, in the 128-byte swizzle.
+float operand_at(bool is_half, unsigned long long descriptor, bool transposed, int row, int k) {
+  const auto field = [&](int at) { return unsigned(descriptor >> at & 0x3fff) * 16; };
+  unsigned at = field(0) + (transposed ? row / 64 * field(16) + row % 64 * 2 + k / 8 * field(32) + k % 8 * 128
+                                       : row / 8 * field(32) + row % 8 * 128 + k * 2);
+  at ^= (at >> 7 & 7) << 4;
+  return widen(is_half, *(const unsigned short*)(emu_shared(-1) + at), 0);
+}
+
+void multiply(const Product& p) {
+  const int row = self->thread % 128 / 32 * 16 + self->thread % 32 / 4, column = self->thread % 4 * 2;
+  float a[2][16];
+  for (int r = 0; r < 2; ++r)
+    for (int k = 0; k < 16; ++k)
+      a[r][k] = p.a ? operand_at(p.is_half, p.a, false, row + 8 * r, k) : widen(p.is_half, p.held[r][k / 2], k % 2);
+  for (int j = 0; j < p.columns / 4; ++j) {
+    float* d = p.d + j / 2 * 4 + j % 2;
+    if (!p.add) d[0] = d[2] = 0;
+    for (int k = 0; k < 16; ++k) {
+      const float b = operand_at(p.is_half, p.b, p.transposed, j / 2 * 8 + column + j % 2, k);
+      d[0] += a[0][k] * b, d[2] += a[1][k] * b;
+    }
+  }
 }
 }  // namespace
 
@@ -160,6 +194,40 @@ void emu_wait_copies(int pending) {
     memset(copy.to, 0, 16), memcpy(copy.to, copy.from, copy.bytes);
     return true;
   });
+}
+
+void emu_wait_while(const unsigned char* byte, unsigned char value) {
+  self->watched = byte, self->seen = value;
+  switch_stack(&self->stack, scheduler);
+  self->watched = nullptr;
+}
+
+void emu_numbered_barrier(int number, int threads, bool wait) {
+  Barrier& barrier = numbered[16 * self->rank + number];
+  const unsigned char phase = barrier.phase;
+  barrier.members = threads, ++barrier.arrived, barrier.settle();
+  if (wait) emu_wait_while((const unsigned char*)&barrier.phase, phase);
+}
+
+// The left operand is the descriptor `a`, or else the warp's `registers`. Shared memory is read,
+// and d written, only when the product's group is waited for.
+void emu_product(float* d, int columns, bool is_half, bool transposed, bool add, unsigned long long a,
+                 const unsigned* registers, unsigned long long b) {
+  Product product{d, columns, is_half, transposed, add, a, b, {}, self->product_groups};
+  if (registers) {
+    const auto* offers = (const unsigned(*)[16])emu_exchange(registers, 16);
+    for (int i = 0; i < 16; ++i) product.held[i / 8][i % 8] = offers[self->thread % 32 / 4 * 4 + i % 4][i / 8 + i % 8 / 4 * 2];
+  }
+  self->products.push_back(product);
+}
+
+void emu_commit_products() { ++self->product_groups; }
+
+void emu_wait_products(int pending) {
+  std::erase_if(self->products, [&](const Product& product) {
+    return product.group < self->product_groups - pending && (multiply(product), true);
+  });
+  __syncwarp();
 }
 
 // Returns null, or what went wrong.

@@ -1,0 +1,54 @@
+// Hopper's tiles in shared memory, and the ring of them that producers fill for consumers.
+#include "ptx/hopper.cuh"
+
+// ROWS x COLUMNS 16-bit values, as panels 64 columns wide. One load_box fills a panel. The 16-byte
+// pieces of a row are swizzled: piece i of row r lies at place i ^ r % 8. It must start at a
+// multiple of 1024 bytes, so tiles come first in shared memory.
+template <class T, int ROWS, int COLUMNS = 64>
+struct Panels {
+  static_assert(sizeof(T) == 2 && ROWS % 8 == 0 && COLUMNS % 64 == 0, "whole swizzle patterns");
+  static constexpr int COUNT = COLUMNS / 64;
+
+  T panel[COUNT][ROWS * 64];
+
+  DEVICE T* at(int row, int column) {
+    return &panel[column / 64][row * 64 + (column % 64 ^ row % 8 * 8)];
+  }
+
+  // The wgmma descriptor of the part that starts here. `row` is a multiple of 8. `column` is one
+  // of 16, or for a TRANSPOSED operand of 64.
+  DEVICE u64 operand(int row, int column) const {
+    constexpr u64 SWIZZLED = u64(1) << 62, EIGHT_ROWS = u64(1024 / 16) << 32;
+    constexpr u32 NEXT_PANEL = ROWS * 128 / 16 << 16;
+    const u32 offset = (column / 64 * ROWS + row) * 8 + column % 64 / 8;
+    return SWIZZLED | EIGHT_ROWS | ((shared_address(this) & 0x3ffff) / 16 + NEXT_PANEL + offset);
+  }
+};
+
+// The barriers of a ring of STAGES buffers, in shared memory. Both sides count their turns from 0,
+// and turn t uses buffer t % STAGES.
+template <int STAGES>
+struct Pipeline {
+  Barrier full[STAGES], empty[STAGES];
+
+  // By one thread. Follow it with fence_shared() and __syncthreads().
+  DEVICE void init(int producer_arrivals, int consumer_warps) {
+    for (int stage = 0; stage < STAGES; ++stage)
+      init_barrier(full[stage], producer_arrivals), init_barrier(empty[stage], consumer_warps);
+  }
+
+  // A producer waits until the buffer is free, and gets the barrier to arrive at.
+  DEVICE Barrier& acquire(u32 turn) {
+    wait_phase(empty[turn % STAGES], ~(turn / STAGES) & 1);
+    return full[turn % STAGES];
+  }
+
+  // A consumer warp waits until the buffer is full, and releases it when it has read it.
+  DEVICE void wait(u32 turn) { wait_phase(full[turn % STAGES], turn / STAGES & 1); }
+  DEVICE void release(u32 turn) {
+    if (threadIdx.x % 32 == 0) arrive(empty[turn % STAGES]);
+  }
+};
+
+// This thread's warp, in a form that the compiler knows to be the same in all lanes.
+DEVICE int warp_index() { return shuffle_word(threadIdx.x / 32, 0); }
