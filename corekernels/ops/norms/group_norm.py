@@ -1,0 +1,190 @@
+"""GroupNorm."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from corekernels.ops.shared.copy import copy
+from corekernels.ops.shared.host import Floats, f32, put
+from corekernels.ops.shared.rows import column_sum, launch_rows
+from corekernels.runtime import checks
+from corekernels.runtime.backend import call
+from corekernels.runtime.gradients import explicit
+from corekernels.runtime.op import Arrays, Op, Outputs
+from corekernels.runtime.plan import Plan
+from corekernels.runtime.source import kernels
+from corekernels.runtime.views import VECTOR_BYTES, Array, Spec, View
+
+from .standardize import standardized, standardized_backward
+
+_kernel = kernels(__file__, "group_norm.cu")
+
+
+@dataclass(frozen=True)
+class GroupNorm(Op):
+    groups: int
+    eps: float
+
+    name = "group_norm"
+    inputs = differentiable = ("x", "weight", "bias")
+    optional = ("weight", "bias")
+    results = ("y",)
+    extras = ("mean", "rstd")
+    saves = ("x", "weight", "mean", "rstd")
+    in_place = {"y": ("x",)}
+
+    def check(self, t: Arrays) -> Outputs:
+        checks.array("x", t.x)
+        if t.x.ndim < 2:
+            raise ValueError(f"x must have shape (batch, channels, ...), got {t.x.shape}")
+        batch, channels = t.x.shape[:2]
+        checks.number("groups", self.groups, least=1)
+        if channels % self.groups:
+            raise ValueError(f"groups must divide the {channels} channels of x, got {self.groups}")
+        for name in ("weight", "bias"):
+            checks.array(name, getattr(t, name), shape=(channels,), why="to match axis 1 of x")
+        checks.number("eps", self.eps, least=0)
+        per_group = Spec((batch, self.groups), "float32")
+        return {"y": t.x, "mean": per_group, "rstd": per_group}
+
+    def _rows(self, x: View) -> View | None:
+        """`x` as (batch, groups, group size), if its strides allow that."""
+        group = x.split(1, self.groups, x.shape[1] // self.groups)[0, 0].merged()
+        if group.ndim > 1:
+            return None
+        strides = (x.strides[0], x.strides[1] * (x.shape[1] // self.groups), *group.strides)
+        shape = (x.shape[0], self.groups, group.size)
+        return View(shape, x.dtype, strides, x.slot, x.offset, x.phase, x.writable)
+
+    def _input_rows(self, p: Plan, x: View) -> View:
+        if rows := self._rows(x):
+            return rows
+        dense = p.empty(x.shape, x.dtype)
+        copy(p, x, dense)
+        return self._input_rows(p, dense.read_only())
+
+    def _common(self, t: Arrays, x: View) -> dict[str, Any]:
+        positions, vec = math.prod(t.x.shape[2:]), VECTOR_BYTES // x.itemsize
+        # The lanes whose vectors always lie in one run. A thread holds under 16 vectors of a row.
+        grain = math.gcd(positions // vec, 32) if positions % vec == 0 else 0
+        while grain > 1 and 16 * grain > x.shape[2] // vec:
+            grain //= 2
+        return {
+            "x": x,
+            "parameters": {"weight": t.weight},
+            "mean": t.mean and t.mean.merged(),
+            "rstd": t.rstd and t.rstd.merged(),
+            "groups": self.groups,
+            "channels": t.x.shape[1] // self.groups,
+            "positions": positions,
+            "inverse_cols": 1 / x.shape[2],
+            "GRAIN": grain,
+            "INDEX": "u32" if max(x.shape[2], math.prod(t.x.shape[:2])) < 2**31 else "u64",
+        }
+
+    def forward(self, p: Plan, t: Arrays) -> None:
+        if not t.x.size:
+            return
+        x = self._input_rows(p, t.x)
+        common = self._common(t, x)
+        common["parameters"]["bias"] = t.bias
+        y = t.y if self._rows(t.y) else p.empty(t.y.shape, t.y.dtype)
+        kernel = _kernel("group_norm_forward")
+        launch_rows(p, kernel, x, held=4, y=self._rows(y), eps=self.eps, **common)
+        if y is not t.y:
+            copy(p, y, t.y)
+
+    def backward(self, p: Plan, t: Arrays) -> None:
+        wanted = {name: out for name in ("dweight", "dbias") if (out := getattr(t, name))}
+        if not t.x.size:
+            for out in wanted.values():
+                copy(p, None, out)
+            return
+        x, dy = self._input_rows(p, t.x), self._input_rows(p, t.dy)
+        common = self._common(t, x)
+        piece = common["GRAIN"] * VECTOR_BYTES // x.itemsize
+        shape = (t.x.shape[0], common["positions"] // piece if piece else 1, t.x.shape[1])
+        partials: Any = {"dweight": None, "dbias": None}
+        fused = partials.copy()
+        partials |= {name: p.empty(shape, "float32") for name in wanted}
+        if piece:
+            fused = partials
+        elif wanted:
+            runs = (common["channels"], common["positions"])
+            launch_rows(
+                p,
+                _kernel("group_norm_run_sums"),
+                x.split(2, *runs),
+                mode="stream",
+                x=x.split(2, *runs),
+                dy=dy.split(2, *runs),
+                **{name: common[name] for name in ("mean", "rstd", "channels")},
+                **{name: view and view.merged() for name, view in partials.items()},
+            )
+        if t.dx or piece:
+            # As parameters, the partials can't be taken for rows if they have x's shape.
+            common["parameters"] |= fused
+            kernel, dx = _kernel("group_norm_backward"), t.dx and self._rows(t.dx)
+            launch_rows(p, kernel, x, held=8, dy=dy, dx=dx, **common)
+        for name, out in wanted.items():
+            column_sum(p, partials[name].merged(keep=1), out)
+
+    def _grouped(self, x: Floats) -> Floats:
+        return x.reshape(x.shape[0], self.groups, math.prod(x.shape[1:]) // self.groups)
+
+    def forward_numpy(self, t: Arrays) -> None:
+        h = standardized(t, self._grouped(f32(t.x)), self.eps).reshape(t.x.shape)
+        put(t.y, h * _per_channel(t.weight, h, 1) + _per_channel(t.bias, h, 0))
+
+    def backward_numpy(self, t: Arrays) -> None:
+        dy = f32(t.dy)
+        m = self._grouped(dy * _per_channel(t.weight, dy, 1))
+        h, dx = standardized_backward(t, self._grouped(f32(t.x)), m)
+        others = (0, *range(2, dy.ndim))
+        put(t.dx, dx.reshape(dy.shape))
+        put(t.dweight, (dy * h.reshape(dy.shape)).sum(others, np.float64))
+        put(t.dbias, dy.sum(others, np.float64))
+
+
+def _per_channel(parameter: Floats | None, like: Floats, otherwise: float) -> Floats:
+    return f32(parameter, otherwise)[(..., *[None] * (like.ndim - 2))]
+
+
+def group_norm(
+    x: Array,
+    weight: Array | None = None,
+    bias: Array | None = None,
+    *,
+    groups: int,
+    eps: float = 1e-5,
+    out: Array | None = None,
+) -> Array:
+    """Bring each group of channels of each sample to zero mean and unit variance.
+
+        y = (x - mean(group)) / sqrt(var(group) + eps) * weight[channel] + bias[channel]
+
+    A group is channels / groups neighbouring channels, with all their positions.
+
+    Args:
+        x: Shape (batch, channels, ...). If a group's elements are not evenly spaced in memory,
+            as with channels last, `x` is copied first.
+        weight, bias: Shape (channels,), each of any floating dtype. None stands for 1 and 0.
+        groups: A divisor of the number of channels.
+        eps: Keeps a constant group finite.
+        out: Where to write the result. It may be `x`.
+
+    Returns:
+        An array with the shape and dtype of `x`.
+
+    Example:
+        >>> group_norm(np.float32([[1, 3, 10, 30]]), groups=2, eps=0)
+        array([[-1.,  1., -1.,  1.]], dtype=float32)
+    """
+    return call(GroupNorm, (x, weight, bias), (groups, eps), out)[0]
+
+
+group_norm_forward, group_norm_backward = explicit(GroupNorm, group_norm)
