@@ -7,5 +7,7 @@ from ._activations import *
 from ._cross_entropy_modules import *
 from ._divergences import *
 from ._losses import *
+from ._mlp import *
+from ._norm_modules import *
 from ._norms import *
 from ._rotary import *

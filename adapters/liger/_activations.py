@@ -16,7 +16,13 @@ from ._function import function_class
 __all__ = [
     "LigerGELUMulFunction",
     "LigerSiLUMulFunction",
+    "LigerSoftmax",
+    "LigerSoftmaxFunction",
+    "LigerSparsemax",
+    "LigerSparsemaxFunction",
     "liger_geglu",
+    "liger_softmax",
+    "liger_sparsemax",
     "liger_swiglu",
     "swiglu_backward",
     "swiglu_forward",
@@ -31,6 +37,37 @@ def liger_swiglu(a: Tensor, b: Tensor) -> Tensor:
 def liger_geglu(a: Tensor, b: Tensor) -> Tensor:
     """gelu(a) * b, with GELU in its tanh form."""
     return ck.geglu(a, b)
+
+
+def liger_softmax(x: Tensor) -> Tensor:
+    """`softmax` over the last axis."""
+    return ck.softmax(x)
+
+
+def liger_sparsemax(input: Tensor, dim: int = -1) -> Tensor:
+    """`sparsemax` along `dim`."""
+    return ck.sparsemax(input, dim=dim)
+
+
+class LigerSoftmax(torch.nn.Module):
+    """`liger_softmax` as a module."""
+
+    def forward(self, x: Tensor) -> Tensor:
+        return liger_softmax(x)
+
+
+class LigerSparsemax(torch.nn.Module):
+    """`liger_sparsemax` as a module."""
+
+    def __init__(self, dim: int = -1) -> None:
+        super().__init__()
+        self.dim = dim
+
+    def forward(self, x: Tensor) -> Tensor:
+        return liger_sparsemax(x, self.dim)
+
+    def extra_repr(self) -> str:
+        return f"dim={self.dim}"
 
 
 def _as_rows(x: Tensor) -> Tensor:
@@ -64,3 +101,5 @@ def _silu_mul(
 
 LigerSiLUMulFunction = function_class("LigerSiLUMulFunction", _silu_mul)
 LigerGELUMulFunction = function_class("LigerGELUMulFunction", liger_geglu)
+LigerSoftmaxFunction = function_class("LigerSoftmaxFunction", liger_softmax)
+LigerSparsemaxFunction = function_class("LigerSparsemaxFunction", liger_sparsemax)

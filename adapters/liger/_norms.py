@@ -9,9 +9,17 @@ import corekernels.adapters.torch as ck
 from ._function import function_class
 
 __all__ = [
+    "LigerDyTFunction",
     "LigerFusedAddRMSNormFunction",
+    "LigerGroupNormFunction",
+    "LigerLayerNormFunction",
+    "LigerPolyNormFunction",
     "LigerRMSNormFunction",
+    "liger_dyt",
     "liger_fused_add_rms_norm",
+    "liger_group_norm",
+    "liger_layer_norm",
+    "liger_poly_norm",
     "liger_rms_norm",
 ]
 
@@ -51,6 +59,38 @@ def liger_fused_add_rms_norm(
     return ck.fused_add_rms_norm(X, R, W, eps=eps, offset=offset, round_before_weight=first)
 
 
+def liger_layer_norm(X: Tensor, W: Tensor | None, B: Tensor | None, eps: float) -> Tensor:
+    """`layer_norm`."""
+    return ck.layer_norm(X, W, B, eps=eps)
+
+
+def liger_group_norm(
+    X: Tensor,
+    affine_scaling_weight: Tensor | None,
+    affine_shifting_bias: Tensor | None,
+    num_channels: int,
+    num_groups: int,
+    eps: float,
+) -> Tensor:
+    """`group_norm` of X, whose shape is (batch, num_channels, ...)."""
+    if X.shape[1:2] != (num_channels,):
+        shape = tuple(X.shape)
+        raise ValueError(f"group_norm: X must have shape (batch, {num_channels}, ...), got {shape}")
+    return ck.group_norm(X, affine_scaling_weight, affine_shifting_bias, groups=num_groups, eps=eps)
+
+
+def liger_poly_norm(
+    X: Tensor, W: Tensor, B: Tensor | None, eps: float = 1e-6, in_place: bool = True
+) -> Tensor:
+    """`poly_norm`."""
+    return ck.poly_norm(X, W, B, eps=eps)
+
+
+def liger_dyt(x: Tensor, alpha: Tensor, gamma: Tensor, beta: Tensor | None) -> Tensor:
+    """gamma * tanh(alpha * x) + beta."""
+    return ck.dyt(x, alpha, gamma, beta)
+
+
 def _rms_norm(
     X: Tensor,
     W: Tensor | None,
@@ -67,3 +107,7 @@ LigerRMSNormFunction = function_class("LigerRMSNormFunction", _rms_norm)
 LigerFusedAddRMSNormFunction = function_class(
     "LigerFusedAddRMSNormFunction", liger_fused_add_rms_norm
 )
+LigerLayerNormFunction = function_class("LigerLayerNormFunction", liger_layer_norm)
+LigerGroupNormFunction = function_class("LigerGroupNormFunction", liger_group_norm)
+LigerPolyNormFunction = function_class("LigerPolyNormFunction", liger_poly_norm)
+LigerDyTFunction = function_class("LigerDyTFunction", liger_dyt)

@@ -8,7 +8,7 @@ import corekernels as ck
 
 from ._base import OpModule
 
-__all__ = ["GeGLU", "SwiGLU"]
+__all__ = ["GeGLU", "Softmax", "Sparsemax", "SwiGLU"]
 
 
 class SwiGLU(OpModule):
@@ -26,3 +26,23 @@ class GeGLU(torch.nn.Module):
 
     def forward(self, gate: torch.Tensor, up: torch.Tensor) -> torch.Tensor:
         return ck.geglu(gate, up)
+
+
+class Softmax(OpModule):
+    """`softmax` as a module."""
+
+    def __init__(self, dim: int = -1) -> None:
+        super().__init__(ck.softmax, dim=dim)
+
+    def forward(self, x: torch.Tensor) -> torch.Tensor:
+        return ck.softmax(x, **self.options)
+
+
+class Sparsemax(OpModule):
+    """`sparsemax` as a module."""
+
+    def __init__(self, dim: int = -1) -> None:
+        super().__init__(ck.sparsemax, dim=dim)
+
+    def forward(self, x: torch.Tensor) -> torch.Tensor:
+        return ck.sparsemax(x, **self.options)

@@ -24,7 +24,7 @@ _kernel = kernels(__file__, "softmax.cu")
 class _Probabilities(Op):
     dim: int
 
-    inputs = differentiable = ("x",)
+    inputs = differentiable = row_wise = ("x",)
     results = saves = ("y",)
     in_place = {"y": ("x",)}
 
@@ -32,6 +32,9 @@ class _Probabilities(Op):
         checks.array("x", t.x, axes="..., classes")
         checks.number("dim", self.dim, least=-t.x.ndim, most=t.x.ndim - 1)
         return {"y": t.x}
+
+    def row_axes(self, ndim: int) -> list[int]:
+        return [axis for axis in range(ndim) if self.dim not in (axis, axis - ndim)]
 
     def _launch(self, p: Plan, direction: str, **arrays: View) -> None:
         rows: dict[str, Any] = {name: view.move_last(self.dim) for name, view in arrays.items()}

@@ -25,6 +25,7 @@ class DynamicTanh(Op):
     results = ("y",)
     saves = ("x", "alpha", "gamma")
     in_place = {"y": ("x",)}
+    row_wise = ("x",)
 
     def check(self, t: Arrays) -> Outputs:
         checks.array("x", t.x, axes="..., hidden")

@@ -36,6 +36,7 @@ class GroupNorm(Op):
     extras = ("mean", "rstd")
     saves = ("x", "weight", "mean", "rstd")
     in_place = {"y": ("x",)}
+    row_wise = ("x",)
 
     def check(self, t: Arrays) -> Outputs:
         checks.array("x", t.x)
@@ -50,6 +51,9 @@ class GroupNorm(Op):
         checks.number("eps", self.eps, least=0)
         per_group = Spec((batch, self.groups), "float32")
         return {"y": t.x, "mean": per_group, "rstd": per_group}
+
+    def row_axes(self, ndim: int) -> tuple[int, ...]:
+        return (0,)
 
     def _rows(self, x: View) -> View | None:
         """`x` as (batch, groups, group size), if its strides allow that."""
@@ -94,7 +98,7 @@ class GroupNorm(Op):
         common["parameters"]["bias"] = t.bias
         y = t.y if self._rows(t.y) else p.empty(t.y.shape, t.y.dtype)
         kernel = _kernel("group_norm_forward")
-        launch_rows(p, kernel, x, held=4, y=self._rows(y), eps=self.eps, **common)
+        launch_rows(p, kernel, x, held=8, y=self._rows(y), eps=self.eps, **common)
         if y is not t.y:
             copy(p, y, t.y)
 

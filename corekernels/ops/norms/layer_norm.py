@@ -31,6 +31,7 @@ class LayerNorm(Op):
     extras = ("mean", "rstd")
     saves = ("x", "weight", "mean", "rstd")
     in_place = {"y": ("x",)}
+    row_wise = ("x",)
 
     def check(self, t: Arrays) -> Outputs:
         checks.array("x", t.x, axes="..., hidden")

@@ -38,6 +38,7 @@ class PolyNorm(Op):
     extras = ("rstd",)
     saves = ("x", "weight", "rstd")
     in_place = {"y": ("x",)}
+    row_wise = ("x",)
 
     def check(self, t: Arrays) -> Outputs:
         checks.array("x", t.x, axes="..., hidden")
