@@ -122,6 +122,7 @@ class Config:
 
 GELU = dict.fromkeys(("hidden_act", "hidden_activation"), "gelu_pytorch_tanh")
 SHARING = Config(**GELU, use_double_wide_mlp=True, num_hidden_layers=4, num_kv_shared_layers=2)
+SHARING.kv_sharing_modes = [None, "store", "reuse", "reuse"]  # what the real config derives
 FALCON = Config(mlp_bias=True, mlp_multipliers=(0.5, 3))
 
 

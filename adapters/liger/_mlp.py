@@ -105,7 +105,11 @@ class LigerBlockSparseTop2MLP(_Configured):
     def __init__(self, config: Any) -> None:
         super().__init__(config)
         self.hidden_dim, self.ffn_dim = sizes = self.hidden_size, self.intermediate_size
-        self.w1, self.w2, self.w3 = (Linear(*sizes[::step], bias=False) for step in (1, -1, 1))
+        self.w1, self.w2, self.w3 = (
+            Linear(*sizes, False),
+            Linear(*sizes[::-1], False),
+            Linear(*sizes, False),
+        )
 
     def forward(self, x: Tensor) -> Tensor:
         return self.w2(ck.swiglu(self.w1(x), self.w3(x)))
@@ -130,7 +134,7 @@ class LigerGEGLUMLPForGemma4(LigerGEGLUMLP):
         wide = False
         if layer_idx is not None and getattr(config, "use_double_wide_mlp", False):
             sharing = getattr(config, "num_kv_shared_layers", 0)
-            wide = 0 < config.num_hidden_layers - sharing <= layer_idx
+            wide = layer_idx >= config.num_hidden_layers - sharing
         _GatedMLP.__init__(self, config, config.intermediate_size * (1 + wide))
 
 

@@ -10,28 +10,21 @@ from corekernels.ops.shared.rows import launch_rows
 from corekernels.runtime import checks
 from corekernels.runtime.backend import call
 from corekernels.runtime.gradients import explicit
-from corekernels.runtime.op import Arrays, Op, Outputs
+from corekernels.runtime.op import Arrays, Outputs
 from corekernels.runtime.plan import Plan
 from corekernels.runtime.source import kernels
 from corekernels.runtime.views import Array, Spec
 
-from .standardize import standardized, standardized_backward
+from .standardize import Standardizing, standardized, standardized_backward
 
 _kernel = kernels(__file__, "layer_norm.cu")
 
 
 @dataclass(frozen=True)
-class LayerNorm(Op):
+class LayerNorm(Standardizing):
     eps: float
 
     name = "layer_norm"
-    inputs = differentiable = ("x", "weight", "bias")
-    optional = ("weight", "bias")
-    results = ("y",)
-    extras = ("mean", "rstd")
-    saves = ("x", "weight", "mean", "rstd")
-    in_place = {"y": ("x",)}
-    row_wise = ("x",)
 
     def check(self, t: Arrays) -> Outputs:
         checks.array("x", t.x, axes="..., hidden")

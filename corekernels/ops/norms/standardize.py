@@ -1,11 +1,21 @@
-"""What LayerNorm and GroupNorm share on the host: the NumPy twin of standardize.cuh."""
+"""What LayerNorm and GroupNorm share: their arrays, and the NumPy twin of standardize.cuh."""
 
 from __future__ import annotations
 
 import numpy as np
 
 from corekernels.ops.shared.host import Floats, put, row_mean
-from corekernels.runtime.op import Arrays
+from corekernels.runtime.op import Arrays, Op
+
+
+class Standardizing(Op):
+    inputs = differentiable = ("x", "weight", "bias")
+    optional = ("weight", "bias")
+    results = ("y",)
+    extras = ("mean", "rstd")
+    saves = ("x", "weight", "mean", "rstd")
+    in_place = {"y": ("x",)}
+    row_wise = ("x",)
 
 
 def standardized(t: Arrays, rows: Floats, eps: float) -> Floats:
