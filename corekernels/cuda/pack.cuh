@@ -44,7 +44,7 @@ struct Pack {
     else UNROLL for (int c = 0; c < WORDS / CHUNK; ++c) {
       Words<CHUNK> chunk;
       UNROLL for (int w = 0; w < CHUNK; ++w) chunk.word[w] = word[c * CHUNK + w];
-      reinterpret_cast<Words<CHUNK>*>(to)[c] = chunk;
+      store_words(reinterpret_cast<Words<CHUNK>*>(to) + c, chunk);
     }
   }
 

@@ -70,6 +70,23 @@ DEVICE u32 shuffle_word(u32 x, int lane) { return __shfl_sync(~0u, x, lane); }
 DEVICE u32 shuffle_xor_word(u32 x, int mask) { return __shfl_xor_sync(~0u, x, mask); }
 DEVICE u32 ballot(bool vote) { return __ballot_sync(~0u, vote); }
 
+// *to = x in one instruction. NVRTC splits some plain assignments to global memory into words.
+// The test of the address is settled when compiling.
+template <int WORDS>
+DEVICE void store_words(Words<WORDS>* to, const Words<WORDS>& x) {
+  if ((WORDS != 2 && WORDS != 4) || !__isGlobal(to)) {
+    *to = x;
+  } else if constexpr (WORDS == 2) {
+    asm volatile("st.global.v2.b32 [%0], {%1, %2};" ::"l"(__cvta_generic_to_global(to)),
+                 "r"(x.word[0]), "r"(x.word[1])
+                 : "memory");
+  } else if constexpr (WORDS == 4) {
+    asm volatile("st.global.v4.b32 [%0], {%1, %2, %3, %4};" ::"l"(__cvta_generic_to_global(to)),
+                 "r"(x.word[0]), "r"(x.word[1]), "r"(x.word[2]), "r"(x.word[3])
+                 : "memory");
+  }
+}
+
 DEVICE void prefetch_l2(const void* address) {
   asm volatile("prefetch.global.L2 [%0];" ::"l"(address));
 }

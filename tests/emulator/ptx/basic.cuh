@@ -29,6 +29,7 @@ inline u32 ballot(bool vote) {
   return votes;
 }
 
+template <int WORDS> void store_words(Words<WORDS>* to, const Words<WORDS>& x) { *to = x; }
 inline void prefetch_l2(const void* address) { *static_cast<const volatile u8*>(address); }
 inline void forget(u32&) {}
 
