@@ -1,5 +1,6 @@
 """Cases, and the comparison of an op with its float64 formula, element by element."""
 
+import sys
 import zlib
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
@@ -126,6 +127,11 @@ class Placed:
         np.testing.assert_array_equal(now, self.before, "the call wrote where it must not")
 
 
+def function(op, suffix=""):
+    """An op's function. That of a private op is beside its declaration."""
+    return getattr(sys.modules[OPS[op].__module__] if op.startswith("_") else ck, op + suffix)
+
+
 def as_tuple(results):
     return tuple(results) if isinstance(results, tuple) else (results,)
 
@@ -199,17 +205,15 @@ def run(case, values, target):
     }
     arguments = {name: item.array for name, item in placed.items()} | case.options
     if case.gradients:
-        found, saved = getattr(ck, case.op + "_forward")(**arguments, wrt=case.wrt)
+        found, saved = function(case.op, "_forward")(**arguments, wrt=case.wrt)
     else:
-        found = getattr(ck, case.op)(**arguments)
+        found = function(case.op)(**arguments)
     results = [r if r is None else target.get(r) for r in as_tuple(found)]
     grads, gradients = [], {}
     if case.gradients:
         grads = incoming(case, results)
         placed |= {i: Placed(target, g) for i, g in enumerate(grads)}
-        found = getattr(ck, case.op + "_backward")(
-            saved, *(placed[i].array for i in range(len(grads)))
-        )
+        found = function(case.op, "_backward")(saved, *(placed[i].array for i in range(len(grads))))
         named = zip(op.differentiable, as_tuple(found), strict=True)
         gradients = {name: target.get(g) for name, g in named if g is not None}
         assert set(gradients) == set(case.gradients)

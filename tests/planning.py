@@ -11,7 +11,6 @@ from pathlib import Path
 
 import torch
 
-import corekernels as ck
 from bench.op_benchmark import OpBenchmark
 from bench.suites import BENCHMARKS
 from corekernels.runtime.op import OPS
@@ -20,7 +19,7 @@ from corekernels.runtime.source import PACKAGE
 from corekernels.runtime.views import dtype_name
 from tests.cases import CASES
 from tests.emulator import Emulator
-from tests.harness import as_tuple, strided
+from tests.harness import as_tuple, function, strided
 from tests.nvrtc import compile_source
 
 KERNELS = sorted(
@@ -44,10 +43,10 @@ class Recorder(Emulator):
 def _plan(name, arrays, options, backward, wrt=None):
     op = OPS[name]
     if not (backward and op.differentiable):
-        getattr(ck, name)(**arrays, **options)
+        function(name)(**arrays, **options)
         return
-    found, saved = getattr(ck, name + "_forward")(**arrays, **options, wrt=wrt)
-    getattr(ck, name + "_backward")(saved, *as_tuple(found)[: len(op.forward_stage.carriers)])
+    found, saved = function(name, "_forward")(**arrays, **options, wrt=wrt)
+    function(name, "_backward")(saved, *as_tuple(found)[: len(op.forward_stage.carriers)])
 
 
 @functools.cache

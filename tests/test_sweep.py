@@ -17,7 +17,7 @@ def test_matches_its_formula_and_repeats_to_the_bit(case, dtype, target):
         results, grads, gradients = run(case, values, target)
     check_against_formula(case, dtype, values, results, grads, gradients)
 
-    for order in (1, 2) if case is FIRST[case.op] else (1,):
+    for order in (1, 2) if case is FIRST.get(case.op) else (1,):
         with emulating(case.arch, order):
             again, _, gradients_again = run(case, values, target)
         assert_same_bits([*results, *gradients.values()], [*again, *gradients_again.values()])

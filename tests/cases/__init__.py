@@ -9,4 +9,5 @@ CASES = [
     for case in importlib.import_module(f"{__name__}.{module.name}").CASES
 ]
 
-FIRST = {case.op: case for case in reversed(CASES)}
+FIRST = {case.op: case for case in reversed(CASES) if not case.op.startswith("_")}
+"""The first case of each public op."""
