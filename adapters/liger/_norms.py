@@ -2,9 +2,13 @@
 
 from __future__ import annotations
 
+from typing import Any
+
+import torch
 from torch import Tensor
 
 import corekernels.adapters.torch as ck
+from corekernels.adapters.torch._dispatch import is_dtensor
 
 from ._function import function_class
 
@@ -32,6 +36,10 @@ def _rounds_first(op: str, casting_mode: str | int) -> bool:
     return casting_mode in ("llama", 0)
 
 
+def _gathered(t: Any) -> Tensor:
+    return t.full_tensor() if is_dtensor(t) else t
+
+
 def liger_rms_norm(
     X: Tensor,
     W: Tensor | None,
@@ -40,9 +48,15 @@ def liger_rms_norm(
     casting_mode: str | int = "llama",
     in_place: bool = True,
 ) -> Tensor:
-    """`rms_norm`. The "llama" mode rounds before the weight; the others round once."""
+    """`rms_norm`. The "llama" mode rounds before the weight; the others round once.
+
+    A DTensor is gathered, as in Liger, and the result is plain. `rms_norm` itself keeps the shards.
+    """
     first = _rounds_first("rms_norm", casting_mode)
-    return ck.rms_norm(X, W, eps=eps, offset=offset, round_before_weight=first)
+    y = ck.rms_norm(_gathered(X), W, eps=eps, offset=offset, round_before_weight=first)
+    if is_dtensor(X) and y.requires_grad and not torch.compiler.is_compiling():
+        y.register_hook(_gathered)
+    return y
 
 
 def liger_fused_add_rms_norm(

@@ -31,6 +31,10 @@ def call(op: type[Op], arrays: tuple[Array, ...], options: tuple[Any, ...]) -> S
         raise NotImplementedError(f"{op.name}: forward-mode derivatives are not supported")
     if op.autocast:
         options = _with_autocast(op, arrays[0].device.type, options)
+    if not direct and any(is_dtensor(t) for t in arrays):
+        from . import _dtensor  # torch.distributed is slow to import, and some builds lack it
+
+        return _dtensor.call(op, arrays, options)
     if _grad_enabled():
         for t in arrays:
             if t is not None and t.requires_grad:
@@ -38,6 +42,10 @@ def call(op: type[Op], arrays: tuple[Array, ...], options: tuple[Any, ...]) -> S
     if direct:
         return _eager.run(stage, arrays, options)
     return _operators.run(stage, arrays, options)
+
+
+def is_dtensor(t: Array) -> bool:
+    return hasattr(t, "device_mesh")
 
 
 def _call_with_gradient(
@@ -76,6 +84,8 @@ def _run_without_autograd(stage: Stage, arrays: Sequence[Array], options: Any, w
     with torch.no_grad():
         if _eager.may_bypass(arrays):
             return _eager.run(stage, arrays, options, wants)
+        if any(is_dtensor(t) for t in arrays):
+            raise TypeError(f"{stage.name}: DTensors need autograd; call {stage.op.name} itself")
         inputs = arrays[: len(stage.inputs)] if stage.backward else arrays
         return _operators.run(stage, inputs, options, wants)
 

@@ -18,6 +18,7 @@ from .fused_linear_cross_entropy import (
     fused_linear_cross_entropy_forward,
 )
 from .fused_linear_jsd import fused_linear_jsd, fused_linear_jsd_backward, fused_linear_jsd_forward
+from .head_shard import HeadShard
 from .label_loss import CrossEntropyResult
 
 __all__ = [

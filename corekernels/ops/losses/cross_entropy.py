@@ -22,6 +22,7 @@ class CrossEntropy(LabelLoss):
     name = "cross_entropy"
     inputs = ("logits", "target", "class_weight", "divisor")
     optional = ("class_weight", "divisor")
+    row_wise = ("logits", "target")
     differentiable = ("logits",)
     extras = ("norms", "stats")
     saves = ("logits", "target", "class_weight", *extras)

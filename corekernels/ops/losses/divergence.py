@@ -31,6 +31,7 @@ _SIGN_SLOPES = np.float32([0, 0.5, -0.5, np.nan])  # by code, as in divergence.c
 
 class Divergence(DistributionLoss):
     inputs = ("x", "target", "labels", "divisor")
+    row_wise = ("x", "target", "labels")
     differentiable = ("x",)
     extras: ClassVar[tuple[str, ...]] = ("scales",)
 

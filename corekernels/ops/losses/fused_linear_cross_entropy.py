@@ -26,6 +26,7 @@ class FusedLinearCrossEntropy(FusedLinear, LabelLoss):
     name = "fused_linear_cross_entropy"
     inputs = ("x", "weight", "target", "bias", "class_weight", "divisor")
     optional = ("bias", "class_weight", "divisor")
+    row_wise = ("x", "target")
     heads = (("x", "weight"),)
     differentiable = ("x", "weight", "bias")
     early = ("early_x", "early_weight", "early_bias", "unscale")

@@ -36,6 +36,7 @@ class FusedLinearJsd(FusedLinear, DistributionLoss):
 
     name = "fused_linear_jsd"
     inputs = ("x", "weight", "teacher_x", "teacher_weight", "labels", "divisor")
+    row_wise = ("x", "teacher_x", "labels")
     heads = (("x", "weight"), ("teacher_x", "teacher_weight"))
     differentiable = ("x", "weight")
     early = ("early_x", "early_weight", "unscale")
