@@ -19,15 +19,20 @@ from corekernels.runtime.backend import call as call_locally
 from corekernels.runtime.op import Arrays, Op
 from corekernels.runtime.views import Array, Spec
 
-from . import _operators, _sharded_losses
+from . import _sharded_losses
+from ._backend import name_of
 from ._mesh import Cut
 
 
 def call(op: type[Op], arrays: Sequence[Array], options: tuple[Any, ...]) -> Sequence[Array]:
     mesh = _common_mesh(op, arrays)
     # Checking the whole arrays makes all ranks raise alike, before any of them waits for another.
-    specs = _operators.describe(op.forward_stage, arrays, options, ())
-    declared, whole = op.with_options(options), dict(zip(op.inputs, arrays, strict=True))
+    with op.forward_stage.named_errors():
+        # torch.compile can't trace the checks of the options; its fake kernels run them.
+        declared = op(*options) if torch.compiler.is_compiling() else op.with_options(options)
+        given = [t if t is None else Spec(tuple(t.shape), name_of(t.dtype)) for t in arrays]
+        specs = op.forward_stage.check(declared, given, ())
+    whole = dict(zip(op.inputs, arrays, strict=True))
     leaders = [whole[name] for name in op.row_wise if isinstance(whole[name], DTensor)]
     head = whole["weight"] if op is FusedLinearCrossEntropy else None
     classes = _shards(head, (0,), mesh.ndim)

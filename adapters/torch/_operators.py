@@ -64,7 +64,7 @@ def split(stage: Stage, args: Sequence[Any]) -> tuple[Sequence[Array], tuple[Any
     return args[:count], options, tuple(specs)
 
 
-def describe(stage: Stage, arrays: Sequence[Array], options: Any, wants: Any) -> list[Spec | None]:
+def _describe(stage: Stage, arrays: Sequence[Array], options: Any, wants: Any) -> list[Spec | None]:
     with stage.named_errors():
         specs = [t if t is None else Spec(tuple(t.shape), name_of(t.dtype)) for t in arrays]
         return stage.check(stage.op.with_options(options), specs, wants)
@@ -103,7 +103,7 @@ def _define_stage(stage: Stage) -> None:
         like = next(t for t in inputs if t is not None)
         made = [
             spec and like.new_empty_strided(spec.shape, spec.strides, dtype=DTYPES[spec.dtype])
-            for spec in describe(stage, inputs, options, wants)
+            for spec in _describe(stage, inputs, options, wants)
         ]
         return _returned(made, inputs)
 
@@ -120,7 +120,7 @@ def _define_out(stage: Stage) -> None:
         _eager.run(stage, args[:count], args[count:])
 
     def fake(*args: Any) -> None:
-        describe(stage, args[:count], args[count:], ())
+        _describe(stage, args[:count], args[count:], ())
 
     _define(stage.name + "_out", _parameters(stage, stage.op.results), 0, kernel, fake)
 

@@ -12,16 +12,16 @@ from corekernels.ops.losses.distribution_loss import DistributionLoss
 from corekernels.ops.losses.head_shard import _head_shard
 from corekernels.ops.losses.label_loss import LabelLoss
 from corekernels.runtime.backend import call
-from corekernels.runtime.op import Arrays, Op
+from corekernels.runtime.op import Arrays
 from corekernels.runtime.views import Array
 
 from ._mesh import Cut
 
 
-def _run(op: Op, t: Arrays, **changes: Any) -> Sequence[Array]:
+def _run(op: Any, t: Arrays, **changes: Any) -> Sequence[Array]:
     """Run an op on this rank's pieces, with some of its inputs or options replaced."""
     arrays = tuple(changes.get(name, getattr(t, name)) for name in op.inputs)
-    options = tuple(changes.get(name, getattr(op, name)) for name in op.option_types())
+    options = tuple(changes.get(name, getattr(op, name)) for name in op.__match_args__)
     return call(type(op), arrays, options)
 
 

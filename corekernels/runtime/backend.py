@@ -73,6 +73,9 @@ _ADAPTERS = {"numpy.ndarray": "_numpy", "cupy.ndarray": "_cupy", "torch.Tensor":
 
 def find_caller(kind: type) -> Caller:
     """Load the adapter for an array type seen for the first time."""
+    for base in kind.__mro__[:-1]:  # torch.compile can trace this, but not an import
+        if base in CALLERS:
+            return CALLERS[base]
     bases = (f"{base.__module__}.{base.__name__}" for base in kind.__mro__)
     module = next((_ADAPTERS[name] for name in bases if name in _ADAPTERS), "_dlpack")
     importlib.import_module(f"corekernels.adapters.{module}")

@@ -5,7 +5,6 @@ from __future__ import annotations
 import dataclasses
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from types import SimpleNamespace
 from typing import TYPE_CHECKING, Any, ClassVar
 
 from . import checks
@@ -14,12 +13,23 @@ from .views import Array, Spec
 if TYPE_CHECKING:
     from .plan import Plan
 
-Arrays = SimpleNamespace
-"""A call's arrays by name: Specs in `check`, Views in a plan, NumPy arrays on the host.
 
-One that was not given or is not wanted is None. The gradient of `x` is `dx`. In the forward
-direction `needs` lists the inputs whose gradients will be asked for.
-"""
+class Arrays:
+    """A call's arrays by name: Specs in `check`, Views in a plan, NumPy arrays on the host.
+
+    One that was not given or is not wanted is None. The gradient of `x` is `dx`. In the forward
+    direction `needs` lists the inputs whose gradients will be asked for.
+    """
+
+    def __init__(self, **arrays: Any) -> None:  # torch.compile can't trace a SimpleNamespace
+        for name, array in arrays.items():
+            setattr(self, name, array)
+
+    if TYPE_CHECKING:
+
+        def __getattr__(self, name: str) -> Any: ...
+        def __setattr__(self, name: str, value: Any) -> None: ...
+
 
 Outputs = Mapping[str, Spec | None]
 Run = Callable[..., Sequence[Array]]
