@@ -6,6 +6,7 @@ Names, argument order and defaults are Liger's. docs/migrating/liger.md lists wh
 from ._activations import *
 from ._cross_entropy_modules import *
 from ._divergences import *
+from ._local_attention import *
 from ._losses import *
 from ._mlp import *
 from ._norm_modules import *

@@ -17,7 +17,7 @@ def neighborhood(r, query, key, value, kernel_size=7, dilation=1, scale=None):
 def multi_token(r, scores, weight, bias=None, sparse=False, **options):
     future = torch.ones(scores.shape[2:], dtype=torch.bool, device=scores.device).triu(1)
     z = scores.masked_fill(future, -1e9)
-    p = r(sparsemax(r, z) if sparse else z.softmax(-1))
+    p = r(sparsemax(r, z - z.amax(-1, keepdim=True).detach()) if sparse else z.softmax(-1))
     return F.conv2d(p, weight, bias, **options).tril()
 
 
@@ -32,7 +32,8 @@ def mixed(name, batch, tokens, *weight, dtypes=(F32,), bias=True, wrt=None, **op
         "scores": normal(batch, weight[1] * options.get("groups", 1), tokens, tokens),
         "weight": normal(*weight),
     } | ({"bias": normal(weight[0], std=0.1)} if bias else {})
-    return Case("multi_token_attention", name, multi_token, inputs, options, dtypes, 2, wrt=wrt)
+    # The gradient of p is rounded too, and is several times a typical gradient of a score.
+    return Case("multi_token_attention", name, multi_token, inputs, options, dtypes, 4, wrt=wrt)
 
 
 NARROW = window("narrow", 2, 2, 70, 32, dtypes=FLOATS)
@@ -48,11 +49,15 @@ CASES = [
     window("odd-head", 1, 2, 33, 13),
     window("wide", 1, 1, 270, 32, kernel_size=131, dtypes=(F32, BF16)),
     window("wider-than-the-sequence", 1, 1, 70, 32, kernel_size=2**40, dilation=2),
-    window("largest-head", 1, 1, 40, 256, kernel_size=19, dtypes=(F32,), arch=120),
+    window("largest-head", 1, 1, 40, 256, kernel_size=19, dtypes=(F32,), arch=80),
     window("frozen-query", 1, 1, 20, 32, wrt=("value",)),
     SAME,
     SAME.laid_out("transposed", "scores", "weight", dtypes=(F32,)),
-    SAME.but("wide-weight", inputs=SAME.inputs | {"weight": normal(2, 2, 3, 3, dtype=F32)}, dtypes=(BF16,)),
+    SAME.but(
+        "wide-weight",
+        inputs=SAME.inputs | {"weight": normal(2, 2, 3, 3, dtype=F32)},
+        dtypes=(BF16,),
+    ),
     mixed("no-rows", 0, 24, 2, 2, 3, 3, padding=1),
     mixed("eight-channels", 1, 136, 8, 8, 3, 3, padding=1),
     mixed("shrinking-sparse", 1, 83, 3, 2, 3, 3, sparse=True, bias=False, dtypes=(F16,)),

@@ -3,6 +3,7 @@
 from ._activations import *
 from ._attention import *
 from ._linear_attention import *
+from ._local_attention import *
 from ._losses import *
 from ._moe import *
 from ._norms import *

@@ -30,7 +30,7 @@ class FusedNeighborhoodAttention(OpModule):
 
 
 class MultiTokenAttention(OpModule):
-    """`multi_token_attention` with a weight that starts as `Conv2d`'s, and a bias that starts at 0."""
+    """`multi_token_attention` with a weight that starts as `Conv2d`'s and a bias of zeros."""
 
     def __init__(
         self,

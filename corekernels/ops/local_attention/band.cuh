@@ -61,10 +61,8 @@ struct Band {
   }
 
   // Calls body(x rows, w rows, index of the first) for each STEP rows that this warp can see.
-  // `meanwhile` runs while the first chunk is on its way.
-  template <class X, class W, class Stats, class Meanwhile, class Body>
-  DEVICE void walk(const X& x, const W& w, const Stats& stats, Meanwhile meanwhile,
-                   Body body) const {
+  template <class X, class W, class Stats, class Body>
+  DEVICE void walk(const X& x, const W& w, const Stats& stats, Body body) const {
     const auto fetch_chunk = [&](int stage, int from) {
       if (from < high) {
         fetch<A::CHUNK>(other_tile(stage, 0), x, from);
@@ -78,7 +76,6 @@ struct Band {
     };
     int from = A::NARROW ? first - radius : low;
     fetch_chunk(0, from);
-    meanwhile();
     for (int stage = 0; from < high; from += A::CHUNK, stage = (stage + 1) % A::STAGES) {
       if constexpr (A::STAGES == 2) fetch_chunk(1 - stage, from + A::CHUNK);
       wait_copies<A::STAGES - 1>();
@@ -93,6 +90,12 @@ struct Band {
       __syncthreads();
       if constexpr (A::STAGES == 1) fetch_chunk(0, from + A::CHUNK);
     }
+  }
+
+  // What the walk's `stats` holds for a column, given its x rows.
+  DEVICE Pack<float, 2> stats(const T* rows, int n, int e) const {
+    const void* spare = rows + column(n, e) * PITCH + A::DIM;
+    return Pack<float, 2>::load(static_cast<const float*>(spare));
   }
 
   // s = own (16 x DIM) times the transpose of other (STEP x DIM). float32 has no tensor core

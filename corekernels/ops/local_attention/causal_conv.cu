@@ -116,7 +116,7 @@ KERNEL(causal_conv) {
     for (int u0 = 0; u0 < sizes[3]; u0 += A::TAPS_Y)
       for (int v0 = 0; v0 < sizes[4]; v0 += A::TAPS_X) {
         __syncthreads();
-        _Pragma("unroll 5")
+        _Pragma("unroll 3")
         for (u32 at = threadIdx.x; at < A::INS * TAPS * A::OUTS; at += A::THREADS) {
           u32 c = at;
           const int o = peel(c, A::OUTS), u = peel(c, A::TAPS_Y), v = peel(c, A::TAPS_X);

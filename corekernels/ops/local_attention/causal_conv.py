@@ -117,7 +117,7 @@ def forward(p: Plan, axes: Axes, x: View, weight: View, bias: View | None, y: Vi
 
 
 def input_gradient(p: Plan, axes: Axes, dy: View, weight: View, dx: View) -> None:
-    """Fill each row of dx as far as `input_reach`. The rest stands for zeros, and is not written."""
+    """Fill each row of dx as far as `input_reach`. The rest stands for zeros and is left alone."""
     turned = weight.permute(0, 2, 1, 3, 4)[..., ::-1, ::-1]
     back = [axis.transposed() for axis in axes]
     _convolve(p, back, dy, turned, dx, bias=None, MASK_X=True, **input_reach(axes))

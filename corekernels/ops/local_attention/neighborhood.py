@@ -46,7 +46,7 @@ class FusedNeighborhoodAttention(Op):
     inputs = differentiable = ("query", "key", "value")
     results = ("y",)
     extras = ("lse",)
-    saves = ("query", "key", "value", "y", "lse")
+    saves = ("query", "key", "value", "lse")
 
     def check(self, t: Arrays) -> Outputs:
         checks.array("query", t.query, axes="batch, heads, tokens, dim")
@@ -85,7 +85,6 @@ class FusedNeighborhoodAttention(Op):
             occupancy=4 if like.itemsize == 2 and width * sums <= (128 if narrow else 64) else 1,
             ELEMENT=like.dtype,
             DIM=width,
-            WHOLE=dim == width,
             NARROW=narrow,
             OWNED=owned,
             CHUNK=chunk,
@@ -105,7 +104,7 @@ class FusedNeighborhoodAttention(Op):
         self._launch(p, "forward", t.query, 1, y=t.y, lse=t.lse, **inputs)
 
     def backward(self, p: Plan, t: Arrays) -> None:
-        q, k, v, y, dy = (aligned(p, x, t.query.dtype) for x in (t.query, t.key, t.value, t.y, t.dy))
+        q, k, v, dy = (aligned(p, x, t.query.dtype) for x in (t.query, t.key, t.value, t.dy))
         stats = (t.dkey or t.dvalue) and p.empty((*q.shape[:3], 4), "float32")
 
         def launch(*operands: View, down: Any, down_values: Any = None, **more: Any) -> None:
@@ -115,12 +114,14 @@ class FusedNeighborhoodAttention(Op):
                 p, "backward", q, sums, down=down, down_values=down_values, **dict(named), **more
             )
 
-        launch(q, dy, k, v, down=t.dquery, y=y, lse=t.lse, stats=None, stats_out=stats)
+        launch(q, dy, k, v, down=t.dquery, lse=t.lse, stats=None, stats_out=stats)
         # Two sums wider than 128 don't fit in registers.
         together = q.shape[3] <= 128
         for dk, dv in [(t.dkey, t.dvalue)] if together else [(t.dkey, None), (None, t.dvalue)]:
             if dk or dv:
-                launch(k, v, q, dy, down=dk, down_values=dv, stats=stats.read_only())
+                launch(
+                    k, v, q, dy, down=dk, down_values=dv, stats=stats.read_only(), stats_out=None
+                )
 
     def _diagonals(self, q: Floats, k: Floats) -> Iterator[tuple[Any, Any, Floats]]:
         """For each offset in the window: its queries, their keys, and the scores in base 2."""
@@ -147,9 +148,11 @@ class FusedNeighborhoodAttention(Op):
     def backward_numpy(self, t: Arrays) -> None:
         q, k, v, dy = f32(t.query), f32(t.key), f32(t.value), f32(t.dy)
         dq, dk, dv = np.zeros((3, *q.shape), np.float32)
-        dot = row_sum(dy * f32(t.y))
+        lse, dot = t.lse[..., None], np.zeros((*q.shape[:3], 1), np.float32)
         for own, other, scores in self._diagonals(q, k):
-            weight = np.exp2(scores - t.lse[own][..., None])
+            dot[own] += np.exp2(scores - lse[own]) * row_sum(dy[own] * v[other])
+        for own, other, scores in self._diagonals(q, k):
+            weight = np.exp2(scores - lse[own])
             ds = weight * (row_sum(dy[own] * v[other]) - dot[own]) * self._scale(q.shape[3])
             dq[own] += ds * k[other]
             dk[other] += ds * q[own]
