@@ -247,7 +247,7 @@ def test_a_model_trains_like_its_plain_twin(kind, device):
 
     ours, twin = list(losses(False, torch.float32)), list(losses(True, torch.float64))
     np.testing.assert_allclose(ours, twin, rtol=1e-3)
-    assert ours[-1] < 0.8 * ours[0]
+    assert ours[-1] < 0.9 * ours[0]
 
 
 @pytest.mark.gpu

@@ -27,7 +27,7 @@ constexpr int STRIP = 8, STRIPS = 4;    // rows of a warp's 32 columns, and such
 template <int THREADS, int CHANNELS, int ROWS, int COLUMNS, class Source, class Place, class Note>
 DEVICE void stage(float* to, const Source& array, i64 batch, i64 channel, Place place, Note note) {
   constexpr int SIZE = ROWS * COLUMNS, TRIPS = (SIZE + THREADS - 1) / THREADS;
-  constexpr int BATCH = smaller(TRIPS, larger(24 / CHANNELS, 1));  // loads in flight together
+  constexpr int BATCH = smaller(TRIPS, larger(16 / CHANNELS, 1));  // loads in flight together
   const auto* base = array.at(batch, channel);
   _Pragma("unroll 1") for (int first = threadIdx.x; first < SIZE; first += BATCH * THREADS) {
     typename Source::Item values[BATCH][CHANNELS] = {};
