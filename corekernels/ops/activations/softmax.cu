@@ -7,8 +7,8 @@
 // Bytes  With B the size of x: forward 2B, backward 3B. A row too long for the chip is read
 //        again in each pass.
 // Work   Sparsemax sorts nothing. From tau = max(x) - 1, Newton's method on sum(y) = 1 sets tau to
-//        (sum(x above tau) - 1) / count(x above tau). That only ever raises it, and it is exact once
-//        the set stops shrinking: after about five passes over registers for normal values.
+//        (sum(x above tau) - 1) / count(x above tau). That only ever raises it, and it is exact
+//        once the set stops shrinking: after about five passes over registers for normal values.
 #include "rows.cuh"
 
 KERNEL(softmax_forward) {

@@ -107,7 +107,7 @@ def softmax(x: Array, *, dim: int = -1, out: Array | None = None) -> Array:
 
     Args:
         x: At least one axis.
-        dim: The axis. The one whose elements are neighbours in memory is the fast one.
+        dim: The axis. The last is the fast one.
         out: Where to write the result. It may be `x`.
 
     Returns:
