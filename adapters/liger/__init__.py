@@ -8,6 +8,7 @@ from ._cross_entropy_modules import *
 from ._divergences import *
 from ._local_attention import *
 from ._losses import *
+from ._mhc import *
 from ._mlp import *
 from ._norm_modules import *
 from ._norms import *

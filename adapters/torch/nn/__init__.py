@@ -5,6 +5,7 @@ from ._attention import *
 from ._linear_attention import *
 from ._local_attention import *
 from ._losses import *
+from ._mhc import *
 from ._moe import *
 from ._norms import *
 from ._rotary import *

@@ -11,10 +11,10 @@
 #include "vectors.cuh"
 
 // Row `index` of a token's matrix, which is the array's last two axes.
-template <class Source>
+template <class Source, int LEAD = Source::rank - 2>
 DEVICE auto row_of(const Source& array, i64 token, int index) {
   if constexpr (Source::access == Access::absent) return array.data;
-  else return array.template unravel<Source::rank - 2>(token) + index * array.step(Source::rank - 2);
+  else return array.template unravel<LEAD>(token) + index * array.step(LEAD);
 }
 
 template <class Source>
@@ -38,7 +38,8 @@ KERNEL(mhc_mix_forward) {
   const i64 left = columns_left<VEC, A::WHOLE>(column, a.cols);
 
   Pack<ITEM(a.x), VEC> x[N];
-  UNROLL for (int i = 0; i < N; ++i) x[i] = load_vector<VEC>(a.x, row_of(a.x, token, i), column, left);
+  UNROLL for (int i = 0; i < N; ++i)
+    x[i] = load_vector<VEC>(a.x, row_of(a.x, token, i), column, left);
   const auto f = load_vector<VEC>(a.f, row_of(a.f, token, 0), column, left);
   _Pragma("unroll 1")
   for (int first = 0; first < A::OUTPUTS; first += A::CHUNK) {
@@ -85,7 +86,8 @@ KERNEL(mhc_mix_backward) {
     const bool with_f = PRESENT(a.f) && first == 0;
     float h[CHUNK + 1][OUTPUTS], dh[CHUNK + 1][OUTPUTS] = {};
     UNROLL for (int o = 0; o < OUTPUTS; ++o) {
-      UNROLL for (int k = 0; k < CHUNK; ++k) h[k][o] = entry(a.h, token, o, smaller(first + k, N - 1));
+      UNROLL for (int k = 0; k < CHUNK; ++k)
+        h[k][o] = entry(a.h, token, o, smaller(first + k, N - 1));
       h[CHUNK][o] = entry(a.h_post, token, o, 0);
     }
     _Pragma("unroll 1")

@@ -29,7 +29,7 @@ struct Pieces {
   template <class T, int N>
   DEVICE void set(int w, const Pack<T, N>& low, int i, const Pack<T, N>& high, int j) {
     if constexpr (same<T, bf16>)
-      word[0][w] = (low.word[i / 2] >> i % 2 * 16 & 0xffffu) | (high.word[j / 2] >> j % 2 * 16 << 16);
+      word[0][w] = u16(low.word[i / 2] >> i % 2 * 16) | high.word[j / 2] >> j % 2 * 16 << 16;
     else set(w, low[i], high[j]);
   }
 };
@@ -44,7 +44,8 @@ DEVICE void multiply(float (&d)[4], const Pieces<P, 4>& a, const Pieces<Q, 2>& b
 
 template <class Source>
 DEVICE float or_zero(const Source& matrix, i64 row, int column) {
-  return row < matrix.shape[0] && column < matrix.shape[1] ? to_float(*matrix.at(row, column)) : 0.0f;
+  const bool inside = row < matrix.shape[0] && column < matrix.shape[1];
+  return inside ? to_float(*matrix.at(row, column)) : 0.0f;
 }
 
 // packed[piece, k / 32, column, k % 32] = phi[k, column], padded with zeros.
@@ -60,7 +61,8 @@ KERNEL(mhc_pack_phi) {
 }
 
 // A block takes 16 ROW_TILES tokens, SLICE elements of their u and 8 TILES columns of phi, and its
-// warps take turns along the slice. partials[slice, token, chunk] gets the columns, then the squares.
+// warps take turns along the slice. partials[slice, token, chunk] gets the columns, then the sum of
+// the squares.
 KERNEL(mhc_project) {
   constexpr int WARPS = A::THREADS / 32, ROWS = 16 * A::ROW_TILES, WIDTH = 8 * A::TILES + 1;
   constexpr int STEPS = A::STEPS, PHI = A::PHI_PIECES;
@@ -72,7 +74,8 @@ KERNEL(mhc_project) {
   const i64 end = smaller(a.cols, i64(slice + 1) * A::SLICE);
 
   const T* rows[ROWS / 8];
-  UNROLL for (int r = 0; r < ROWS / 8; ++r) rows[r] = a.x.row(smaller(first + 8 * r + g, tokens - 1));
+  UNROLL for (int r = 0; r < ROWS / 8; ++r)
+    rows[r] = a.x.row(smaller(first + 8 * r + g, tokens - 1));
   float sums[A::ROW_TILES][A::TILES][4] = {}, squares[ROWS / 8] = {};
   _Pragma("unroll 1")
   for (i64 k = i64(slice) * A::SLICE + 32 * STEPS * warp; k < end; k += 32 * STEPS * WARPS) {
@@ -96,7 +99,8 @@ KERNEL(mhc_project) {
           UNROLL for (int w = 0; w < 4; ++w) {
             const int r = 2 * m + w % 2, j = 4 * side + w / 2 * 2;
             u.set(w, x[s][r], j, x[s][r], j + 1);
-            squares[r] = fmaf(x[s][r][j], x[s][r][j], fmaf(x[s][r][j + 1], x[s][r][j + 1], squares[r]));
+            const float low = x[s][r][j], high = x[s][r][j + 1];
+            squares[r] = fmaf(low, low, fmaf(high, high, squares[r]));
           }
           UNROLL for (int t = 0; t < A::TILES; ++t) multiply(sums[m][t], u, phi[t][side]);
         }
@@ -119,9 +123,9 @@ KERNEL(mhc_project) {
   }
 }
 
-// A warp takes 16 WORDS elements of u, keeps their rows of phi and dphi in registers, and walks over
-// every `shares`-th tile of 16 tokens. Lane (g, q) holds 2 WORDS neighbouring elements of tokens
-// 2q, 2q + 1, 2q + 8 and 2q + 9: both an A fragment of u^T and a D fragment of dx^T.
+// A warp takes 16 WORDS elements of u, keeps their rows of phi and dphi in registers, and walks
+// over every `shares`-th tile of 16 tokens. Lane (g, q) holds 2 WORDS neighbouring elements of
+// tokens 2q, 2q + 1, 2q + 8 and 2q + 9: both an A fragment of u^T and a D fragment of dx^T.
 // `g` is padded with zeros to whole tiles both ways.
 KERNEL(mhc_project_backward) {
   constexpr int WORDS = A::WORDS, VEC = 2 * WORDS, TILES = A::TILES, DEPTH = (TILES + 1) / 2;
@@ -148,7 +152,8 @@ KERNEL(mhc_project_backward) {
     Pack<T, VEC> x[4];
     UNROLL for (int r = 0; r < 4; ++r)
       x[r] = load_vector<VEC>(a.x, a.x.row(token(r)), column, token(r) < a.tokens ? left : 0);
-    const i64 ahead = first + 16 * A::AHEAD * a.shares + lane / 2, middle = start + lane % 2 * 4 * VEC;
+    const i64 ahead = first + 16 * A::AHEAD * a.shares + lane / 2;
+    const i64 middle = start + lane % 2 * 4 * VEC;
     if (A::AHEAD && ahead < a.tokens && middle < a.cols)
       prefetch_l2(a.x.row(ahead) + middle * a.x.step(decltype(a.x)::rank - 1));
     const float* tile = a.g.data + first * 8 * TILES;
@@ -196,7 +201,8 @@ KERNEL(mhc_project_backward) {
     UNROLL for (int j = 0; j < VEC; ++j)
       UNROLL for (int t = 0; t < TILES; ++t) {
         const float* sums = dphi[j / 2][t] + j % 2 * 2;
-        if (j < left) Pack<float, 2>::of({sums[0], sums[1]}).store(a.dphi.at(share, column + j, 8 * t + 2 * q));
+        const auto pair = Pack<float, 2>::of({sums[0], sums[1]});
+        if (j < left) pair.store(a.dphi.at(share, column + j, 8 * t + 2 * q));
       }
 }
 

@@ -86,7 +86,8 @@ KERNEL(mhc_sinkhorn) {
   *a.h_post.element(c.token * N + c.i) = c.gate[1] * a.post_mult;
   UNROLL for (int j = 0; j < N; ++j) *a.h_res.element((c.token * N + c.i) * N + j) = c.res[j];
   if constexpr (PRESENT(a.m)) {
-    UNROLL for (int k = 0; k < N + 2; ++k) *a.m.element(c.token * N * (N + 2) + c.column(k)) = c.m[k];
+    UNROLL for (int k = 0; k < N + 2; ++k)
+      *a.m.element(c.token * N * (N + 2) + c.column(k)) = c.m[k];
     if (c.i == 0) *a.rstd.element(c.token) = rstd;
   }
 }
