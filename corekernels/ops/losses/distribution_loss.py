@@ -101,6 +101,6 @@ def jsd_numpy(x: Floats, target: Floats, beta: float) -> tuple[Floats, Floats]:
     return slopes + beta * relative_entropy(p, target - log_mixture), slopes
 
 
-def jsd_weights(beta: float) -> dict[str, float]:
+def jsd_weights(beta: float) -> dict[str, Any]:
     """The kernel arguments that weigh the target's and x's share of the mixture."""
     return {"beta": beta, "rest": 1 - beta}

@@ -25,8 +25,8 @@ from .total import total
 _kernel = kernels(__file__, "divergence.cu")
 
 _HELD = 8  # registers for a vector of x and one of the target
-_SIGN_SHIFTS = np.uint8([0, 2, 4, 6])
-_SIGN_SLOPES = np.float32([0, 0.5, -0.5, np.nan])  # by code, as in divergence.cu
+_SIGN_SHIFTS = np.array([0, 2, 4, 6], np.uint8)
+_SIGN_SLOPES = f32([0, 0.5, -0.5, np.nan])  # by code, as in divergence.cu
 
 
 class Divergence(DistributionLoss):
@@ -56,8 +56,12 @@ class Divergence(DistributionLoss):
         }
 
     def _launch(self, p: Plan, t: Arrays, kernel: str, like: View, **arrays: View | None) -> None:
-        # The leading axes keep the other arrays from being taken for rows of `like`.
-        tiles = {n: getattr(t, n, None) for n in ("x", "target")} | arrays
+        # Two more axes on the arrays of like's shape keep the others from being taken for such.
+        given = {name: getattr(t, name, None) for name in ("x", "target")} | arrays
+        views: dict[str, Any] = {
+            name: view if name in ("sums", "dsum") else view and view[None, None]
+            for name, view in given.items()
+        }
         launch_rows(
             p,
             _kernel(kernel),
@@ -67,7 +71,7 @@ class Divergence(DistributionLoss):
             scales=t.scales,
             signs=getattr(t, "signs", None),
             FORWARD=hasattr(t, "loss"),
-            **{n: v if n in ("sums", "dsum") else v and v[None, None] for n, v in tiles.items()},
+            **views,
             **self.label_arguments(t),
             **self.term(),
         )

@@ -30,7 +30,10 @@ struct Softmax {
 struct Sides { Softmax student, teacher; };
 
 // From these, backward can work on any slice of the classes.
-struct RowStatistics { float student_peak, student_log_sum, teacher_peak, teacher_log_sum, center; };
+struct RowStatistics {
+  float student_peak, student_log_sum, teacher_peak, teacher_log_sum;
+  float center;  // C
+};
 
 struct Logs { float q, p, log_q, log_p, log_m; };
 
@@ -64,7 +67,9 @@ KERNEL(fused_linear_jsd) {
       side.raise(peak, a.sharpness);
       row.visit([&](float z) { side.sum += fast_exp2((z - peak) * a.sharpness); }, logits);
     };
-    row.sweep([&] { gather(own.student, student), gather(own.teacher, teacher); }, student, teacher);
+    row.sweep([&] {
+      gather(own.student, student), gather(own.teacher, teacher);
+    }, student, teacher);
     const Sides all = row.reduce(own, [&](Sides one, Sides other) {
       one.student.merge(other.student, a.sharpness), one.teacher.merge(other.teacher, a.sharpness);
       return one;
