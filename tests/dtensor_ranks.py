@@ -305,6 +305,8 @@ def main(folder, device, rank, size):
     dist.init_process_group(backend, store=store, rank=rank, world_size=size, timeout=timeout)
     mesh, failures = init_device_mesh(device, (size,)), {}
     for name, check in SCENARIOS.items():
+        if device == "cuda" and name.endswith(keeps_rows_and_gathers_the_rest.__name__):
+            continue  # one rank would only repeat the sweep, and compile each op's kernels anew
         try:
             check(mesh)
             failures[name] = None

@@ -8,8 +8,6 @@ from pathlib import Path
 
 import pytest
 
-from tests.dtensor_ranks import SCENARIOS
-
 
 def failures(folder, device, size):
     """Run all scenarios on `size` processes: for each, the traceback of every rank that failed."""
@@ -24,7 +22,8 @@ def failures(folder, device, size):
         for rank in ranks:
             rank.kill()
     reports = [json.loads((folder / f"{rank}.json").read_text()) for rank in range(size)]
-    return {name: [r[name] for r in reports if r[name]] for name in SCENARIOS}
+    assert all(reports)
+    return {name: [r[name] for r in reports if r[name]] for name in reports[0]}
 
 
 @pytest.mark.parametrize(
