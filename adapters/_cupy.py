@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import operator
 from collections.abc import Callable, Hashable, Sequence
 
 from corekernels.runtime.backend import Backend, OtherKind
@@ -48,8 +49,7 @@ class CupyBackend(Backend):
         back = tuple(spec.order.index(axis) for axis in range(spec.ndim))
         return lambda: _ndarray(stored, dtype).transpose(back)
 
-    def address(self, array: Array) -> int:
-        return array.data.ptr
+    address = operator.attrgetter("data.ptr")  # type: ignore[assignment]
 
     def stream(self, index: int) -> int:
         return _current_stream(index).ptr

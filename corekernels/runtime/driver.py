@@ -137,8 +137,7 @@ class CudaDevice(Device):
             wanted.append(_ATTRIBUTE.pack(_LAUNCH_OVERLAP, 1, 0, 0))
         head = struct.pack("7I4x", launch.blocks, 1, 1, launch.threads, 1, 1, launch.shared)
         tail = struct.pack("QI4x", ctypes.addressof(_pinned(b"".join(wanted))), len(wanted))
-        pack = _CONFIG.pack
-        return lambda stream: pack(head, stream, tail)
+        return functools.lru_cache(8)(lambda stream: _CONFIG.pack(head, stream, tail))
 
     def resident_blocks(self, launch: Launch) -> int:
         function = self._function(launch)

@@ -22,7 +22,8 @@ MAX_PROGRAMS = 4096
 
 Program = Callable[[Sequence[Array], list[int]], list[Array]]
 
-_programs: dict[Hashable, Program] = {}
+_programs: dict[Hashable, Any] = {}
+recall = _programs.get
 _lock = threading.Lock()
 _log = logging.getLogger("corekernels")
 _LOGGING = os.environ.get("COREKERNELS_LOG", "0") not in ("", "0")
@@ -40,24 +41,45 @@ def execute(
     wants: tuple[Any, ...] = (),
 ) -> list[Array]:
     """Return the stage's outputs. `arrays` are its inputs, then any `out` arrays."""
-    parts: list[Hashable] = [backend, stage, options, wants]
-    addresses = backend.fingerprint(arrays, parts)
-    key = tuple(parts)
+    key: list[Hashable] = [backend, stage, options, wants]
+    addresses = backend.fingerprint(arrays, key)
     try:
-        program = _programs.get(key)
-    except TypeError:  # an option that can't be hashed: a list to accept, or something to refuse
+        program = _programs.get(tuple(key))
+    except TypeError:
+        program = None
+    return (program or program_for(backend, stage, arrays, options, wants))(arrays, addresses)
+
+
+def program_for(
+    backend: Backend,
+    stage: Stage,
+    arrays: Sequence[Array],
+    options: tuple[Any, ...],
+    wants: tuple[Any, ...] = (),
+) -> Program:
+    """Find or make the program for a call's signature."""
+    try:
+        hash(options)
+    except TypeError:  # a list to accept, or something to refuse
         with stage.named_errors():
             options = tuple(vars(stage.op.with_options(options)).values())
-        return execute(backend, stage, arrays, options, wants)
+    key: list[Hashable] = [backend, stage, options, wants]
+    addresses = backend.fingerprint(arrays, key)
+    program = recall(tuple(key))
     if program is None:
         with stage.named_errors():
             views, index = _view_all(backend, stage, arrays, addresses)
             program = prepare(backend, stage, views, index, options, wants)
-        with _lock:
-            if len(_programs) >= MAX_PROGRAMS:
-                del _programs[next(iter(_programs))]
-            _programs[key] = program
-    return program(arrays, addresses)
+        remember(tuple(key), program)
+    return program
+
+
+def remember(key: Hashable, value: Any) -> None:
+    """Add to the cache of programs, where adapters may keep their own faster ways to them."""
+    with _lock:
+        if len(_programs) >= MAX_PROGRAMS:
+            del _programs[next(iter(_programs))]
+        _programs[key] = value
 
 
 def _view_all(
@@ -104,6 +126,7 @@ def prepare(
     written = [name for name in stage.mutates + stage.outputs if name in given]
     guard = overlap.guard(stage.name, given, written, stage.aliases(op, wants))
 
+    passed = len(views)
     views = [
         v if v is None or n in written else v.read_only()
         for n, v in zip(names, views, strict=False)
@@ -123,7 +146,7 @@ def prepare(
                 raise ValueError(f"{name} must start at a multiple of {view.itemsize} bytes")
         plan = Plan(backend.device(index), op.name, len(names))
         (op.backward if stage.backward else op.forward)(plan, stage.names(views, wants))
-        program = _on_device(backend, stage, plan, index, allocations, guard)
+        program = _on_device(backend, stage, plan, index, passed, allocations, guard)
         route = [s.variant.kernel.name if isinstance(s, Launch) else "cuBLAS" for s in plan.steps]
     if not _LOGGING:
         return program
@@ -165,14 +188,20 @@ def _on_host(
 
 
 def _on_device(
-    backend: Backend, stage: Stage, plan: Plan, index: int, allocations: _Allocations, guard: _Guard
+    backend: Backend,
+    stage: Stage,
+    plan: Plan,
+    index: int,
+    passed: int,
+    allocations: _Allocations,
+    guard: _Guard,
 ) -> Program:
     device, name = plan.device, stage.op.name
     count, slots = len(stage.inputs), len(stage.inputs + stage.outputs)
     scratch = [(at, backend.allocator(s, index)) for at, s in enumerate(plan.scratch, slots + 1)]
     allocations = allocations + scratch
-    no_buffers: list[Array] = [None] * (slots + 1 + len(scratch))
-    no_addresses = [0] * slots + [device.errors.address] + [0] * len(scratch)
+    no_buffers: list[Array] = [None] * (slots - passed + 1 + len(scratch))
+    no_addresses = [0] * (slots - passed) + [device.errors.address] + [0] * len(scratch)
     steps: list[tuple[bool, Callable[[Any, int], None]]] = [
         (True, device.launcher(s)) if isinstance(s, Launch) else (False, backend.product(s, index))
         for s in plan.steps
@@ -183,8 +212,8 @@ def _on_device(
     def run(arrays: Sequence[Array], addresses: list[int]) -> list[Array]:
         if guard:
             guard(addresses)
-        buffers = [*arrays, *no_buffers[len(arrays) :]]
-        addresses += no_addresses[len(arrays) :]
+        buffers = [*arrays, *no_buffers]
+        addresses += no_addresses
         switched = enter()
         try:
             stream = current_stream(index)

@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
-import functools
 from collections.abc import Callable, Mapping, Sequence
 from types import SimpleNamespace
 
 import numpy as np
 
 from .views import View
+
+_MAX_SAFE = 64  # distances remembered for each pair of arrays whose extents meet
 
 
 def _extent(view: View) -> tuple[int, int]:
@@ -30,7 +31,6 @@ def _repeats(view: View) -> bool:
     return False
 
 
-@functools.lru_cache(maxsize=1024)
 def _share(a: View, b: View, distance: int) -> bool:
     """Whether two views whose extents meet have an element in common: slices of qkv don't."""
 
@@ -57,7 +57,7 @@ def guard(
     aliases: Mapping[str, tuple[str, ...]],
 ) -> Callable[[Sequence[int]], None] | None:
     """Check the `written` arrays, and return the part of the check that needs their addresses."""
-    pairs = []
+    pairs: list[tuple[int, int, int, int, bool, set[int]]] = []
     for at, name in enumerate(written):
         view = given[name]
         if not view.writable:
@@ -73,15 +73,18 @@ def guard(
                 start, end = _extent(other)
                 same = other.itemsize == view.itemsize and _steps(other) == _steps(view)
                 may_be = same and other_name in aliases.get(name, ())
-                pairs.append((view.slot, other.slot, low - end, high - start, may_be))
+                pairs.append((view.slot, other.slot, low - end, high - start, may_be, set()))
     by_slot = {view.slot: (name, view) for name, view in given.items()}
 
     def check(addresses: Sequence[int]) -> None:
-        for a, b, low, high, may_be in pairs:
+        for a, b, low, high, may_be, safe in pairs:
             distance = addresses[b] - addresses[a]
-            if low < distance < high and not (may_be and distance == 0):
+            if low < distance < high and distance not in safe:
                 (name, view), (other_name, other) = by_slot[a], by_slot[b]
-                if _share(view, other, distance):
+                if not (may_be and distance == 0) and _share(view, other, distance):
                     raise ValueError(f"{op_name}: the array for {name} overlaps {other_name}")
+                if len(safe) >= _MAX_SAFE:
+                    safe.clear()
+                safe.add(distance)
 
     return check if pairs else None

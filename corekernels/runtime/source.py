@@ -122,12 +122,7 @@ def declare(arguments: Mapping[str, Any], encoder: Encoder) -> tuple[tuple[str, 
             raise RuntimeError(f"kernel argument {name} can't be a {type(value).__name__}")
     values[-1] += tail
     pack = struct.Struct("".join(f"Q{len(rest)}s" for rest in values[1::2])).pack
-
-    def packer(addresses: Sequence[int]) -> bytes:
-        filled = values.copy()
-        filled[::2] = [addresses[slot] + offset for slot, offset in slots]
-        return pack(*filled)
-
+    packer = _packer(tuple(slots))(pack, *values[1::2])
     return (*members, *arrays, *scalars), _after_maps(packer, maps, encoder) if maps else packer
 
 
@@ -144,6 +139,17 @@ def _after_maps(packer: Packer, maps: Mapping[str, TensorMap], encoder: Encoder)
         return b"".join((*encoded, rest, bytes(-len(rest) % MAP_ALIGNMENT)))
 
     return pack
+
+
+@functools.lru_cache(maxsize=1024)
+def _packer(slots: tuple[tuple[int, int], ...]) -> Callable[..., Packer]:
+    """Written out as one expression, which takes a quarter of a loop's time in every launch."""
+    rests = [f"rest{i}" for i in range(len(slots))]
+    fields = (
+        f"addresses[{slot:d}]{f' + {offset:d}' if offset else ''}, {rest}"
+        for (slot, offset), rest in zip(slots, rests, strict=True)
+    )
+    return eval(f"lambda pack, {', '.join(rests)}: lambda addresses: pack({', '.join(fields)})")
 
 
 def _constant(name: str, value: bool | int | str) -> str:
