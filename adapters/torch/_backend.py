@@ -38,7 +38,7 @@ class TorchBackend(Backend):
                 addresses.append(0)
             else:
                 address = t.data_ptr()
-                key += (t.shape, t.stride(), t.dtype, t.device, address & 15)
+                key += (t.shape, t.stride(), t.dtype, t.device, address & 15 if address else None)
                 addresses.append(address)
         return addresses
 
@@ -52,10 +52,15 @@ class TorchBackend(Backend):
 
     def allocator(self, spec: Spec, index: int) -> Callable[[], Array]:
         device = torch.device("cpu") if index == HOST else torch.device("cuda", index)
-        dtype = DTYPES[spec.dtype]
-        return functools.partial(
-            torch.empty_strided, spec.shape, spec.strides, dtype=dtype, device=device
+        shape, strides, dtype = tuple(spec.shape), spec.strides, DTYPES[spec.dtype]
+        anywhere = functools.partial(
+            torch.empty_strided, shape, strides, dtype=dtype, device=device
         )
+        if index == HOST:
+            return anywhere
+        # Inductor's allocator takes half the time, but knows only the current device.
+        here, current = torch._C._dynamo.guards._empty_strided_cuda, torch._C._cuda_getDevice
+        return lambda: here(shape, strides, dtype) if current() == index else anywhere()
 
     address = staticmethod(torch.Tensor.data_ptr)  # type: ignore[assignment]
 

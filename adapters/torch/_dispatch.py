@@ -13,16 +13,19 @@ from corekernels.runtime.gradients import RUNNERS
 from corekernels.runtime.op import OPS, Op, Stage
 from corekernels.runtime.views import Array
 
-from . import _eager, _operators
+from . import _eager, _operators, _shortcuts
 from ._autograd import Differentiation
 from ._backend import NAMES
 
 _differentiation: dict[str, Differentiation] = {}
 _autocast_option: dict[str, int] = {}
 _compiling, _grad_enabled = torch.compiler.is_dynamo_compiling, torch.is_grad_enabled
+_repeat = _shortcuts.repeat
 
 
 def call(op: type[Op], arrays: tuple[Array, ...], options: tuple[Any, ...]) -> Sequence[Array]:
+    if not _compiling() and (outputs := _repeat(op, arrays, options)) is not None:
+        return outputs
     stage = op.forward_stage
     direct = not _compiling() and _eager.may_bypass(arrays)
     if not direct:
@@ -40,7 +43,9 @@ def call(op: type[Op], arrays: tuple[Array, ...], options: tuple[Any, ...]) -> S
             if t is not None and t.requires_grad:
                 return _call_with_gradient(op, arrays, options, direct)
     if direct:
-        return _eager.run(stage, arrays, options)
+        outputs = _eager.run(stage, arrays, options)
+        _shortcuts.add(op, arrays, options)
+        return outputs
     return _operators.run(stage, arrays, options)
 
 

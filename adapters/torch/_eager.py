@@ -42,10 +42,11 @@ def run(stage: Stage, arrays: Sequence[Array], options: Any, wants: Any = ()) ->
                 raise TypeError(f"{stage.name}: {name} must be a dense tensor") from None
         raise
     if stage.mutates or len(arrays) > len(stage.inputs):
-        _changed([t for slot in _written(stage, len(arrays)) if (t := arrays[slot]) is not None])
+        _changed([t for slot in written(stage, len(arrays)) if (t := arrays[slot]) is not None])
     return outputs
 
 
 @functools.cache
-def _written(stage: Stage, count: int) -> list[int]:
+def written(stage: Stage, count: int) -> list[int]:
+    """Which of a call's `count` arrays it changes."""
     return [*map(stage.inputs.index, stage.mutates), *range(len(stage.inputs), count)]

@@ -1,0 +1,78 @@
+"""A repeated torch call skips work, but no check: what differs from the first call is noticed."""
+
+import pytest
+import torch
+from torch.autograd import forward_ad
+
+import corekernels.adapters.torch as ck
+from corekernels.adapters.torch import _eager
+from corekernels.runtime import execute
+from tests.test_torch import Recorder
+
+
+@pytest.fixture
+def arrays(device):
+    """x, weight and out, after a call with `out` and one without."""
+    execute._programs.clear()
+    x, weight, out = (torch.randn(*s, device=device) for s in ((8, 8), (8,), (8, 8)))
+    ck.rms_norm(x, weight)
+    ck.rms_norm(x, weight, out=out)
+    return x, weight, out
+
+
+def assert_right(x, weight, eps=1e-6):
+    expected = torch.nn.functional.rms_norm(x, x.shape[-1:], weight, eps)
+    torch.testing.assert_close(ck.rms_norm(x, weight, eps=eps), expected)
+
+
+def test_a_repeated_call_takes_the_shortcut_and_bumps_the_version(arrays, monkeypatch):
+    x, weight, out = (t.clone() for t in arrays)
+    ck.rms_norm(x, weight, out=x)
+    monkeypatch.delattr(_eager, "run")
+    assert_right(x, weight)
+    for target in (out, x):
+        version = target._version
+        assert ck.rms_norm(x, weight, out=target) is target
+        assert target._version > version
+
+
+def test_another_signature_of_the_same_size_gets_its_own_plan(arrays, device):
+    x, weight, _ = arrays
+    shifted = torch.randn(65, device=device)[1:].view(8, 8)
+    for _ in range(2):
+        for other in (x.T, x.view(2, 4, 8), x[:1].expand(8, 8), shifted, x._neg_view()):
+            assert_right(other, weight)
+        assert_right(x, None)
+        assert_right(x, weight, eps=1.0)
+        assert_right(x.half(), weight.half())
+
+
+def test_bad_input_is_still_refused(arrays, device):
+    x, weight, out = arrays
+    both, freed = torch.zeros(9, 8, device=device), x.clone()
+    freed.untyped_storage().resize_(0)
+    for call, error in [
+        (lambda: ck.rms_norm(both[1:], weight, out=both[:-1]), ValueError),
+        (lambda: ck.rms_norm(x, out[0], out=out), ValueError),
+        (lambda: ck.rms_norm(x, weight[:4]), ValueError),
+        (lambda: ck.rms_norm(x, weight.cpu().numpy()), TypeError),
+        (lambda: ck.rms_norm(x.to_sparse(), weight), TypeError),
+        (lambda: ck.rms_norm(x, weight, eps=[1]), TypeError),
+        (lambda: ck.rms_norm(freed, weight), ValueError),
+    ]:
+        with pytest.raises(error):
+            call()
+
+
+def test_autograd_and_modes_still_see_the_call(arrays):
+    x, weight, _ = arrays
+    with Recorder() as recorder:
+        ck.rms_norm(x, weight)
+    assert recorder.calls
+    with forward_ad.dual_level(), pytest.raises(NotImplementedError):
+        ck.rms_norm(forward_ad.make_dual(x, x), weight)
+    weight.requires_grad_()
+    for _ in range(2):
+        assert ck.rms_norm(x, weight).requires_grad
+        with torch.no_grad():
+            assert not ck.rms_norm(x, weight).requires_grad
