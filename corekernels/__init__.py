@@ -22,5 +22,6 @@ from .ops.serving import *
 from .runtime.gradients import Saved
 from .runtime.index_errors import OutOfBoundsError, check_errors
 from .runtime.toolchain import SetupError
+from .warming import warm_up
 
 __version__ = "0.1.0"
