@@ -9,3 +9,4 @@ from ._mhc import *
 from ._moe import *
 from ._norms import *
 from ._rotary import *
+from ._serving import *
