@@ -52,7 +52,8 @@ class TorchBackend(Backend):
 
     def allocator(self, spec: Spec, index: int) -> Callable[[], Array]:
         device = torch.device("cpu") if index == HOST else torch.device("cuda", index)
-        shape, strides, dtype = tuple(spec.shape), spec.strides, DTYPES[spec.dtype]
+        shape, strides = tuple(map(int, spec.shape)), tuple(map(int, spec.strides))
+        dtype = DTYPES[spec.dtype]
         anywhere = functools.partial(
             torch.empty_strided, shape, strides, dtype=dtype, device=device
         )
