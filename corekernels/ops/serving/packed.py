@@ -33,7 +33,7 @@ def halves(x: Any) -> tuple[Any, Any]:
 class Packed(Op):
     enable_pdl: bool
 
-    inputs = differentiable = saves = ("x",)
+    inputs = differentiable = saves = row_wise = ("x",)
     results = ("y",)
 
     activation: ClassVar[str]
