@@ -1,0 +1,7 @@
+"""Fuse the norms, residual adds, RoPE, MLP and loss of a loaded Hugging Face model."""
+
+import corekernels.adapters.torch  # registers the operators before any torch.compile
+
+from ._patch import Report, patch, unpatch
+
+__all__ = ["Report", "patch", "unpatch"]

@@ -1,0 +1,185 @@
+"""The language model's own forward, with its head and loss replaced by one fused op."""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+import inspect
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+from transformers.loss.loss_utils import ForCausalLMLoss
+
+import corekernels as ck
+
+from ._binding import Forward, Overlay, bare, hooks, supported, wrapped
+
+_METRICS = ("token_accuracy", "predicted_tokens")
+_FSDP = "torch.distributed.fsdp"
+_TENSOR_PARALLEL = ("torch.distributed.tensor", "transformers.distributed.tensor_parallel")
+
+
+def active_head(model: Any) -> Any:
+    """The head, or the copy of it that PEFT's `modules_to_save` trains."""
+    head = model.lm_head
+    if type(head).__name__ != "ModulesToSaveWrapper" or not bare(head):
+        return head
+    active = [] if head.disable_adapters else head.active_adapters
+    if len(active) == 1 and active[0] in head.modules_to_save:
+        return head.modules_to_save[active[0]]
+    return head
+
+
+def _only_meddler(head: Any, packages: str | tuple[str, ...]) -> bool:
+    """Whether these packages, and nothing else, have hooked or wrapped the head."""
+    added = hooks(head) + ([head.forward] if wrapped(head) else [])
+    return bool(added) and all(
+        str(getattr(f, "__module__", "")).startswith(packages) for f in added
+    )
+
+
+def _split_by_vocabulary(weight: Any) -> bool:
+    placements = getattr(weight, "placements", ())
+    return len(placements) == 1 and placements[0].is_shard(0)
+
+
+def head_obstacle(head: Any) -> str | None:
+    """Why the head can't be folded into the loss."""
+    if type(head).forward is not nn.Linear.forward:
+        return f"lm_head is a {type(head).__module__}.{type(head).__name__}, not a plain Linear"
+    if bare(head):
+        usable = supported(head.weight, head.bias)
+        return None if usable else "lm_head's weight has a type, dtype or device that no op takes"
+    if _only_meddler(head, _FSDP):
+        return None
+    if _only_meddler(head, _TENSOR_PARALLEL) and _split_by_vocabulary(head.weight):
+        return None
+    return "lm_head has a hook, or a forward of its own"
+
+
+def loss_obstacle(model: Any) -> str | None:
+    return None if model.loss_function is ForCausalLMLoss else "the model has its own loss_function"
+
+
+@torch.compiler.disable
+def _call_sharded(head: Any, x: Tensor, loss: Forward) -> Any:
+    """FSDP gathers the weight, and reduces its gradient, only around a call of the module."""
+    head.forward = lambda x: loss(x, head.weight, bias=head.bias)
+    try:
+        return head(x)
+    finally:
+        del head.forward
+
+
+class _Loss:
+    """Stands in for `lm_head` and `loss_function` during one call of the model."""
+
+    def __init__(self, model: Any, options: dict[str, bool]) -> None:
+        self.model, self.options = model, options
+        self.hidden: Any = None
+        self.metrics: dict[str, Tensor] = {}
+
+    def lm_head(self, hidden: Tensor) -> Tensor:
+        """Keep the input, and give the model no logits to scale or cap."""
+        self.hidden = hidden
+        return hidden.new_empty(0)
+
+    def loss_function(
+        self,
+        logits: Tensor,
+        labels: Tensor,
+        vocab_size: int,
+        num_items_in_batch: Any = None,
+        ignore_index: int = -100,
+        shift_labels: Tensor | None = None,
+        **unused: Any,
+    ) -> Tensor:
+        if self.hidden is None and not supported(logits):
+            rest = (num_items_in_batch, ignore_index, shift_labels)
+            return ForCausalLMLoss(logits, labels, vocab_size, *rest)
+        if shift_labels is None:
+            shift_labels = F.pad(labels[..., 1:], (0, 1), value=ignore_index)
+        device = (logits if self.hidden is None else self.hidden).device
+        divisor = num_items_in_batch
+        divisor = divisor.to(device) if isinstance(divisor, Tensor) else divisor
+        options = {"ignore_index": ignore_index, "divisor": divisor, **self.options}
+        target = shift_labels.to(device)
+        if self.hidden is None:
+            found = ck.cross_entropy(logits, target.reshape(logits.shape[:-1]), **options)
+        else:
+            found = self._fused(target, options)
+        if not self.options:
+            return found
+        self.metrics = {name: getattr(found, name) for name in _METRICS}
+        return found.loss
+
+    def _fused(self, target: Tensor, options: dict[str, Any]) -> Any:
+        family, config = self.model._corekernels.family, self.model.config
+        if family.logit_divisor:
+            options["logit_scale"] = 1 / getattr(config, family.logit_divisor)
+        if family.softcap:  # Gemma 3 with its vision tower has none
+            options["softcap"] = getattr(config, family.softcap, None)
+
+        def loss(x: Tensor, weight: Tensor, bias: Tensor | None) -> Any:
+            rows = target.reshape(x.shape[:-1])
+            return ck.fused_linear_cross_entropy(x, weight, rows, bias, **options)
+
+        head, x = active_head(self.model), self.hidden
+        if _only_meddler(head, _FSDP):
+            return _call_sharded(head, x, loss)
+        for lay_out in head._forward_pre_hooks.values():  # tensor parallel may gather the tokens
+            x = lay_out(head, (x,))
+            x = x[0] if isinstance(x, tuple) else x
+        found = loss(x, head.weight, head.bias)
+        if self.options:
+            return type(found)(*map(_whole, found))
+        return _whole(found)
+
+
+def _whole(t: Any) -> Any:
+    return t.full_tensor() if hasattr(t, "full_tensor") else t
+
+
+@functools.cache
+def _with_metrics(output: type) -> type:
+    """The output class with more fields: DDP and FSDP rebuild an output from its items."""
+    fields = [(name, Any, dataclasses.field(default=None)) for name in _METRICS]
+    return dataclasses.make_dataclass(output.__name__, fields, bases=(output,))
+
+
+@functools.cache
+def model_forward(stock: Forward) -> Forward:
+    at = list(inspect.signature(stock).parameters).index("labels") - 1
+
+    def forward(self: Any, *args: Any, return_logits: bool | None = None, **kwargs: Any) -> Any:
+        options = {f"return_{name}": True for name in _METRICS if kwargs.pop(f"return_{name}", 0)}
+        labels = args[at] if len(args) > at else kwargs.get("labels")
+        if labels is None or loss_obstacle(self):
+            if options:
+                raise ValueError(f"{', '.join(options)} needs labels and the stock loss_function")
+            return stock(self, *args, **kwargs)
+        if return_logits is None:
+            return_logits = self._corekernels.eval_logits and not self.training
+        loss = _Loss(self, options)
+        replaced: dict[str, Any] = {"loss_function": loss.loss_function}
+        if not return_logits and head_obstacle(active_head(self)) is None:
+            replaced["lm_head"] = loss.lm_head
+        output = stock(Overlay(self, replaced), *args, **kwargs)
+        if options and not loss.metrics:
+            raise TypeError(
+                f"{', '.join(options)} needs logits that are a plain 16 or 32-bit tensor"
+            )
+        return _finished(output, loss)
+
+    return forward
+
+
+def _finished(output: Any, loss: _Loss) -> Any:
+    skipped = loss.hidden is not None
+    if isinstance(output, tuple):
+        metrics = [metric for metric in loss.metrics.values() if metric is not None]
+        return output[0], None if skipped else output[1], *output[2:], *metrics
+    items = {name: item for name, item in output.items() if not (skipped and name == "logits")}
+    return (_with_metrics(type(output)) if loss.metrics else type(output))(**items, **loss.metrics)

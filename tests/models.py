@@ -1,0 +1,111 @@
+"""Tiny seeded Hugging Face models, and the comparison of a patched one with its twin."""
+
+import contextlib
+import copy
+
+import torch
+import transformers
+
+from corekernels.adapters.torch import _eager
+
+VOCABULARY = 96
+_SIZES = {
+    "vocab_size": VOCABULARY,
+    "hidden_size": 32,
+    "intermediate_size": 48,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 4,
+    "num_key_value_heads": 2,
+    "pad_token_id": 0,
+    "bos_token_id": 1,
+    "eos_token_id": None,
+}
+_GEMMA = {"head_dim": 8, "sliding_window": 4, "final_logit_softcapping": 1.5}
+_ROPE = {"rope_type": "default", "rope_theta": 100.0}
+FAMILIES = {
+    "llama": {"mlp_bias": True, "tie_word_embeddings": True},
+    "mistral": {"sliding_window": 4},
+    "qwen2": {},
+    "qwen3": {"head_dim": 8},
+    "qwen2_vl": {"rope_parameters": {**_ROPE, "mrope_section": [2, 1, 1]}},
+    "gemma2": _GEMMA,
+    "gemma3_text": {**_GEMMA, "layer_types": ["sliding_attention", "full_attention"]},
+    "phi3": {"rope_parameters": {**_ROPE, "partial_rotary_factor": 0.5}},
+    "granite": {"logits_scaling": 16.0, "residual_multiplier": 0.3, "embedding_multiplier": 3.0},
+}
+IMAGE_TOKEN = VOCABULARY - 1
+_VISION = {
+    "qwen2_vl": {
+        "vision_config": {"depth": 1, "embed_dim": 16, "hidden_size": 32, "num_heads": 2}
+        | {"patch_size": 2},
+        "image_token_id": IMAGE_TOKEN,
+    },
+    "gemma3": {
+        "vision_config": {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1}
+        | {"num_attention_heads": 2, "image_size": 8, "patch_size": 2},
+        "mm_tokens_per_image": 4,
+        "image_token_index": IMAGE_TOKEN,
+    },
+}
+
+
+def build(family="llama", device="cpu", **changes):
+    """A model in training mode whose weights are large enough for every part to matter."""
+    text = copy.deepcopy(_SIZES | FAMILIES.get(family, FAMILIES["gemma3_text"]) | changes)
+    if family in _VISION:
+        settings = copy.deepcopy(_VISION[family]) | {"text_config": text}
+        auto = transformers.AutoModelForImageTextToText
+    else:
+        settings, auto = text, transformers.AutoModelForCausalLM
+    torch.manual_seed(0)
+    model = auto.from_config(transformers.AutoConfig.for_model(family, **settings))
+    with torch.no_grad():
+        for parameter in model.parameters():
+            parameter.add_(0.15 * torch.randn_like(parameter))
+    return model.to(device).train()
+
+
+def batch(device="cpu", rows=2, seed=0):
+    """Its first row ends in padding."""
+    ids = torch.randint(2, IMAGE_TOKEN, (rows, 9), generator=torch.Generator().manual_seed(seed))
+    mask = torch.ones_like(ids)
+    mask[0, -3:] = 0
+    made = {"input_ids": ids, "attention_mask": mask, "labels": ids.masked_fill(mask == 0, -100)}
+    return {name: t.to(device) for name, t in made.items()}
+
+
+def step(model, inputs, autocast=None):
+    """The loss, and every gradient by name."""
+    model.zero_grad()
+    torch.manual_seed(1)
+    with torch.autocast(inputs["labels"].device.type, autocast, enabled=autocast is not None):
+        loss = model(**inputs).loss
+    (0.5 * loss).backward()
+    gradients = {name: p.grad for name, p in model.named_parameters() if p.grad is not None}
+    return {"loss": loss.detach(), **gradients}
+
+
+def assert_same(found, expected, tolerance=2e-5):
+    """Each element is within `tolerance` of the largest in its array."""
+    assert found.keys() == expected.keys()
+    for name, want in expected.items():
+        # The floor is for gradients that are zero but for rounding, such as a key bias's.
+        bound = tolerance * max(want.abs().max().item(), 1e-3)
+        message = lambda text, name=name: f"{name}: {text}"  # noqa: E731
+        torch.testing.assert_close(found[name], want, rtol=0, atol=bound, msg=message)
+
+
+@contextlib.contextmanager
+def recorded_ops():
+    """The names of the stages that run on torch tensors, by any route."""
+    names, execute = [], _eager.execute
+
+    def recording(backend, stage, *rest):
+        names.append(stage.name)
+        return execute(backend, stage, *rest)
+
+    _eager.execute = recording
+    try:
+        yield names
+    finally:
+        _eager.execute = execute
