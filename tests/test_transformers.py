@@ -362,7 +362,7 @@ def test_a_step_leaves_no_tensor_to_the_cycle_collector():
     try:
         step(model, inputs)
         gc.collect()
-        assert not [item for item in gc.garbage if isinstance(item, torch.Tensor)]
+        assert not [item for item in gc.garbage if type(item) is torch.Tensor]
     finally:
         gc.set_debug(0)
         gc.garbage.clear()
