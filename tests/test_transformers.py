@@ -377,7 +377,13 @@ def test_a_pretrained_checkpoint_on_real_text():
         pytest.skip(f"{name} can't be downloaded")
     ids = tokenizer(pydoc_data.topics.topics["assert"], return_tensors="pt").input_ids[:, :48]
     inputs, prompt = {"input_ids": ids, "labels": ids}, {"max_new_tokens": 5, "do_sample": False}
+    # Over this many classes, torch's float32 loss on the CPU is less exact than the fused one.
+    stock_loss = model.loss_function
+    model.loss_function = lambda logits, labels, **_: nn.functional.cross_entropy(
+        logits[0, :-1].double(), labels[0, 1:]
+    ).float()
     expected, tokens = step(model, inputs), model.generate(ids, **prompt)
+    model.loss_function = stock_loss
 
     assert not patch(model).left
     assert_same(step(model, inputs), expected, 5e-4)  # thirty layers of float32 sums
