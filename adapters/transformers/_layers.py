@@ -43,7 +43,8 @@ def _normalise(x: Tensor, weight: Tensor, options: dict[str, Any]) -> Tensor:
 
 
 def norm_forward(self: Any, hidden_states: Tensor) -> Tensor:
-    if not supported(hidden_states, self.weight):
+    # Sequence parallel passes DTensors, which the op takes too.
+    if not supported(*(getattr(t, "_local_tensor", t) for t in (hidden_states, self.weight))):
         return type(self).forward(self, hidden_states)
     return _normalise(hidden_states, self.weight, _norm_options(self))
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 import dataclasses
 import functools
 import inspect
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -45,13 +46,13 @@ def _split_by_vocabulary(weight: Any) -> bool:
     return len(placements) == 1 and placements[0].is_shard(0)
 
 
-def head_obstacle(head: Any) -> str | None:
+def head_obstacle(head: Any, usable: Callable[..., bool] = supported) -> str | None:
     """Why the head can't be folded into the loss."""
     if type(head).forward is not nn.Linear.forward:
         return f"lm_head is a {type(head).__module__}.{type(head).__name__}, not a plain Linear"
     if bare(head):
-        usable = supported(head.weight, head.bias)
-        return None if usable else "lm_head's weight has a type, dtype or device that no op takes"
+        plain = usable(head.weight, head.bias)
+        return None if plain else "lm_head's weight has a type, dtype or device that no op takes"
     if _only_meddler(head, _FSDP):
         return None
     if _only_meddler(head, _TENSOR_PARALLEL) and _split_by_vocabulary(head.weight):

@@ -77,6 +77,11 @@ def _require_supported(*tensors: torch.Tensor) -> None:
             raise Unrecognised(f"the ops do not run on {t.device.type}")
 
 
+def _supported_later(*tensors: Any) -> bool:
+    """Between calls, a weight may be a shard of FSDP's or wait on the meta device."""
+    return all(supported(t) or hasattr(t, "placements") or t.is_meta for t in tensors)
+
+
 class _Patcher:
     def __init__(self, model: nn.Module, eval_logits: bool) -> None:
         self.eval_logits, self.report = eval_logits, Report()
@@ -148,7 +153,7 @@ class _Patcher:
             fusion = Fusion(family, eval_logits=self.eval_logits)
             _probes.model(module, fusion)
             forward = _loss.model_forward(kind.forward)
-            obstacle = _loss.head_obstacle(_loss.active_head(module))
+            obstacle = _loss.head_obstacle(_loss.active_head(module), _supported_later)
             obstacle = obstacle and f"{obstacle}, so the logits are formed"
             obstacle = _loss.loss_obstacle(module) or obstacle
         bind(module, method_of(kind.forward, forward), fusion)
@@ -177,7 +182,9 @@ def _recompute_obstacle(layer: Any, family: Family) -> str | None:
         layer.mlp: (*family.mlp_inputs, "down_proj"),
     }
     linears = {name: getattr(owner, name) for owner, names in owners.items() for name in names}
-    others = [name for name, linear in linears.items() if not plain_linear(linear)]
+    others = [
+        name for name, linear in linears.items() if not plain_linear(linear, _supported_later)
+    ]
     return f"not a plain Linear: {', '.join(others)}" if others else None
 
 

@@ -47,8 +47,8 @@ class _Project(torch.autograd.Function):
         return x.view(ctx.shape), None, *found
 
 
-def plain_linear(module: Any) -> bool:
-    return type(module) is nn.Linear and bare(module) and supported(module.weight, module.bias)
+def plain_linear(module: Any, usable: Callable[..., bool] = supported) -> bool:
+    return type(module) is nn.Linear and bare(module) and usable(module.weight, module.bias)
 
 
 def worthwhile(linears: Sequence[Any]) -> bool:
