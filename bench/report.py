@@ -80,6 +80,8 @@ def page() -> str:
         lines += [""]
         if section == "Row widths":
             lines += ["![Bandwidth against row width](images/widths.png)", ""]
+        if section == "A whole training step":
+            lines += ["![Loss over 200 steps, patched and stock](images/loss.png)", ""]
     written = (DOCS / "performance.md").read_text().partition(MARK)[0]
     return written + MARK + "\n".join(lines)
 
@@ -141,6 +143,19 @@ def _chart_widths(pyplot: Any, found: dict[str, Stored]) -> None:
     figure.savefig(DOCS / "images" / "widths.png", dpi=100)
 
 
+def _chart_loss(pyplot: Any, found: dict[str, Stored]) -> None:
+    if "loss_curve" not in found:
+        return
+    curves = found["loss_curve"]["details"]["loss curves"]
+    figure, axes = pyplot.subplots(figsize=(8, 3.6), layout="constrained")
+    steps = range(1, len(curves[OURS]) + 1)
+    axes.plot(steps, curves["eager"], label="stock model", color="#8d99ae", linewidth=3.5)
+    axes.plot(steps, curves[OURS], label="patched", color=_COLOURS[OURS], linewidth=1)
+    axes.set(xlabel="step", ylabel="training loss, nats a byte")
+    axes.legend(frameon=False)
+    figure.savefig(DOCS / "images" / "loss.png", dpi=100)
+
+
 def write() -> None:
     from matplotlib import pyplot
 
@@ -149,3 +164,4 @@ def write() -> None:
     found = {name: stored for name, b in BENCHMARKS.items() if (stored := b.stored())}
     _chart_floor(pyplot, found)
     _chart_widths(pyplot, found)
+    _chart_loss(pyplot, found)

@@ -70,7 +70,8 @@ def method_of(stock: Forward, fused: Forward) -> Forward:
             return type(self).forward(self, *args, **kwargs)
         return fused(self, *args, **kwargs)
 
-    forward.__code__ = forward.__code__.replace()  # torch.compile limits the variants of each code
+    # torch.compile limits the variants of each code.
+    forward.__code__ = forward.__code__.replace()  # type: ignore[attr-defined]
     _METHODS.add(forward)
     return forward
 
@@ -83,7 +84,7 @@ def _replicate_for_data_parallel(module: Any) -> nn.Module:
     replica = type(module)._replicate_for_data_parallel(module)
     for name in ("forward", "_replicate_for_data_parallel"):
         if getattr(method := vars(module).get(name), "__self__", None) is module:
-            vars(replica)[name] = types.MethodType(method.__func__, replica)  # type: ignore[union-attr]
+            vars(replica)[name] = types.MethodType(method.__func__, replica)
     return replica
 
 

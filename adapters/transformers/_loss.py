@@ -42,7 +42,7 @@ def _only_meddler(head: Any, packages: str | tuple[str, ...]) -> bool:
 
 
 def _split_by_vocabulary(weight: Any) -> bool:
-    placements = getattr(weight, "placements", ())
+    placements: Any = getattr(weight, "placements", ())
     return len(placements) == 1 and placements[0].is_shard(0)
 
 
@@ -105,7 +105,7 @@ class _Loss:
         device = (logits if self.hidden is None else self.hidden).device
         divisor = num_items_in_batch
         divisor = divisor.to(device) if isinstance(divisor, Tensor) else divisor
-        options = {"ignore_index": ignore_index, "divisor": divisor, **self.options}
+        options: Any = {"ignore_index": ignore_index, "divisor": divisor, **self.options}
         target = shift_labels.to(device)
         if self.hidden is None:
             found = ck.cross_entropy(logits, target.reshape(logits.shape[:-1]), **options)
@@ -183,4 +183,5 @@ def _finished(output: Any, loss: _Loss) -> Any:
         metrics = [metric for metric in loss.metrics.values() if metric is not None]
         return output[0], None if skipped else output[1], *output[2:], *metrics
     items = {name: item for name, item in output.items() if not (skipped and name == "logits")}
-    return (_with_metrics(type(output)) if loss.metrics else type(output))(**items, **loss.metrics)
+    kind: Any = type(output)
+    return (_with_metrics(kind) if loss.metrics else kind)(**items, **loss.metrics)
