@@ -20,31 +20,31 @@ struct Stage {
 
 // One warp's step over a chunk. `s` is its part of the transposed state; `y` gets its outputs.
 template <class A>
-DEVICE void advance(Block (&s)[A::DK / 16], Block (&y)[SIDE], const Stage<A>& stage, int warp) {
+DEVICE void advance(Block (&s)[A::DK / 16], Block (&y)[BLOCKS], const Stage<A>& stage, int warp) {
   using T = typename Stage<A>::T;
   constexpr int DEPTH = A::DK / 16;
   const auto& record = stage.record;
 
-  Block known[SIDE] = {};  // (K S)^T
+  Block known[BLOCKS] = {};  // (K S)^T
   UNROLL for (int d = 0; d < DEPTH; ++d) {
     const Operand<T> state = s[d].template to<T>();
-    UNROLL for (int t = 0; t < SIDE; ++t) {
-      if constexpr (A::DELTA) known[t].add(state, stage.k.block(t, d));
-      y[t].add(stage.q.block(t, d), state);
+    UNROLL for (int t = 0; t < BLOCKS; ++t) {
+      if constexpr (A::DELTA) known[t].add(state, stage.k.block(t, d, RIGHT));
+      y[t].add(stage.q.block(t, d, LEFT), state);
     }
     if constexpr (A::CHANNELS) s[d].scale_columns(record.decay + 16 * d);
     else UNROLL for (int i = 0; i < 8; ++i) s[d][i] *= record.decay[0];
   }
 
-  Operand<T> u[SIDE], errors[SIDE], written[SIDE];  // all transposed
-  UNROLL for (int t = 0; t < SIDE; ++t) {
-    written[t] = u[t] = stage.v.transposed(t, warp);
+  Operand<T> u[BLOCKS], errors[BLOCKS], written[BLOCKS];  // all transposed
+  UNROLL for (int t = 0; t < BLOCKS; ++t) {
+    written[t] = u[t] = stage.v.transposed(t, warp, LEFT);
     Block values = Block::of(u[t]);
     if constexpr (A::DELTA) {
       Block k_in = Block::by_column(record.k_in + 16 * t);
       UNROLL for (int i = 0; i < 8; ++i) values[i] = fmaf(-k_in[i], known[t][i], values[i]);
       errors[t] = values.to<T>(), values = {};
-      UNROLL for (int j = 0; j <= t; ++j) values.add(errors[j], record.solve.block(t, j));
+      UNROLL for (int j = 0; j <= t; ++j) values.add(errors[j], record.solve.block(t, j, RIGHT));
       u[t] = values.to<T>();
     }
     if constexpr (!A::CHANNELS) {
@@ -54,19 +54,19 @@ DEVICE void advance(Block (&s)[A::DK / 16], Block (&y)[SIDE], const Stage<A>& st
     }
   }
 
-  UNROLL for (int t = 0; t < SIDE; ++t) {
-    UNROLL for (int j = t; j < SIDE; ++j) y[j].add(record.scores.block(j, t), u[t]);
-    UNROLL for (int d = 0; d < DEPTH; ++d) s[d].add(written[t], stage.k.transposed(t, d));
+  UNROLL for (int t = 0; t < BLOCKS; ++t) {
+    UNROLL for (int j = t; j < BLOCKS; ++j) y[j].add(record.scores.block(j, t, LEFT), u[t]);
+    UNROLL for (int d = 0; d < DEPTH; ++d) s[d].add(written[t], stage.k.transposed(t, d, RIGHT));
   }
 }
 
 // Neighbouring lanes trade a word, so that each stores four columns of a token at once.
 template <class A, class T>
-DEVICE void store_outputs(const A& a, Block (&y)[SIDE], T* to, int tokens, i64 cols) {
+DEVICE void store_outputs(const A& a, Block (&y)[BLOCKS], T* to, int tokens, i64 cols) {
   const int lane = lane_index(), odd = lane % 2, col = odd * 8 + lane % 4 / 2 * 4;
   const i64 count = A::WHOLE ? 4 : cols - col;
   to += lane / 4 * a.y.stride[1] + col * a.y.step(3);
-  UNROLL for (int t = 0; t < SIDE; ++t) {
+  UNROLL for (int t = 0; t < BLOCKS; ++t) {
     const Operand<T> x = y[t].to<T>();
     UNROLL for (int h = 0; h < 2; ++h, to += 8 * a.y.stride[1]) {
       const u32 got = shuffle_xor_word(odd ? x.word[h] : x.word[h + 2], 1);
@@ -135,7 +135,7 @@ KERNEL(linear_attention_scan) {
   for (int chunk = 0; chunk < chunks; ++chunk) {
     meet(chunk, copier >= 0);
     if (!works) continue;
-    Block y[SIDE] = {};
+    Block y[BLOCKS] = {};
     advance<A>(s, y, stages[chunk % STAGES], warp);
     const i64 before = i64(chunk) * CHUNK;
     const int tokens = int(smaller<i64>(sequence.length - before, CHUNK));

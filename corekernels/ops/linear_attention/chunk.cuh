@@ -4,7 +4,7 @@
 #include "rule.cuh"
 
 constexpr int CHUNK = 64;
-constexpr int SIDE = CHUNK / 16;  // blocks along a chunk
+constexpr int BLOCKS = CHUNK / 16;  // blocks along a chunk
 
 DEVICE int lane_index() { return threadIdx.x % 32; }
 
@@ -56,6 +56,21 @@ struct Block {
   }
 };
 
+// Which argument of Block::add an Operand is loaded for. Either serves as both, but mma wants
+// words 0 and 2 of the right one in neighbouring registers, and moving them there costs time.
+enum Side { LEFT, RIGHT };
+
+// The word of an Operand that ldmatrix fills from this lane's address.
+DEVICE int matrix_of_lane(Side side) {
+  const int m = lane_index() / 8;
+  return side == LEFT ? m : m % 2 * 2 + m / 2;
+}
+
+template <class T>
+DEVICE Operand<T> in_order(const Operand<T>& x, Side side) {
+  return side == LEFT ? x : Operand<T>{{x.word[0], x.word[2], x.word[1], x.word[3]}};
+}
+
 // A chunk's tokens. The padding of each row keeps ldmatrix free of bank conflicts.
 template <class T, int COLS, int PITCH = COLS + 8>
 struct alignas(16) Tokens {
@@ -66,32 +81,37 @@ struct alignas(16) Tokens {
   DEVICE void fetch(int thread, const T* from, i64 step, i64 rows, i64 cols) {
     constexpr int PIECES = COLS / 8, PASS = THREADS / PIECES;
     const int top = thread / PIECES, col = thread % PIECES * 8;
-    const int bytes = 2 * int(larger<i64>(smaller<i64>(cols - col, 8), 0));
-    const int below = int(smaller<i64>(rows, CHUNK)) - top;
+    static_assert(PASS <= CHUNK, "every thread must have a row to copy");
     from += top * step + col;
-    UNROLL for (int r = 0; r < CHUNK; r += PASS, from += PASS * step)
-      if (PASS <= CHUNK || top < CHUNK) copy_async(&at[top + r][col], from, r < below ? bytes : 0);
+    if (rows >= CHUNK && cols >= COLS) {
+      UNROLL for (int r = 0; r < CHUNK; r += PASS, from += PASS * step)
+        copy_async(&at[top + r][col], from);
+      return;
+    }
+    const int bytes = 2 * int(larger<i64>(smaller<i64>(cols - col, 8), 0));
+    _Pragma("unroll 1") for (int r = top; r < CHUNK; r += PASS, from += PASS * step)
+      copy_async(&at[r][col], from, r < rows ? bytes : 0);
   }
 
-  DEVICE Operand<T> block(int i, int j) const {
-    const int lane = lane_index();
+  DEVICE Operand<T> block(int i, int j, Side side) const {
+    const int m = matrix_of_lane(side);
     Operand<T> x;
-    load_matrices(x.word, &at[16 * i + lane % 16][16 * j + lane / 16 * 8]);
-    return x;
+    load_matrices(x.word, &at[16 * i + m % 2 * 8 + lane_index() % 8][16 * j + m / 2 * 8]);
+    return in_order(x, side);
   }
 
-  DEVICE Operand<T> transposed(int i, int j) const {
-    const int lane = lane_index();
+  DEVICE Operand<T> transposed(int i, int j, Side side) const {
+    const int m = matrix_of_lane(side);
     Operand<T> x;
-    load_matrices_transposed(x.word, &at[16 * i + lane / 16 * 8 + lane % 8][16 * j + (lane & 8)]);
-    return x;
+    load_matrices_transposed(x.word, &at[16 * i + m / 2 * 8 + lane_index() % 8][16 * j + m % 2 * 8]);
+    return in_order(x, side);
   }
 };
 
 // The lower blocks of a CHUNK x CHUNK matrix, each as the four 8 x 8 matrices of an Operand.
 template <class T>
 struct alignas(16) Triangle {
-  u32 words[SIDE * (SIDE + 1) / 2][4][32];
+  u32 words[BLOCKS * (BLOCKS + 1) / 2][4][32];
 
   static DEVICE int place(int i, int j) { return i * (i + 1) / 2 + j; }
 
@@ -106,10 +126,10 @@ struct alignas(16) Triangle {
   }
 
   // From shared memory only.
-  DEVICE Operand<T> block(int i, int j) const {
+  DEVICE Operand<T> block(int i, int j, Side side) const {
     Operand<T> x;
-    load_matrices(x.word, &words[place(i, j)][lane_index() / 8][lane_index() % 8 * 4]);
-    return x;
+    load_matrices(x.word, &words[place(i, j)][matrix_of_lane(side)][lane_index() % 8 * 4]);
+    return in_order(x, side);
   }
 };
 

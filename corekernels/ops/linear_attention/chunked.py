@@ -43,6 +43,7 @@ def plan_chunked(p: Plan, t: Arrays, sequences: Sequences, rule: dict[str, Any])
         shared = _tile_bytes(max(width, 2 * CHUNK)) + _tile_bytes(width) + 4 * _FACTOR_BYTES
     records = p.empty((sequences.slots(CHUNK), heads, record), "uint8")
     common = {"DK": width, "CHANNELS": channels, "RECORD_BYTES": record, **sequences.arguments}
+    common["WHOLE"] = dk == width and dv % 16 == 0
 
     arguments = {"q": q, "k": k, "records": records, "SHARED": shared, **rule, **common}
     if channels:
@@ -83,6 +84,5 @@ def plan_chunked(p: Plan, t: Arrays, sequences: Sequences, rule: dict[str, Any])
         DELTA=rule["DELTA"],
         STAGES=stages,
         SHARED=stages * stage,
-        WHOLE=dk == width and dv % 16 == 0,
         **common,
     )

@@ -20,7 +20,7 @@ struct Chunk {
     const i64 before = (slot - sequence.first_slot) * CHUNK;
     row = sequence.row, start = sequence.start + before;
     tokens = int(larger<i64>(smaller<i64>(sequence.length - before, CHUNK), 0));
-    warp = (threadIdx.x / 32 + blockIdx.x) % SIDE;
+    warp = (threadIdx.x / 32 + blockIdx.x) % BLOCKS;
   }
 
   template <class Tile, class Source>
@@ -35,7 +35,7 @@ struct Chunk {
   DEVICE void find_factors(float* factors, const Tile& tile, float scale) const {
     Block squares{};
     if constexpr (A::L2NORM) UNROLL for (int d = 0; d < A::DK / 16; ++d) {
-      const auto x = tile.block(warp, d);
+      const auto x = tile.block(warp, d, LEFT);
       squares.add(x, x);
     }
     UNROLL for (int i = 0; i < 8; ++i)
@@ -121,15 +121,15 @@ KERNEL(linear_attention_head_gates) {
   chunk.find_factors(memory.q_factor, memory.q, a.scale);
   chunk.find_factors(memory.k_factor, memory.k, 1.0f);
   Operand<T> q[DEPTH];
-  UNROLL for (int d = 0; d < DEPTH; ++d) q[d] = memory.q.block(warp, d);
+  UNROLL for (int d = 0; d < DEPTH; ++d) q[d] = memory.q.block(warp, d, LEFT);
   __syncthreads();
 
   for (int j = 0; j <= warp; ++j) {
     Block scores{}, system{};
     UNROLL for (int d = 0; d < DEPTH; ++d) {
-      const Operand<T> k = memory.k.block(j, d);
+      const Operand<T> k = memory.k.block(j, d, RIGHT);
       scores.add(q[d], k);
-      if constexpr (A::DELTA) system.add(memory.k.block(warp, d), k);
+      if constexpr (A::DELTA) system.add(memory.k.block(warp, d, LEFT), k);
     }
     Block sums = Block::by_column(memory.sum + 16 * j);
     Block factors = Block::by_column(memory.k_factor + 16 * j);
@@ -167,8 +167,8 @@ struct ChannelGateMemory {
   Tokens<T, DK> q, k;
   float q_factor[CHUNK], k_factor[CHUNK];
   struct {
-    T keys[SIDE][2][32][8];  // each warp's two Operands
-    float decay[SIDE][32];   // over each warp's tokens
+    T keys[BLOCKS][2][32][8];  // each warp's two Operands
+    float decay[BLOCKS][32];   // over each warp's tokens
   } slabs[2];                // taken in turns, so that one barrier for each is enough
 };
 
@@ -234,11 +234,12 @@ KERNEL(linear_attention_channel_gates) {
   const int warp = chunk.warp, lane = lane_index(), own = lane % 4 * 8;
   const int tokens[2] = {16 * warp + lane / 4, 16 * warp + lane / 4 + 8};
 
+  const auto channels_from = [&](int channel) { return A::WHOLE ? 8 : a.k.shape[3] - channel; };
   Pack<ITEM(a.gate), 8> gates[2] = {};
   const auto load_gates = [&](int channel) {
     if constexpr (PRESENT(a.gate)) UNROLL for (int h = 0; h < 2; ++h) {
       const auto* from = a.gate.at(chunk.row, chunk.start + tokens[h], chunk.head, channel);
-      gates[h] = load_some<8>(a.gate, from, tokens[h] < chunk.tokens ? a.k.shape[3] - channel : 0);
+      if (tokens[h] < chunk.tokens) gates[h] = load_some<8>(a.gate, from, channels_from(channel));
     }
   };
   chunk.fetch(a, memory.q, a.q), chunk.fetch(a, memory.k, a.k);
@@ -249,14 +250,14 @@ KERNEL(linear_attention_channel_gates) {
   chunk.find_factors(memory.k_factor, memory.k, 1.0f);
   __syncwarp();
 
-  Block within{}, across[SIDE - 1] = {};
+  Block within{}, across[BLOCKS - 1] = {};
   Sums<2> diagonal{};
-  for (int first = 0; first < A::DK; first += 32) {
+  _Pragma("unroll 1") for (int first = 0; first < A::DK; first += 32) {
     const int channel = first + own;
     auto& slab = memory.slabs[first / 32 % 2];
     Slab q, k, decay;
     float bonus[8];
-    load_bonus(a, bonus, chunk.head, channel, a.k.shape[3] - channel);
+    load_bonus(a, bonus, chunk.head, channel, channels_from(channel));
     UNROLL for (int h = 0; h < 2; ++h) {
       const auto raw_q = Pack<T, 8>::load(&memory.q.at[tokens[h]][channel]);
       const auto raw_k = Pack<T, 8>::load(&memory.k.at[tokens[h]][channel]);
@@ -275,7 +276,7 @@ KERNEL(linear_attention_channel_gates) {
     if (lane < 4) Pack<float, 8>::of(decay.at[0]).store(slab.decay[warp] + own);
     __syncthreads();
     const auto decay_over = [&](int j) { return Pack<float, 8>::load(slab.decay[j] + own); };
-    UNROLL for (int j = SIDE - 2; j >= 0; --j) {
+    UNROLL for (int j = BLOCKS - 2; j >= 0; --j) {
       if (j >= warp) {
         k.scale(decay_over(j + 1));
         continue;
@@ -286,7 +287,7 @@ KERNEL(linear_attention_channel_gates) {
     }
     if (warp == 0) {
       float whole = 1.0f;
-      UNROLL for (int j = 0; j < SIDE; ++j) whole *= slab.decay[j][lane];
+      UNROLL for (int j = 0; j < BLOCKS; ++j) whole *= slab.decay[j][lane];
       record.decay[first + lane] = whole;
     }
     UNROLL for (int h = 0; h < 2; ++h) {
@@ -301,6 +302,6 @@ KERNEL(linear_attention_channel_gates) {
   UNROLL for (int i = 0; i < 8; ++i)
     if (Block::row(i) == Block::col(i)) within[i] = diagonal[i / 4];
   record.scores.put(warp, warp, within.to<T>());
-  UNROLL for (int j = 0; j < SIDE - 1; ++j)
+  UNROLL for (int j = 0; j < BLOCKS - 1; ++j)
     if (j < warp) record.scores.put(warp, j, across[j].to<T>());
 }
