@@ -86,9 +86,10 @@ KERNEL(linear_attention_scan) {
   const u32 key_head = head / u32(a.group);
   const Sequence sequence = Sequence::at<CHUNK>(a, pair / heads);
   const int chunks = int((sequence.length + CHUNK - 1) / CHUNK);
-  const int warp = threadIdx.x / 32, copier = int(threadIdx.x) - (A::THREADS - COPIERS);
+  const int warp = warp_index(), copier = int(threadIdx.x) - (A::THREADS - COPIERS);
   const i64 first = i64(blockIdx.x % u32(a.parts)) * COLUMNS, left = first + 16 * warp;
   const i64 dk = a.final_state.shape[2], cols = a.v.shape[3] - left;
+  const bool works = warp < WORKERS / 32 && cols > 0, copies = warp >= (A::THREADS - COPIERS) / 32;
 
   const auto fetch = [&](int chunk) {
     if (chunk < chunks) {
@@ -107,7 +108,7 @@ KERNEL(linear_attention_scan) {
     commit_copies();
   };
   // After this a chunk has arrived, and everyone has finished the one before it.
-  const auto meet = [&](int chunk, bool copies) {
+  const auto meet = [&](int chunk) {
     if constexpr (STAGES == 1) {
       __syncthreads();
       if (copies) fetch(chunk);
@@ -116,11 +117,10 @@ KERNEL(linear_attention_scan) {
     __syncthreads();
     if (STAGES > 1 && copies) fetch(chunk + STAGES - 1);
   };
-  if (copier >= 0)
+  if (copies)
     for (int chunk = 0; chunk < STAGES - 1; ++chunk) fetch(chunk);
 
   Block s[DEPTH] = {};
-  const bool works = threadIdx.x < WORKERS && cols > 0;
   const auto each_of_state = [&](const auto& state, auto visit) {
     auto* corner = state.at(sequence.index, head, 0, left);
     UNROLL for (int d = 0; d < DEPTH; ++d) UNROLL for (int i = 0; i < 8; ++i) {
@@ -133,7 +133,7 @@ KERNEL(linear_attention_scan) {
     if (works) each_of_state(a.state, [](float& own, float stored) { own = stored; });
 
   for (int chunk = 0; chunk < chunks; ++chunk) {
-    meet(chunk, copier >= 0);
+    meet(chunk);
     if (!works) continue;
     Block y[BLOCKS] = {};
     advance<A>(s, y, stages[chunk % STAGES], warp);

@@ -8,6 +8,9 @@ constexpr int BLOCKS = CHUNK / 16;  // blocks along a chunk
 
 DEVICE int lane_index() { return threadIdx.x % 32; }
 
+// The shuffle tells the compiler that all lanes agree, so it guards no branch against divergence.
+DEVICE int warp_index() { return shuffle(int(threadIdx.x / 32), 0); }
+
 // A block of 16-bit values, held as mma holds A.
 template <class T> using Operand = Pack<T, 8>;
 

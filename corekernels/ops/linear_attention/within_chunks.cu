@@ -20,7 +20,7 @@ struct Chunk {
     const i64 before = (slot - sequence.first_slot) * CHUNK;
     row = sequence.row, start = sequence.start + before;
     tokens = int(larger<i64>(smaller<i64>(sequence.length - before, CHUNK), 0));
-    warp = (threadIdx.x / 32 + blockIdx.x) % BLOCKS;
+    warp = (warp_index() + blockIdx.x) % BLOCKS;
   }
 
   template <class Tile, class Source>
