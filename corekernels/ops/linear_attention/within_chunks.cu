@@ -269,8 +269,8 @@ KERNEL(linear_attention_channel_gates) {
         if constexpr (!A::RWKV) q.at[h][e] *= decay.at[h][e];
       }
     }
-    if (first + 32 < A::DK) load_gates(channel + 32);
     join_spans<T>(within, q, k, decay);
+    if (first + 32 < A::DK) load_gates(channel + 32);
 
     UNROLL for (int half = 0; half < 2; ++half) k.operand<T>(half).store(slab.keys[warp][half][lane]);
     if (lane < 4) Pack<float, 8>::of(decay.at[0]).store(slab.decay[warp] + own);
