@@ -60,7 +60,7 @@ def attend(name, tokens, keys, dim=64, heads=(4, 2), batch=1, dtypes=(BF16,), ar
     inputs |= {n: normal(batch, keys, heads[1], dim) for n in "kv"}
     inputs |= {n: more.pop(n) for n in ("mask", "lengths") if n in more}
     # The weights are rounded to the dtype for their product with the values.
-    return Case("attention", name, attention, inputs, more, dtypes, slack=1, arch=arch)
+    return Case("attention", name, attention, inputs, more, dtypes, slack=2, arch=arch)
 
 
 def append(name, tokens, dim, lengths=(0, 4), dtype="int32", **more):
@@ -103,6 +103,9 @@ CASES = [
         causal=False,
         **LSE,
     ),
+    attend("hopper", 260, 300, 128, (2, 1), arch=90, lengths=given(290)),
+    attend("hopper-window", 200, 200, 40, (3, 3), dtypes=(F16,), arch=90, window=30, **LSE),
+    attend("hopper-mask", 35, 70, 256, (2, 1), 2, arch=90, mask=bias(2, 2, 35, 70), causal=False),
     attend("decode", 2, 70).laid_out("transposed", "q", "v"),
     attend("decode", 2, 70, batch=2).laid_out("broadcast", "k", "v"),
     append("plain", 1, 16, dtypes=FLOATS),

@@ -7,16 +7,20 @@ from typing import Any
 
 from corekernels.runtime.plan import Plan
 from corekernels.runtime.source import kernels
+from corekernels.runtime.tensor_map import TensorMap
 from corekernels.runtime.views import VECTOR_BYTES, View, ceil_div, next_power_of_two, round_up
 
 _prefill = kernels(__file__, "prefill.cu")
 _decode = kernels(__file__, "decode.cu")
+_hopper = kernels(__file__, "prefill_hopper.cu")
 
 DECODE_ROWS = 64
 """The most rows (tokens times the heads that share keys) that the decode kernel takes."""
 
 _DECODE_KEYS, _DECODE_WARPS, _DECODE_STAGES, _DECODE_BLOCKS = 16, 4, 3, 2
 _SPLIT_KEYS = 256  # the fewest that are worth a block
+_SECTION_BYTES = 16 * 2**20  # of keys and values, which stay in L2 while their heads are served
+_TURNS = True
 
 
 def launch(p: Plan, splits: int | None, **arguments: Any) -> None:
@@ -30,8 +34,49 @@ def launch(p: Plan, splits: int | None, **arguments: Any) -> None:
     pitch = width * q.itemsize + VECTOR_BYTES
     if rows <= DECODE_ROWS:
         _launch_decode(p, rows, pairs, pitch, splits, arguments | {"WHOLE": dim == width})
+    elif _suits_hopper(p, arguments):
+        _launch_hopper(p, arguments)
     else:
         _launch_prefill(p, rows, pairs, pitch, arguments | {"WHOLE": dim == width})
+
+
+def _suits_hopper(p: Plan, arguments: dict[str, Any]) -> bool:
+    q, mapped = arguments["q"], all(TensorMap.fits(arguments[name]) for name in "qkv")
+    # Tasks are counted in 32 bits, and one must end well before a barrier's wait gives up.
+    modest = math.prod(q.shape[:3]) < 2**31 and arguments["keys"] <= 2**24
+    return p.device.arch == 90 and q.itemsize == 2 and mapped and modest
+
+
+def _launch_hopper(p: Plan, arguments: dict[str, Any]) -> None:
+    (batch, tokens, heads, _), width = arguments["q"].shape, arguments["DIM"]
+    plain = arguments["mask"] is None and not arguments["CAPPED"]
+    groups = 3 if width == 64 and plain else 2  # narrow heads leave the tensor cores more idle
+    rows, keys = 64 * groups, 64 if width == 256 else 128
+    hold_q = width == 128 and plain  # in registers, if they have room
+    q_stages, stages = 1 if hold_q or width == 256 else 2, 3 if width == 64 else 2
+    tiles = ceil_div(tokens, rows)
+    section = max(1, _SECTION_BYTES // (4 * arguments["keys"] * width)) * arguments["group"]
+    section = min(section, batch * heads)
+    p.launch(
+        _hopper("attention_prefill_hopper"),
+        min(batch * heads * tiles, p.device.multiprocessors),
+        128 * (1 + groups),
+        shared=2 * width * (q_stages * rows + 2 * stages * keys) + 1024,
+        q_map=TensorMap(arguments["q"], (1, rows, 1, 64)),
+        k_map=TensorMap(arguments["k"], (1, keys, 1, 64)),
+        v_map=TensorMap(arguments["v"], (1, keys, 1, 64)),
+        GROUPS=groups,
+        KEYS=keys,
+        STAGES=stages,
+        Q_STAGES=q_stages,
+        HOLD_Q=hold_q,
+        TURNS=_TURNS,
+        tiles=tiles,
+        all_heads=batch * heads,
+        section=section,
+        sections=ceil_div(batch * heads, section),
+        **arguments,
+    )
 
 
 def _launch_prefill(p: Plan, rows: int, pairs: int, pitch: int, arguments: dict[str, Any]) -> None:

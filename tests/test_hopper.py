@@ -1,0 +1,81 @@
+"""Tensor maps, and attention on Hopper's own instructions beside the portable kernel."""
+
+import numpy as np
+import pytest
+import torch
+
+import corekernels as ck
+from corekernels.ops.attention import launch
+from corekernels.runtime import execute
+from corekernels.runtime.phantom import Phantom
+from corekernels.runtime.tensor_map import TensorMap
+from corekernels.runtime.views import View
+from tests.harness import BF16, F32, assert_same_bits
+from tests.planning import Recorder
+from tests.test_attention import qkv
+
+
+def test_a_tensor_map_needs_aligned_rows_and_positive_strides():
+    view = View((4, 16, 128), BF16, (2048, 128, 1))
+    assert TensorMap.fits(view[1:, ::2, 8:]) and TensorMap.fits(view[:1, None])
+    for unfit in (view[..., 1:], view[::-1], view[:0], view[0].broadcast_to(view.shape), view.T):
+        assert not TensorMap.fits(unfit)
+    with pytest.raises(RuntimeError, match="in boxes of"):
+        TensorMap(view, (1, 8, 32))
+
+
+@pytest.mark.parametrize(
+    ("arch", "dtype", "strides", "kernel"),
+    [
+        (90, BF16, None, "attention_prefill_hopper"),
+        (90, BF16, (0, 128, 64, 1), "attention_prefill"),
+        (90, F32, None, "attention_prefill"),
+        (80, BF16, None, "attention_prefill"),
+        (100, BF16, None, "attention_prefill"),
+    ],
+)
+def test_the_hopper_kernel_is_chosen_where_it_can_run(arch, dtype, strides, kernel):
+    device = Recorder(arch)
+    ck.attention(*[Phantom(device, (2, 100, 2, 64), dtype, strides)] * 3)
+    assert [found.variant.kernel.name for found in device.launches] == [kernel]
+
+
+def test_nan_beyond_the_length_is_cleared_from_a_box(target):
+    (q, k, v), outs = qkv(40, 128), []
+    for filler in (0, np.nan):
+        k[:, 48:] = v[:, 48:] = filler
+        out = ck.attention(*map(target.put, (q, k, v)), lengths=target.put(np.int32([48])))
+        outs.append(target.get(out))
+    assert np.isfinite(outs[1]).all()
+    assert_same_bits(outs[:1], outs[1:])
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(
+    ("dim", "dtype", "options"),
+    [
+        (128, torch.bfloat16, {}),
+        (128, torch.float16, {"lengths": [1500, 0, 777], "window": 300}),
+        (64, torch.bfloat16, {"lengths": [1, 1499, 1024], "causal": False}),
+        (80, torch.float16, {"mask": (3, 1, 1100, 1500), "causal": False}),
+        (256, torch.bfloat16, {"softcap": 5.0}),
+    ],
+)
+def test_hopper_and_portable_prefill_agree(monkeypatch, dim, dtype, options):
+    if torch.cuda.get_device_capability() != (9, 0):
+        pytest.skip("needs a Hopper GPU")
+    torch.manual_seed(0)
+    with torch.device("cuda"):  # several tasks for each block, and ragged ends
+        q, k, v = (torch.randn(3, *s, dim, dtype=dtype) for s in [(1100, 20), *[(1500, 4)] * 2])
+        k *= torch.linspace(0.5, 5, 1500)[:, None, None]  # the peaks keep rising
+        makers = {"lengths": torch.tensor, "mask": torch.randn}
+        options = {n: makers[n](x) if n in makers else x for n, x in options.items()}
+    found, again = (ck.attention(q, k, v, return_lse=True, **options) for _ in range(2))
+    monkeypatch.setattr(launch, "_suits_hopper", lambda *_: False)
+    monkeypatch.setattr(execute, "_programs", {})
+    out, lse = ck.attention(q, k, v, return_lse=True, **options)
+
+    torch.testing.assert_close(found, again, rtol=0, atol=0)
+    step = torch.finfo(dtype).eps
+    torch.testing.assert_close(found[0], out, rtol=step, atol=2 * step)
+    torch.testing.assert_close(found[1], lse, rtol=1e-5, atol=1e-5)
