@@ -48,11 +48,11 @@ struct Pack {
     }
   }
 
-  // The first `count` elements one by one, `step` apart. The rest are 0.
-  static DEVICE Pack gather(const T* from, i64 step, int count) {
+  // Elements first to count - 1, one by one and `step` apart. The rest are 0.
+  static DEVICE Pack gather(const T* from, i64 step, int count, int first = 0) {
     Pack pack{};
     UNROLL for (int j = 0; j < N; ++j) {
-      if (j >= count) continue;
+      if (j < first || j >= count) continue;
       if constexpr (same<T, float>) pack.word[j] = __float_as_uint(from[j * step]);
       else pack.word[j / 2] |= u32(from[j * step].bits) << j % 2 * 16;
     }

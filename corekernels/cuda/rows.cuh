@@ -11,7 +11,17 @@
 // and read again in each pass. Without reductions, a row is split among independent blocks.
 //
 // All threads must make the same calls: a thread past the last row takes part with no elements.
+#include "ptx/stream.cuh"
 #include "tiles.cuh"
+
+// Whether a row lies at least 16 bytes inside its array. Only plain matrices are looked into.
+template <class Source>
+DEVICE bool encloses(const Source&, i64) { return false; }
+
+template <class T>
+DEVICE bool encloses(const Array<T, 2, Access::dense>& array, i64 row) {
+  return row > 0 && row < array.shape[0] - 1 && array.stride[0] * i64(sizeof(T)) >= 16;
+}
 
 template <class A>
 struct Row {
@@ -63,6 +73,7 @@ struct Row {
   DEVICE Input<A, Source> read(const Source& array, bool wanted = true) const {
     Input<A, Source> tile;
     tile.row = array.row(index), tile.step = array.step(Source::rank - 1), tile.wanted = wanted;
+    tile.enclosed = encloses(array, index);
     if constexpr (!A::STREAM) tile.fetch(window);
     if constexpr (A::PREFETCH && Source::rank > 1 && Source::access >= Access::dense)
       prefetch(array.row(index + leap()));
@@ -71,7 +82,7 @@ struct Row {
 
   template <class Target>
   DEVICE Output<A, Target> write(const Target& array) const {
-    return {{}, array.row(index), array.step(Target::rank - 1), {}};
+    return {{}, array.row(index), array.step(Target::rank - 1), {}, {}};
   }
 
   DEVICE Column column() const { return {}; }
@@ -169,7 +180,12 @@ struct Row {
   template <class T>
   DEVICE void prefetch(const T* next_row) const {
     constexpr int LINE = 128 / sizeof(T);
-    if (index + leap() < a.rows)
+    if constexpr (A::PREFETCH == 2) {
+      const u64 start = reinterpret_cast<u64>(next_row + window.start);
+      const u64 first = (start + 15) / 16 * 16, end = (start + window.count * sizeof(T)) / 16 * 16;
+      if (index + leap() < a.rows && threadIdx.x % A::LANES == 0 && end > first)
+        prefetch_range(reinterpret_cast<const void*>(first), u32(end - first));
+    } else if (index + leap() < a.rows)
       UNROLL for (int line = 0; line * LINE < SPAN; line += A::LANES) {
         const int offset = (line + threadIdx.x % A::LANES) * LINE;
         if (offset < window.count) prefetch_l2(next_row + window.start + offset);

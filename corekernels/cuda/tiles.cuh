@@ -1,8 +1,8 @@
 // A thread's share of a row, in the roles that Row::each can hand to a formula.
 //
-// Thread `lane` of a row holds vectors lane, lane + LANES, ... of the current window, whatever the
-// row's address. That fixes the order of every sum. A row that is not aligned is still moved in
-// aligned 16-byte pieces, which are shifted into place in registers.
+// Each warp takes one stretch of the current window, and its lanes take that stretch's vectors in
+// turn, whatever the row's address. That fixes the order of every sum. A row that is not aligned is
+// still moved in aligned 16-byte pieces, which are shifted into place in registers.
 #include "pack.cuh"
 #include "reduce.cuh"
 
@@ -10,10 +10,14 @@
 template <class A>
 struct Window {
   static constexpr int SPAN = A::LANES * A::ITEMS * A::VEC;
+  static constexpr int GROUP = A::LANES < 32 ? A::LANES : 32;  // the row's lanes in one warp
   i64 start;  // its first column
   int count;  // its columns; 0 past the last row
 
-  DEVICE int offset(int k) const { return (k * A::LANES + threadIdx.x % A::LANES) * A::VEC; }
+  DEVICE int offset(int k) const {
+    const int lane = threadIdx.x % A::LANES;
+    return ((lane / GROUP * A::ITEMS + k) * GROUP + lane % GROUP) * A::VEC;
+  }
 };
 
 // What Row::each asks of a tile, beside at(k, j): element j of vector k.
@@ -27,51 +31,82 @@ template <class A, class Source>
 struct Input : Tile {
   using T = typename Source::Item;
   using P = Pack<T, A::VEC>;
+  static constexpr int GROUP = Window<A>::GROUP;
+  static constexpr bool SHIFTED = Source::access == Access::dense && P::BYTES == 16;
+  // A wide row leaves its parameters in the cache, and fetches them one vector ahead in each pass.
+  static constexpr bool LAZY = A::LAZY && Source::rank == 1 && Source::access == Access::aligned;
 
   const T* row;
   i64 step;
   bool wanted;
-  P packs[A::ITEMS];
+  bool enclosed = false;  // the 16 bytes on either side of the row belong to its array
+  bool unsettled = false;
+  P packs[A::ITEMS + SHIFTED];
 
   DEVICE float at(int k, int j) const {
     if constexpr (Source::access == Access::absent) return 0.0f;
     else return packs[k][j];
   }
 
-  DEVICE void open(const Window<A>&, int k) {
-    if constexpr (Source::access != Access::absent && sizeof(T) == 2)
-      UNROLL for (u32& word : packs[k].word) forget(word);
+  DEVICE void open(const Window<A>& window, int k) {
+    if constexpr (LAZY) {
+      if (k == 0) packs[0] = load(window, 0);
+      if (k + 1 < A::ITEMS) packs[k + 1] = load(window, k + 1);
+    } else if constexpr (Source::access != Access::absent) {
+      if (k == 0) settle(window);
+      if constexpr (sizeof(T) == 2) UNROLL for (u32& word : packs[k].word) forget(word);
+    }
   }
 
+  // Only starts the loads, so that those of all tiles are in flight together.
   DEVICE void fetch(const Window<A>& window) {
-    const T* from = row + window.start * step;
-    const int count = wanted ? window.count : 0;
-    if constexpr (Source::access == Access::dense && P::BYTES == 16) fetch_shifted(window, from, count);
-    else if constexpr (Source::access != Access::absent) UNROLL for (int k = 0; k < A::ITEMS; ++k) {
-      const int offset = window.offset(k);
-      if (Source::access == Access::aligned && offset + A::VEC <= count) packs[k] = P::load(from + offset);
-      else if (Source::access == Access::aligned && A::WHOLE) packs[k] = P{};
-      else packs[k] = P::gather(from + offset * step, step, count - offset);
+    if constexpr (SHIFTED) fetch_pieces(window);
+    else if constexpr (Source::access != Access::absent && !LAZY)
+      UNROLL for (int k = 0; k < A::ITEMS; ++k) packs[k] = load(window, k);
+  }
+
+  // Completes each vector with the start of the next piece, which the next lane holds.
+  DEVICE void settle(const Window<A>& window) {
+    if constexpr (SHIFTED) {
+      if (!unsettled) return;
+      unsettled = false;
+      const int lane = threadIdx.x % GROUP, bytes = reinterpret_cast<u64>(row + window.start) % 16;
+      UNROLL for (int k = 0; k < A::ITEMS; ++k) {
+        const P offered = lane == 0 ? packs[k + 1] : packs[k];
+        const P next = shuffle(offered, threadIdx.x - lane + (lane + 1) % GROUP);
+        packs[k] = P::splice(packs[k], next, bytes);
+      }
     }
   }
 
-  // Nothing outside the row is read, so its first and last vectors go element by element.
-  DEVICE void fetch_shifted(const Window<A>& window, const T* from, int count) {
-    const int bytes = reinterpret_cast<u64>(from) % 16, lead = bytes / sizeof(T);
-    P high[A::ITEMS];
-    bool inside[A::ITEMS];
-    UNROLL for (int k = 0; k < A::ITEMS; ++k) {
+ private:
+  DEVICE P load(const Window<A>& window, int k) const {
+    const int offset = window.offset(k), left = (wanted ? window.count : 0) - offset;
+    const T* from = row + (window.start + offset) * step;
+    if (Source::access == Access::aligned && left >= A::VEC) return P::load(from);
+    return Source::access == Access::aligned && A::WHOLE ? P{} : P::gather(from, step, left);
+  }
+
+  // The aligned piece in which each vector starts, and one more after the group's last.
+  DEVICE void fetch_pieces(const Window<A>& window) {
+    const T* from = row + window.start;
+    const int lead = reinterpret_cast<u64>(from) % 16 / sizeof(T);
+    const int count = wanted && window.count > 0 ? window.count : -A::VEC;
+    const auto needed = [&](int k) {
+      return window.offset(k) - lead < count && (k < A::ITEMS || threadIdx.x % GROUP == 0);
+    };
+    const auto whole = [&](int offset) {
+      return enclosed || (window.start + offset >= 0 && offset + A::VEC <= count);
+    };
+    UNROLL for (int k = 0; k <= A::ITEMS; ++k) {
       const int offset = window.offset(k) - lead;
-      inside[k] = (offset >= 0 || window.start > 0) && offset + 2 * A::VEC <= count;
-      high[k] = packs[k] = P{};
-      if (inside[k]) packs[k] = P::load(from + offset), high[k] = P::load(from + offset + A::VEC);
+      packs[k] = needed(k) && whole(offset) ? P::load(from + offset) : P{};
     }
-    UNROLL for (int k = 0; k < A::ITEMS; ++k) {
-      const int offset = window.offset(k);
-      if (!inside[k] && offset < count) packs[k] = P::gather(from + offset, 1, count - offset);
+    if (!enclosed) UNROLL for (int k = 0; k <= A::ITEMS; ++k) {
+      const int offset = window.offset(k) - lead;
+      if (needed(k) && !whole(offset)) packs[k] = P::gather(from + offset, 1, count - offset, -offset);
     }
-    UNROLL for (int k = 0; k < A::ITEMS; ++k)
-      packs[k] = P::splice(packs[k], high[k], inside[k] ? bytes : 0);
+    unsettled = true;
   }
 };
 
@@ -79,10 +114,12 @@ template <class A, class Target>
 struct Output : Tile {
   using T = typename Target::Item;
   using P = Pack<T, A::VEC>;
+  static constexpr int GROUP = Window<A>::GROUP;
 
   T* row;
   i64 step;
   float values[A::VEC];
+  P previous;
 
   DEVICE float& at(int, int j) { return values[j]; }
 
@@ -91,23 +128,24 @@ struct Output : Tile {
       const P pack = P::of(values);
       const int left = window.count - window.offset(k);
       T* to = row + (window.start + window.offset(k)) * step;
-      if constexpr (Target::access == Access::dense && P::BYTES == 16) store_shifted(pack, to, left);
+      if constexpr (Target::access == Access::dense && P::BYTES == 16) store_pieces(pack, to, left, k);
       else if (Target::access == Access::aligned && left >= A::VEC) pack.store(to);
       else if (Target::access != Access::aligned || !A::WHOLE) pack.scatter(to, step, 0, left);
     }
   }
 
-  // Each lane completes the aligned piece that its vector ends in with the start of the next
-  // lane's. What has no such neighbour goes element by element.
-  static DEVICE void store_shifted(const P& pack, T* to, int left) {
-    constexpr int GROUP = A::LANES < 32 ? A::LANES : 32;
+  // The `head` of a vector goes out with the rest of the vector before it, as one aligned piece.
+  // What has no such neighbour in the group goes element by element.
+  DEVICE void store_pieces(const P& pack, T* to, int left, int k) {
     const int lane = threadIdx.x % GROUP;
     const int bytes = -reinterpret_cast<u64>(to) % 16, head = bytes / sizeof(T);
-    const P next = shuffle(pack, threadIdx.x + 1);
-    const bool joins = (lane < GROUP - 1 || head == 0) && head + A::VEC <= left;
-    const bool joined = lane > 0 && head <= left;
-    if (joins) P::splice(pack, next, bytes).store(to + head);
-    if (!joins || !joined) pack.scatter(to, 1, joined ? head : 0, joins ? head : left);
+    const P offered = lane == GROUP - 1 ? previous : pack;
+    const P before = shuffle(offered, threadIdx.x - lane + (lane + GROUP - 1) % GROUP);
+    previous = pack;
+    const bool joins = (k > 0 || lane > 0) && head <= left && left > 0;
+    const bool joined = (k < A::ITEMS - 1 || lane < GROUP - 1) && head + A::VEC <= left && left > A::VEC;
+    if (joins) P::splice(before, pack, bytes).store(to + head - A::VEC);
+    if (left > 0 && !(joins && joined)) pack.scatter(to, 1, joins ? head : 0, joined ? head : left);
   }
 };
 

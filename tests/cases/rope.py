@@ -38,7 +38,7 @@ CASES = [
     rotary(rope, "no-tokens", 64, (2, 0, 64), tokens=0),
     rotary(rope, "frozen-k", 64, (2, 5, 64), wrt=("q",)),
     rotary(
-        qwen2vl_mrope, "full", 64, (3, 2, 5, 64), options={"sections": (8, 13, 11)}, dtypes=FLOATS
+        qwen2vl_mrope, "full", 64, (3, 2, 5, 64), options={"sections": (8, 16, 8)}, dtypes=FLOATS
     ),
-    rotary(qwen2vl_mrope, "shared-table", 64, (3, 1, 5, 32), options={"sections": (0, 30, 2)}),
+    rotary(qwen2vl_mrope, "shared-table", 64, (3, 1, 5, 32), options={"sections": (0, 29, 3)}),
 ]

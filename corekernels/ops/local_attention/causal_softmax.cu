@@ -42,6 +42,7 @@ struct Input<A, Prefixes<Source, Cut>> : Input<A, Source> {
     const int count = row.count_in(window);
     Whole::row = row.data;
     Whole::fetch({window.start, smaller((count + A::VEC - 1) / A::VEC * A::VEC, window.count)});
+    Whole::settle(window);
     UNROLL for (int k = 0; k < A::ITEMS; ++k) {
       const int left = count - window.offset(k);
       if (left >= A::VEC) continue;
@@ -57,12 +58,13 @@ struct Output<A, Prefixes<Target, Cut>> : Tile {
   Prefix<typename Target::Item*> row;
   i64 step;
   float values[A::VEC];
+  Output<A, Target> whole;
 
   DEVICE float& at(int, int j) { return values[j]; }
 
   DEVICE void close(const Window<A>& window, int k) {
     const int left = row.count_in(window) - window.offset(k);
-    Output<A, Target> whole{{}, row.data, step, {}};
+    whole.row = row.data, whole.step = step;
     UNROLL for (int j = 0; j < A::VEC; ++j) whole.values[j] = j < left ? values[j] : row.rest;
     whole.close(window, k);
   }

@@ -3,7 +3,7 @@
 //   for i < pairs:  y[i] = x[i] cos[i] - x[i + pairs] sin[i],  y[i + pairs] = x[i + pairs] cos[i] + x[i] sin[i]
 //
 // Later channels pass through. Backward is the same map with `sign` = -1. The tables are
-// [planes, batch, tokens, >= pairs]; with three planes, a column picks its own by `second`, `third`.
+// [planes, batch, tokens, >= pairs]; with PLANES, the later two start at columns `second` and `third`.
 //
 // Bytes  q and k in and out. A token's threads are neighbours, so its tables are read once.
 // Work   A thread takes one vector from each half in HEADS heads, and loads them all first.
@@ -13,14 +13,9 @@ template <class A, class Table>
 DEVICE void read_table(const A& a, const Table& table, i64 batch, i64 token, int column,
                        float (&values)[A::VEC]) {
   using P = Pack<typename Table::Item, A::VEC>;
-  UNROLL for (int plane = 0; plane < A::PLANES; ++plane) {
-    const i64 from = plane == 0 ? 0 : plane == 1 ? a.second : a.third;
-    const i64 to = plane == A::PLANES - 1 ? a.pairs : plane == 0 ? a.second : a.third;
-    if (A::PLANES > 1 && (column >= to || column + A::VEC <= from)) continue;
-    const P pack = P::load(table.at(plane, batch, token, column));
-    UNROLL for (int j = 0; j < A::VEC; ++j)
-      if (plane == 0 || column + j >= from) values[j] = pack[j];
-  }
+  const int plane = A::PLANES ? (column >= a.second) + (column >= a.third) : 0;
+  const P pack = P::load(table.at(plane, batch, token, column));
+  UNROLL for (int j = 0; j < A::VEC; ++j) values[j] = pack[j];
 }
 
 template <class A, class Source, class Target>

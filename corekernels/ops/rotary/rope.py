@@ -82,7 +82,7 @@ class _Rotary(Op):
         views = [view for view in arrays.values() if view]
 
         def fits(vec: int) -> bool:
-            whole = half % vec == 0 and dim % vec == 0
+            whole = all(edge % vec == 0 for edge in (half, dim, *(boundaries or ())))
             return whole and all(
                 view.dense_rows and view.alignment >= min(vec * view.itemsize, VECTOR_BYTES)
                 for view in views
@@ -100,7 +100,7 @@ class _Rotary(Op):
             _THREADS,
             VEC=vec,
             HEADS=_HEADS,
-            PLANES=planes,
+            PLANES=planes > 1,
             INDEX="u32" if count < 2**31 else "u64",
             count=count,
             tokens=tokens,

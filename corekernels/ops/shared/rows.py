@@ -28,36 +28,59 @@ class Layout(NamedTuple):
     """Blocks that share a row."""
     stream: bool = False
     occupancy: int = 1
-    prefetch: bool = False
+    prefetch: int = 0
+    lazy: bool = False
+    """Whether the parameters are read anew in each pass, to leave the registers to the row."""
 
 
-def choose_layout(vectors: int, mode: Mode, held: int, totals: bool, max_cluster: int) -> Layout:
+def choose_layout(
+    vectors: int,
+    mode: Mode,
+    held: int,
+    totals: bool,
+    max_cluster: int,
+    parameters: int = 0,
+    ragged: bool = False,
+) -> Layout:
     """Spread a row of `vectors` 16-byte vectors over threads that need `held` registers for each.
 
-    The number of rows plays no part, so a row's sums have the same order in any batch.
+    Of those, `parameters` are for per-column inputs. A `ragged` row ends inside a vector. Neither
+    the number of rows nor their address plays a part, so a row's sums always have the same order.
     """
-    most = max(1, min(8, (80 if totals else 32) // held))
-    usual = min(most, 2)
+    budget = (80 if totals else 32) - 8 * ragged
+    lazy = mode == "hold" and parameters > 0 and vectors > _MAX_LANES * max(1, budget // held)
+    held = max(4, held - parameters * lazy)
+    most = max(1, min(8, budget // held))
+    # Each warp's stretch of a ragged row has two slow ends, so make the stretches long.
+    usual = min(most, 4 if ragged else 2)
     if mode == "split" and vectors > 256 * usual:
         layout = Layout(256, 256, usual, ceil_div(vectors, 256 * usual))
-    else:
+    elif vectors <= _MAX_LANES * most:
         lanes = min(next_power_of_two(ceil_div(vectors, usual)), _MAX_LANES)
+        layout = Layout(max(lanes, 256), lanes, ceil_div(vectors, lanes))
+    elif mode == "hold" and vectors <= max_cluster * _MAX_LANES * most:
+        # Small blocks overlap each other's phases best, but clusters over 8 leave room unused.
+        lanes = 256 if not totals and vectors <= 8 * 256 * most else _MAX_LANES
         parts = ceil_div(vectors, lanes * most)
-        if parts > (max_cluster if mode == "hold" else 1):
-            layout = Layout(_MAX_LANES, _MAX_LANES, min(most, 4), stream=True)
-        else:
-            layout = Layout(max(lanes, 256), lanes, ceil_div(vectors, lanes * parts), parts)
-    registers = 128 if held * layout.items > 40 else 64
-    return layout._replace(
-        occupancy=max(1, _REGISTERS // (registers * layout.threads)),
-        prefetch=totals and not layout.stream,
-    )
+        layout = Layout(lanes, lanes, ceil_div(vectors, lanes * parts), parts)
+    else:
+        layout = Layout(_MAX_LANES, _MAX_LANES, min(most, 4), stream=True)
+
+    kept = held * layout.items + 8 * ragged
+    registers = 128 if kept > 48 else 80 if kept > 40 or (totals and layout.threads == 256) else 64
+    occupancy = max(1, _REGISTERS // (registers * layout.threads))
+    # Blocks that walk rows do best with about 48 KiB in flight on each multiprocessor. With less
+    # they wait for memory, and prefetching helps; with more they drift apart and end unevenly.
+    starved = occupancy * layout.threads * layout.items <= 1024
+    prefetch = totals and mode == "hold" and starved and not layout.stream
+    return layout._replace(occupancy=occupancy, prefetch=int(prefetch), lazy=lazy)
 
 
 def split_parts(like: View, held: int) -> int:
     """How many blocks share each row of `like` in the mode "split"."""
     vectors = max(1, ceil_div(like.shape[-1] * like.itemsize, VECTOR_BYTES))
-    return choose_layout(vectors, "split", held, False, 1).parts
+    ragged = like.shape[-1] * like.itemsize % VECTOR_BYTES > 0
+    return choose_layout(vectors, "split", held, False, 1, 0, ragged).parts
 
 
 def _shaped_like(like: View, arguments: Mapping[str, Any]) -> dict[str, View]:
@@ -90,15 +113,16 @@ def launch_rows(
     vec = VECTOR_BYTES // like.itemsize
     wanted = {name: out for name, out in (totals or {}).items() if out is not None}
     tiles = _shaped_like(like, arguments)
+    per_column = 0
     if held is None:
-        inputs = [
-            v for v in (*tiles.values(), *(parameters or {}).values()) if v and not v.writable
-        ]
-        held = max(4, sum(vec * view.itemsize // 4 for view in inputs) + vec * len(wanted))
+        per_column = sum(vec * v.itemsize // 4 for v in (parameters or {}).values() if v)
+        per_row = sum(vec * v.itemsize // 4 for v in tiles.values() if not v.writable)
+        held = max(4, per_column + per_row + vec * len(wanted))
     arguments.update({name: view.merged(keep=1) for name, view in tiles.items()})
 
     vectors = max(1, ceil_div(cols, vec))
-    layout = choose_layout(vectors, mode, held, bool(wanted), p.device.max_cluster)
+    ragged, largest = cols % vec > 0, p.device.max_cluster
+    layout = choose_layout(vectors, mode, held, bool(wanted), largest, per_column, ragged)
     cluster = 1 if mode == "split" else layout.parts
     per_block = layout.threads // layout.lanes
     groups = ceil_div(rows, per_block)
@@ -106,8 +130,8 @@ def launch_rows(
         resident = p.device.multiprocessors * layout.occupancy
         groups = min(groups, max(1, resident // layout.parts))
     partials = {name: p.empty((groups, round_up(cols, vec)), "float32") for name in wanted}
-    # Shifted loads hold two vectors for each that they deliver.
-    plain = cols % vec == 0 and all(view.aligned for view in tiles.values())
+    # Shifting takes registers, which the layout has allowed for only if rows are ragged.
+    plain = ragged or all(view.aligned for view in tiles.values())
     arguments.update(parameters or {}, **{name: partials.get(name) for name in totals or ()})
 
     blocks = p.launch(
@@ -124,7 +148,8 @@ def launch_rows(
         CLUSTER=cluster,
         SPLIT=layout.parts > cluster,
         STREAM=layout.stream,
-        WHOLE=cols % vec == 0,
+        WHOLE=not ragged,
+        LAZY=layout.lazy,
         PERSISTENT=bool(wanted),
         PREFETCH=layout.prefetch,
         rows=rows,
