@@ -78,10 +78,9 @@ def run(args: argparse.Namespace) -> None:
     config, tokenizer = Config.parse(read_json(folder / "config.json")), read_tokenizer(folder)
     text, stops = as_chat(folder, args.prompt) if args.chat else args.prompt, stop_tokens(folder)
     prompt = tokenizer.encode(text, add_special_tokens=not args.chat).ids
-    dtype, capacity = args.dtype or ("float32" if xp is np else "bfloat16"), len(prompt)
-    decoder = Decoder(
-        config, read_weights(folder, config), xp, dtype, capacity + args.max_new_tokens
-    )
+    dtype = args.dtype or ("float32" if xp is np else "bfloat16")
+    capacity = len(prompt) + args.max_new_tokens
+    decoder = Decoder(config, read_weights(folder, config), xp, dtype, capacity)
 
     from tokenizers.decoders import DecodeStream
 

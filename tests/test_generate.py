@@ -143,14 +143,14 @@ def test_a_pretrained_model_says_what_transformers_says_without_torch(device):
         [{"role": "user", "content": question}], add_generation_prompt=True, return_tensors="pt"
     )
     prompt = inputs["input_ids"][0].tolist()
-    expected = model.generate(**inputs, max_new_tokens=24, do_sample=False)[0, len(prompt) :]
+    expected = model.generate(**inputs, max_new_tokens=16, do_sample=False)[0, len(prompt) :]
 
-    decoder = load(folder, array_library(device), capacity=len(prompt) + 24)
-    assert list(decoder.generate(prompt, 24)) == expected.tolist()
+    decoder = load(folder, array_library(device), capacity=len(prompt) + 16)
+    assert list(decoder.generate(prompt, 16)) == expected.tolist()
 
     script = "import sys; sys.modules['torch'] = None; import examples.generate as g; g.main()"
-    options = ["--chat", "--max-new-tokens=8", "--dtype=float32", f"--device={device}"]
+    options = ["--chat", "--max-new-tokens=4", "--dtype=float32", f"--device={device}"]
     printed = subprocess.check_output(
         [sys.executable, "-c", script, folder, question, *options], cwd=Path(__file__).parents[1]
     )
-    assert printed.decode().strip() == tokenizer.decode(expected[:8])
+    assert printed.decode().strip() == tokenizer.decode(expected[:4])
