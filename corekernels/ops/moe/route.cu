@@ -7,15 +7,17 @@
 // Work   One warp for each token. Each pass finds the best logit that ranks below the last.
 #include "reduce.cuh"
 
+constexpr u32 SIGN = 1u << 31, NAN_SIZE = 0x7f800001u;
+
 // Orders logits as integers: NaN above all, and among equals the lowest index first.
 DEVICE u64 rank_of(float logit, int index) {
-  const u32 bits = __float_as_uint(logit != logit ? not_a_number() : logit + 0.0f);
-  return u64(bits >> 31 ? ~bits : bits | 1u << 31) << 32 | ~u32(index);
+  const u32 bits = __float_as_uint(logit), size = smaller(bits & ~SIGN, NAN_SIZE);
+  return u64(bits & SIGN && size < NAN_SIZE ? SIGN - size : SIGN + size) << 32 | ~u32(index);
 }
 
 DEVICE float logit_of(u64 rank) {
-  const u32 bits = rank >> 32;
-  return __uint_as_float(bits >> 31 ? bits ^ 1u << 31 : ~bits);
+  const u32 key = rank >> 32;
+  return __uint_as_float(key < SIGN ? SIGN + (SIGN - key) : key - SIGN);
 }
 
 KERNEL(moe_route) {
