@@ -72,7 +72,7 @@ def _rope(raw: Mapping[str, Any]) -> dict[str, Any]:
     given = raw.get("rope_scaling") or raw.get("rope_parameters") or {}
     if not isinstance(given, dict):
         raise CheckpointError(f"config.json: rope_scaling must be an object, got {given!r}")
-    kind = given.get("rope_type", given.get("type", "default"))
+    kind: Any = given.get("rope_type", given.get("type", "default"))
     _refuse_others("rope_type", kind, tuple(_ROPE_KEYS))
     _refuse_others("partial_rotary_factor", given.get("partial_rotary_factor", 1), (1,))
     theta = _positive(given, "rope_theta", raw.get("rope_theta", 1e4), whole=False)

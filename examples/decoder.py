@@ -23,7 +23,7 @@ def rotary_table(config: Config, positions: int) -> np.ndarray[Any, Any]:
     """Shape (positions, 2, head_dim): the cosines, then the sines."""
     rope = config.rope
     rates = rope["theta"] ** -(np.arange(0, config.head_dim, 2) / config.head_dim)
-    kept = 0.0  # the share of each rate that escapes scaling
+    kept: Array = 0.0  # the share of each rate that escapes scaling
     if "low_freq_factor" in rope:
         turns = rope["original_max_position_embeddings"] * rates / (2 * math.pi)
         kept = np.interp(turns, [rope["low_freq_factor"], rope["high_freq_factor"]], [0, 1])
@@ -152,7 +152,7 @@ class Decoder:
         with self._stream:
             for layer in self._layers:
                 layer.cache.reset()
-            tokens, positions = np.int32(prompt), np.arange(len(prompt), dtype=np.int32)
+            tokens, positions = np.array(prompt, np.int32), np.arange(len(prompt), dtype=np.int32)
             self._forward(self.xp.asarray(tokens), self.xp.asarray(positions))
         for done in range(count):
             with self._stream:

@@ -22,6 +22,7 @@ _WEIGHTS = {
     "down": (2048, 8192),
     "head": (128256, 2048),
 }
+_CONTENDERS: dict[str, Function] = {OURS: ck.linear, "cuBLAS": F.linear}
 _ROTATED_BYTES = 2**28  # five times L2
 
 
@@ -59,7 +60,7 @@ class _Linear(Benchmark):
                 raise ArithmeticError(f"{name} differs from the float32 product")
             steps = {
                 who: functools.partial(_step, linear, x, itertools.cycle(weights))
-                for who, linear in {OURS: ck.linear, "cuBLAS": F.linear}.items()
+                for who, linear in _CONTENDERS.items()
             }
             quantity = f"{name}, {outs} x {ins}, µs in a graph"
             result.figures[quantity] = timing.graph_us(steps, 4 * copies)

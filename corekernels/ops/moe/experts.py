@@ -56,9 +56,9 @@ class Moe(Op):
         checks.array("x", t.x, axes="..., hidden")
         checks.array("expert_ids", t.expert_ids, dtypes=INDICES, axes="..., top_k")
         slots = (*t.x.shape[:-1], t.expert_ids.shape[-1])
-        for name, dtypes in (("expert_ids", {"dtypes": INDICES}), ("routing_weights", {})):
-            why = "to give top_k for each token of x"
-            checks.array(name, getattr(t, name), shape=slots, why=why, **dtypes)
+        why = "to give top_k for each token of x"
+        checks.array("expert_ids", t.expert_ids, dtypes=INDICES, shape=slots, why=why)
+        checks.array("routing_weights", t.routing_weights, shape=slots, why=why)
         checks.array("w_gate", t.w_gate, axes="experts, inner, hidden")
         (experts, inner, _), hidden = t.w_gate.shape, t.x.shape[-1]
         shapes = {
