@@ -2,11 +2,12 @@
 
 import contextlib
 import copy
+from unittest import mock
 
 import torch
 import transformers
 
-from corekernels.adapters.torch import _eager
+from corekernels.adapters.torch import _dispatch, _eager
 
 VOCABULARY = 96
 _SIZES = {
@@ -104,8 +105,6 @@ def recorded_ops():
         names.append(stage.name)
         return execute(backend, stage, *rest)
 
-    _eager.execute = recording
-    try:
+    no_shortcut = mock.patch.object(_dispatch, "_repeat", lambda *call: None)
+    with no_shortcut, mock.patch.object(_eager, "execute", recording):
         yield names
-    finally:
-        _eager.execute = execute

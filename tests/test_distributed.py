@@ -54,7 +54,7 @@ def fsdp_after_the_patch(mesh, folder):
     for module in (*model.model.layers, model):
         fully_shard(module, mesh=mesh)
     ran = compare(model, stock, mesh, split=True)
-    assert FUSED_LOSS in ran and ran.count("swiglu") == 4  # backward recomputes it
+    assert FUSED_LOSS in ran and {"_gated_replay", "_rms_norm_replay"} <= set(ran)
 
 
 def fsdp_before_the_patch_with_a_head_of_its_own(mesh, folder):

@@ -16,7 +16,7 @@ from corekernels.adapters.transformers import patch, unpatch
 from tests.models import FAMILIES, IMAGE_TOKEN, assert_same, batch, build, recorded_ops, step
 
 every_family = pytest.mark.parametrize("family", [*FAMILIES, "gemma3"])
-PARTS = {"norms", "RoPE", "MLP", "residual adds", "loss", "recomputed inputs"}
+PARTS = {"norms", "RoPE", "MLP", "residual adds", "masks", "loss", "recomputed inputs"}
 FUSED_LOSS = "fused_linear_cross_entropy"
 
 
@@ -48,9 +48,10 @@ def test_every_part_is_fused_and_changes_no_gradient(family, device):
 
     gated = "geglu" if family.startswith("gemma") else "swiglu"
     norms = sum("RMSNorm" in type(m).__name__ for m in model.get_decoder().modules())
-    assert ran.count("rms_norm_backward") == norms - 2
-    for op in ("fused_add_rms_norm", "rope", gated):
-        assert ran.count(op + "_backward") == 2
+    assert ran.count("rms_norm") == norms - 2
+    for op in ("fused_add_rms_norm", "rope", "rope_backward", gated, "_gated_replay"):
+        assert ran.count(op) == 2
+    assert ran.count("_rms_norm_replay") == 4
     assert ran.count(FUSED_LOSS) == 1
 
 
@@ -92,6 +93,20 @@ def test_packed_sequences_and_shifted_labels(device):
     compare(patched, stock, inputs)
     compare(patched, stock, inputs | {"shift_labels": ids.flip(1), "ignore_index": int(ids[0, 2])})
     compare(patched, stock, inputs | {"labels": ids[:, :4], "logits_to_keep": 4})
+
+
+@pytest.mark.parametrize("family", ["llama", "gemma2"])
+def test_a_step_without_mask_or_positions_reads_nothing_on_the_host(family, device):
+    (patched, stock), ids = twins(family, device), batch(device)["input_ids"]
+    inputs = {"input_ids": ids, "labels": ids, "use_cache": False}
+    compare(patched, stock, inputs)
+
+    def reads(model):
+        with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
+            model(**inputs)
+        return sum(event.name == "aten::is_nonzero" for event in profile.events())
+
+    assert reads(patched) == 0 < reads(stock)
 
 
 @pytest.mark.parametrize("reentrant", [False, True])

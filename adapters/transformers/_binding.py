@@ -43,17 +43,17 @@ class Overlay:
         return self._replaced[name] if name in self._replaced else getattr(self._module, name)
 
 
-def with_global(function: Any, name: str, value: Any) -> Forward:
-    """A copy of a function, inside its decorators, in which a global name has another value."""
+def with_globals(function: Any, values: dict[str, Any]) -> Forward:
+    """A copy of a function, inside its decorators, in which some globals have other values."""
     inner, scope, cells = getattr(function, "__wrapped__", None), function.__globals__, None
-    if inner is None and name in function.__code__.co_names:
+    if inner is None and values.keys() <= set(function.__code__.co_names):
         # torch.compile would look globals up in the module that __name__ gives.
-        scope = {key: item for key, item in scope.items() if key != "__name__"} | {name: value}
+        scope = {key: item for key, item in scope.items() if key != "__name__"} | values
     elif inner and any(cell.cell_contents is inner for cell in function.__closure__ or ()):
-        changed = types.CellType(with_global(inner, name, value))
+        changed = types.CellType(with_globals(inner, values))
         cells = tuple(changed if c.cell_contents is inner else c for c in function.__closure__)
     else:
-        raise Unrecognised(f"its forward does not call {name} directly")
+        raise Unrecognised(f"its forward does not call {', '.join(values)} directly")
     code, cells = function.__code__.replace(), cells or function.__closure__
     copy = types.FunctionType(code, scope, None, function.__defaults__, cells)
     copy.__kwdefaults__ = function.__kwdefaults__

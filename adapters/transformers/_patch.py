@@ -32,6 +32,7 @@ _PARTS = {
     "RoPE": r"(?!Vision|.*Vision).*Attention",
     "MLP": r".*MLP",
     "residual adds": r".*DecoderLayer",
+    "masks": r".*Model",
     "loss": r".*For(CausalLM|ConditionalGeneration)",
 }
 """The class names of each part, in an order in which a part follows those that it builds on."""
@@ -42,8 +43,8 @@ class Report:
     """What `patch` did. Print it for a table."""
 
     fused: dict[str, list[str]] = field(default_factory=dict)
-    """For each part ("norms", "residual adds", "RoPE", "MLP", "loss", "recomputed inputs"), the
-    names of the modules in which it is fused."""
+    """For each part ("norms", "residual adds", "RoPE", "MLP", "masks", "loss", "recomputed
+    inputs"), the names of the modules in which it is fused."""
     left: dict[str, dict[str, str]] = field(default_factory=dict)
     """For each part, the names of the modules in which it is not, each with the reason."""
 
@@ -103,6 +104,8 @@ class _Patcher:
     def run(self) -> Report:
         for part, pattern in _PARTS.items():
             members = list(self.members(pattern))
+            if part == "masks":
+                members = [m for m in members if _layers.mask_makers(m[2].forward)]
             for name, module, kind, family in members:
                 try:
                     self.note(part, name, self.fuse(part, module, kind, family))
@@ -149,6 +152,8 @@ class _Patcher:
             forward = _layers.layer_forward
             if fusion_of(getattr(module, family.mlp_norm)) is None:
                 obstacle = f"{family.mlp_norm} is hooked or unfused"
+        elif part == "masks":
+            forward = _layers.stack_forward(kind.forward)
         else:
             fusion = Fusion(family, eval_logits=self.eval_logits)
             _probes.model(module, fusion)

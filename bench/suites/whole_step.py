@@ -18,7 +18,14 @@ import torch
 from bench.benchmark import OURS, Benchmark, Result
 
 _SECTION = "A whole training step"
-_OPS = ("rms_norm", "fused_add_rms_norm", "rope", "swiglu", "fused_linear_cross_entropy")
+_OPS: tuple[str, ...] = (
+    "rms_norm",
+    "fused_add_rms_norm",
+    "rope",
+    "swiglu",
+    "fused_linear_cross_entropy",
+)
+_OPS += ("_rms_norm_replay", "_gated_replay")
 _STEP, _PEAK, _FIRST = "ms a step", "peak GiB", "first step, s"
 _ROUNDS = 3
 

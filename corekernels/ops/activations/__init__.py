@@ -1,5 +1,6 @@
 """Activations."""
 
+from . import gated_replay
 from .gated import geglu, geglu_backward, geglu_forward, swiglu, swiglu_backward, swiglu_forward
 from .softmax import (
     softmax,

@@ -1,5 +1,6 @@
 """Normalisation layers."""
 
+from . import rms_norm_replay
 from .dyt import dyt, dyt_backward, dyt_forward
 from .group_norm import group_norm, group_norm_backward, group_norm_forward
 from .layer_norm import layer_norm, layer_norm_backward, layer_norm_forward

@@ -1,0 +1,68 @@
+"""The backward of RMSNorm that also gives its result again."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from corekernels.ops.shared.host import column_sum, f32, put, rounded, row_mean
+from corekernels.ops.shared.rows import launch_rows
+from corekernels.runtime.backend import call
+from corekernels.runtime.op import Arrays, Op, Outputs
+from corekernels.runtime.plan import Plan
+from corekernels.runtime.source import kernels
+from corekernels.runtime.views import Array
+
+_kernel = kernels(__file__, "rms_norm_replay.cu")
+
+
+@dataclass(frozen=True)
+class RmsNormReplay(Op):
+    offset: float
+    round_before_weight: bool
+
+    name = "_rms_norm_replay"
+    inputs = ("s", "weight", "rstd", "dy", "ds")
+    optional = ("ds",)
+    results = ("y", "dx", "dweight")
+
+    def check(self, t: Arrays) -> Outputs:
+        return {"y": t.dy, "dx": t.s, "dweight": t.weight}
+
+    def forward(self, p: Plan, t: Arrays) -> None:
+        arrays: Any = {name: getattr(t, name) for name in ("s", "dy", "ds", "y", "dx")}
+        launch_rows(
+            p,
+            _kernel("rms_norm_replay"),
+            t.s,
+            parameters={"weight": t.weight},
+            totals={"dweight": t.dweight},
+            rstd=t.rstd.merged(),
+            offset=self.offset,
+            inverse_cols=1 / max(t.s.shape[-1], 1),
+            ROUND_FIRST=self.round_before_weight,
+            **arrays,
+        )
+
+    def forward_numpy(self, t: Arrays) -> None:
+        rstd, gain, dy = t.rstd[..., None], f32(t.weight) + f32(self.offset), f32(t.dy)
+        h, m = f32(t.s) * rstd, dy * gain
+        weighed = rounded(h, t.s.dtype) if self.round_before_weight else h
+        put(t.y, weighed * gain)
+        put(t.dx, rstd * (m - h * row_mean(m * h)) + f32(t.ds))
+        put(t.dweight, column_sum(dy * weighed))
+
+
+def _rms_norm_replay(
+    s: Array,
+    weight: Array,
+    rstd: Array,
+    dy: Array,
+    ds: Array | None = None,
+    *,
+    offset: float = 0.0,
+    round_before_weight: bool = False,
+) -> Sequence[Array]:
+    """(y, dx, dweight), from what `fused_add_rms_norm` saves. y has the dtype of `dy`."""
+    return tuple(call(RmsNormReplay, (s, weight, rstd, dy, ds), (offset, round_before_weight)))
