@@ -214,6 +214,21 @@ def test_2048_sequences_of_32_heads(length):
 
 
 @pytest.mark.gpu
+@pytest.mark.parametrize("op", ["linear_attention", "causal_conv"])
+def test_the_last_token_past_2_to_the_31_elements(op):
+    token = torch.randn(1, 1, 32, 128, device="cuda", dtype=torch.bfloat16)
+
+    def last_output(length):  # of equal tokens, with nothing remembered for long
+        x = token.expand(1, length, 32, 128)
+        if op == "causal_conv":
+            return ck.causal_conv(x.flatten(2), token.reshape(-1, 1).repeat(1, 4))[0][0, -1].clone()
+        gate = torch.full(x.shape[:3], -torch.inf, device="cuda")
+        return ck.linear_attention(x, x, x, gate, attn_type="gla")[0][0, -1].clone()
+
+    torch.testing.assert_close(last_output(2**19 + 64), last_output(128), rtol=0, atol=0)
+
+
+@pytest.mark.gpu
 @pytest.mark.parametrize("kind", ["gated_delta_rule", "mamba", "gla", "rwkv"])
 @pytest.mark.parametrize(("batch", "dk"), [(1, 128), (40, 128), (1, 256)])  # 3, 2 and 2 stages
 def test_many_chunks_agree_with_the_recurrence(kind, batch, dk):

@@ -99,7 +99,8 @@ KERNEL(linear_attention_scan) {
         const auto* from = x.at(sequence.row, sequence.start + before, head, col);
         tile.template fetch<COPIERS>(copier, from, x.stride[1], tokens, x.shape[3] - col);
       };
-      copy(stage.q, a.q, key_head, 0), copy(stage.k, a.k, key_head, 0), copy(stage.v, a.v, head, first);
+      copy(stage.q, a.q, key_head, 0), copy(stage.k, a.k, key_head, 0);
+      copy(stage.v, a.v, head, first);
       const u8* from = (const u8*)record_at(a, sequence.first_slot + chunk, head) + 16 * copier;
       u8* to = (u8*)&stage.record + 16 * copier;
       UNROLL for (int at = 0; at < A::RECORD_BYTES; at += 16 * COPIERS)

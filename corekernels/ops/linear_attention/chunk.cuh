@@ -39,7 +39,8 @@ struct Block {
   template <class T>
   DEVICE Operand<T> to() {
     Operand<T> x;
-    UNROLL for (int w = 0; w < 4; ++w) x.word[w] = round_pair(T{}, (*this)[2 * w], (*this)[2 * w + 1]);
+    UNROLL for (int w = 0; w < 4; ++w)
+      x.word[w] = round_pair(T{}, (*this)[2 * w], (*this)[2 * w + 1]);
     return x;
   }
 
@@ -97,16 +98,16 @@ struct alignas(16) Tokens {
   }
 
   DEVICE Operand<T> block(int i, int j, Side side) const {
-    const int m = matrix_of_lane(side);
+    const int m = matrix_of_lane(side), row = lane_index() % 8;
     Operand<T> x;
-    load_matrices(x.word, &at[16 * i + m % 2 * 8 + lane_index() % 8][16 * j + m / 2 * 8]);
+    load_matrices(x.word, &at[16 * i + m % 2 * 8 + row][16 * j + m / 2 * 8]);
     return in_order(x, side);
   }
 
   DEVICE Operand<T> transposed(int i, int j, Side side) const {
-    const int m = matrix_of_lane(side);
+    const int m = matrix_of_lane(side), row = lane_index() % 8;
     Operand<T> x;
-    load_matrices_transposed(x.word, &at[16 * i + m / 2 * 8 + lane_index() % 8][16 * j + m % 2 * 8]);
+    load_matrices_transposed(x.word, &at[16 * i + m / 2 * 8 + row][16 * j + m % 2 * 8]);
     return in_order(x, side);
   }
 };

@@ -18,7 +18,7 @@ _across = kernels(__file__, "across_chunks.cu")
 CHUNK = COLUMNS = 64
 WORKERS = COPIERS = 128
 MAX_STAGES = 3
-OCCUPANCY = {"head": 4, "channel": 3}
+OCCUPANCY = {"head": 6, "channel": 3}
 """Blocks of each kernel within chunks that share a multiprocessor, for keys up to 128 wide."""
 
 # The kernels assert that these sizes are those of their structs.

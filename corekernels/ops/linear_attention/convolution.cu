@@ -20,8 +20,9 @@ struct Convolution {
 
   template <class Source>
   DEVICE auto load(const Source& array, i64 token) const {
+    token += sequence.start;
     if constexpr (Source::access == Access::absent) return Pack<float, VEC>{};
-    else return load_some<VEC>(array, array.at(sequence.row, sequence.start + token, channel), count);
+    else return load_some<VEC>(array, array.at(sequence.row, token, channel), count);
   }
 
   // p at a token, which counts back into the state if it is negative.

@@ -20,7 +20,7 @@ from .sequences import Sequences, count_sequences, host_spans
 _kernel = kernels(__file__, "convolution.cu")
 
 MAX_TAPS = 32
-TILE, THREADS = 64, 128
+TILE, THREADS = 32, 128
 AHEAD = 8
 """Tokens that a thread loads before it uses the first."""
 

@@ -24,8 +24,8 @@ ATTN_TYPES = ("gated_delta_rule", "mamba", "rwkv", "gla", "retnet")
 MAX_KEY_DIM = 256
 MAX_RECURRENT_TOKENS = 4
 """Longer sequences of 16-bit values go to the tensor cores."""
-ROWS, WARPS, OCCUPANCY = 16, 4, 1
-"""The recurrent kernel's rows of the state in a lane, and its blocks."""
+ROWS, WARPS = 16, 8
+"""In the recurrent kernel: rows of the state in a lane, and the most warps in a block."""
 
 
 @dataclass(frozen=True)
@@ -96,13 +96,14 @@ class LinearAttention(Op):
             return
         width = max(next_power_of_two(dk), 2 * ROWS)
         strip = 4 * 32 * ROWS // width
-        warps = min(WARPS, next_power_of_two(ceil_div(dv, strip)))
+        # A step moves whole rows of the state best. A long sequence wants more multiprocessors.
+        most = WARPS if sequences.longest <= MAX_RECURRENT_TOKENS else 2
+        warps = min(most, next_power_of_two(ceil_div(dv, strip)))
         parts = ceil_div(dv, strip * warps)
         p.launch(
             _kernel("linear_attention_recurrent"),
             sequences.count * heads * parts,
             32 * warps,
-            occupancy=OCCUPANCY,
             **{name: getattr(t, name) for name in ("q", "k", "v", "state", "y", "final_state")},
             **rule,
             **sequences.arguments,

@@ -86,7 +86,8 @@ KERNEL(linear_attention_recurrent) {
     if constexpr (!A::RWKV) y = read(q);
     y = down_the_column(y);
     UNROLL for (float& value : y.value) value *= q_factor;
-    if (top == 0) store_some(a.y, a.y.at(row, t, head, left), cols, Pack<ITEM(a.y), 4>::of(y.value));
+    if (top == 0)
+      store_some(a.y, a.y.at(row, t, head, left), cols, Pack<ITEM(a.y), 4>::of(y.value));
   }
 
   float* to = a.final_state.at(sequence.index, head, top, left);

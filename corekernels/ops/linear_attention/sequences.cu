@@ -14,7 +14,8 @@ KERNEL(check_offsets) {
     if (!rises || (n == count - 1 && offset != length)) faults = 1.0f, report(a.flag, offset);
   }
   const bool bad = Reducer<A::THREADS>()(faults) > 0.0f;
-  for (i64 n = threadIdx.x; n < count; n += A::THREADS) a.offsets.data[n] = bad ? 0 : *a.given.at(n);
+  for (i64 n = threadIdx.x; n < count; n += A::THREADS)
+    a.offsets.data[n] = bad ? 0 : *a.given.at(n);
   for (i64 i = threadIdx.x; bad && i < a.size; i += A::THREADS)
     store_float(a.y.element(i), not_a_number());
 }

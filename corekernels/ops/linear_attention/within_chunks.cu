@@ -215,7 +215,8 @@ DEVICE void join_spans(Block& scores, Slab& q, Slab& k, Slab& decay) {
     }
     Block product = facing.times_own_transpose<T>();
     UNROLL for (int i = 0; i < 8; ++i)
-      if ((Block::row(i) ^ Block::col(i)) / span == 1 && Block::row(i) & span) scores[i] += product[i];
+      if ((Block::row(i) ^ Block::col(i)) / span == 1 && Block::row(i) & span)
+        scores[i] += product[i];
   }
 }
 
@@ -272,7 +273,8 @@ KERNEL(linear_attention_channel_gates) {
     join_spans<T>(within, q, k, decay);
     if (first + 32 < A::DK) load_gates(channel + 32);
 
-    UNROLL for (int half = 0; half < 2; ++half) k.operand<T>(half).store(slab.keys[warp][half][lane]);
+    UNROLL for (int half = 0; half < 2; ++half)
+      k.operand<T>(half).store(slab.keys[warp][half][lane]);
     if (lane < 4) Pack<float, 8>::of(decay.at[0]).store(slab.decay[warp] + own);
     __syncthreads();
     const auto decay_over = [&](int j) { return Pack<float, 8>::load(slab.decay[j] + own); };
