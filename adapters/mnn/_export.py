@@ -1,0 +1,144 @@
+"""One declaration of an `LlmExporter` node, written by either route of `torch.onnx.export`."""
+
+from __future__ import annotations
+
+import warnings
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from types import SimpleNamespace
+from typing import Any, ClassVar
+
+import torch
+from torch import Tensor
+
+Shape = tuple[Any, ...]
+"""A size that an export leaves open is anything but an int."""
+Arguments = SimpleNamespace
+"""A node's inputs, as tensors or as Shapes, and its attributes, by name."""
+
+_SUFFIXES = {int: "i", float: "f", str: "s"}
+
+
+def exporting() -> bool:
+    return torch.onnx.is_in_onnx_export()
+
+
+def _differs(size: Any, needed: Any) -> bool:
+    return type(size) is int and type(needed) is int and size != needed
+
+
+def require_shape(node: str, name: str, shape: Shape | None, *needed: int | str) -> None:
+    """Check a shape, if it was given. A string stands for any size, and "..." for any axes."""
+    if shape is None:
+        return
+    sizes, fixed = (shape[1 - len(needed) :], needed[1:]) if needed[0] == "..." else (shape, needed)
+    if len(sizes) != len(fixed) or any(map(_differs, sizes, fixed)):
+        raise ValueError(
+            f"{node}: {name} must have shape ({', '.join(map(str, needed))}), got {tuple(shape)}"
+        )
+
+
+class Node(torch.autograd.Function):
+    """`apply` takes the inputs and then the attributes. Output i has the dtype of input i."""
+
+    kind: ClassVar[str]
+    inputs: ClassVar[tuple[str, ...]]
+    optional: ClassVar[tuple[str, ...]] = ()
+    """Inputs that may be None outside an export."""
+    attributes: ClassVar[Mapping[str, type]]
+    fixed_axes: ClassVar[int] = 1
+    """How many of an output's last axes have the same size in every call."""
+
+    @classmethod
+    def shapes(cls, a: Arguments) -> list[Shape]:
+        """Check the attributes and the inputs' shapes, and give those of the outputs."""
+        raise NotImplementedError
+
+    @classmethod
+    def compute(cls, a: Arguments) -> Any:
+        """The real result, where the arguments alone decide it."""
+        raise RuntimeError(
+            f"{cls.__name__} has no weights or state, so it only exports; "
+            f"to compute, call the module {cls.kind}"
+        )
+
+    @classmethod
+    def prepare_export(cls, a: Arguments) -> None:
+        """Fill in or refuse what the node can't express."""
+
+    @classmethod
+    def named(cls, arguments: Sequence[Any]) -> Arguments:
+        names = (*cls.inputs, *cls.attributes)
+        if len(arguments) != len(names):
+            raise TypeError(f"{cls.kind}: takes {', '.join(names)}; got {len(arguments)} arguments")
+        named = dict(zip(names, arguments, strict=True))
+        return Arguments(**named | {n: kind(named[n]) for n, kind in cls.attributes.items()})
+
+    @classmethod
+    def check(cls, a: Arguments) -> list[Shape]:
+        """`shapes`, from tensors."""
+        shapes = {}
+        for name in cls.inputs:
+            given = getattr(a, name)
+            if isinstance(given, Tensor):
+                shapes[name] = _shape(given)
+            elif given is not None or name not in cls.optional or exporting():
+                raise TypeError(f"{cls.kind}: {name} must be a tensor, got {type(given).__name__}")
+        return cls.shapes(Arguments(**vars(a) | shapes))
+
+    @classmethod
+    def apply(cls, *arguments: Any) -> Any:  # type: ignore[override]
+        a = cls.named(arguments)
+        if not exporting():
+            cls.check(a)
+            return cls.compute(a)
+        cls.prepare_export(a)
+        shapes, tensors = cls.check(a), [getattr(a, name) for name in cls.inputs]
+        attributes = {name: getattr(a, name) for name in cls.attributes}
+        if torch.jit.is_tracing():
+            ranks = {name: getattr(a, name).ndim for name in cls.inputs}
+            return super().apply(_Traced(shapes, ranks, attributes), *tensors)
+        # The dynamo route ignores `symbolic`, and would trace the placeholder in its place.
+        dtypes = [t.dtype for t in tensors[: len(shapes)]]
+        found = torch.onnx.ops.symbolic_multi_out(
+            f"LlmExporter::{cls.kind}", tensors, attributes, dtypes=dtypes, shapes=shapes, version=1
+        )
+        return _one_or_all([t.to(tensors[0].device) for t in found])
+
+    @classmethod
+    def forward(cls, ctx: Any, traced: _Traced, *tensors: Tensor) -> Any:  # type: ignore[override]
+        """Placeholders, for the tracer of the legacy route."""
+        return _one_or_all([t.new_zeros(s) for t, s in zip(tensors, traced.shapes, strict=False)])
+
+    @classmethod
+    def symbolic(cls, graph: Any, traced: _Traced, *values: Any) -> Any:
+        a = dict(traced.attributes)
+        attributes = {f"{n}_{_SUFFIXES[kind]}": a[n] for n, kind in cls.attributes.items()}
+        for name, value in zip(cls.inputs, values, strict=True):  # None for what is not inferred
+            a[name] = tuple(value.type().varyingSizes() or [None] * traced.ranks[name])
+        shapes, fixed = cls.shapes(Arguments(**a)), -cls.fixed_axes
+        made = graph.op(f"LlmExporter::{cls.kind}", *values, **attributes, outputs=len(shapes))
+        for at, output in enumerate(made if len(shapes) > 1 else [made]):
+            sizes = [*shapes[at][:fixed], *traced.shapes[at][fixed:]]
+            output.setType(values[at].type().with_sizes(sizes))
+        return made
+
+
+@dataclass
+class _Traced:
+    """What the legacy route's `symbolic` needs to know of the example call."""
+
+    shapes: list[Shape]
+    ranks: dict[str, int]
+    attributes: dict[str, Any]
+
+
+def _shape(tensor: Tensor) -> Shape:
+    if not torch.jit.is_tracing():
+        return tuple(tensor.shape)
+    with warnings.catch_warnings(action="ignore", category=torch.jit.TracerWarning):
+        return tuple(map(int, tensor.shape))  # the example's, on which no node depends
+
+
+def _one_or_all(tensors: Sequence[Tensor]) -> Any:
+    return tensors[0] if len(tensors) == 1 else tuple(tensors)

@@ -1,0 +1,329 @@
+"""The five modules. They hold what the nodes leave to MNN: weights, caches and states."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+import corekernels.adapters.torch as ck
+
+from ._export import Arguments, Node, exporting, require_shape
+from ._nodes import (
+    FakeLinearOp,
+    FusedAttentionOp,
+    FusedLinearAttentionOp,
+    FusedRoPEOp,
+    MoEOp,
+    masking,
+)
+
+
+def _watched(*tensors: Tensor | None) -> bool:
+    return torch.is_grad_enabled() and any(t is not None and t.requires_grad for t in tensors)
+
+
+class _Layer(torch.nn.Module):
+    """Writes its node under export, and otherwise checks the same arguments and computes."""
+
+    _node: type[Node]
+
+    def _call(self, *inputs: Any) -> Any:
+        arguments = (*inputs, *(getattr(self, name) for name in self._node.attributes))
+        if exporting():
+            return self._node.apply(*arguments)
+        a = self._node.named(arguments)
+        self._node.check(a)
+        return self._compute(a)
+
+    def _compute(self, a: Arguments) -> Any:
+        raise NotImplementedError
+
+    def extra_repr(self) -> str:
+        return ", ".join(f"{name}={getattr(self, name)!r}" for name in self._node.attributes)
+
+
+class _Weighted(_Layer):
+    """Bound weights sit in a tuple, where neither `state_dict` nor an exporter finds them."""
+
+    _bound: tuple[Tensor | None, ...] = ()
+
+    def _bind(self, **weights: tuple[Tensor | None, tuple[int | str, ...] | None]) -> None:
+        """Take each weight with the shape that it needs, or None if it must be absent."""
+        where = f"{self._node.kind}.bind"
+        for name, (weight, shape) in weights.items():
+            if shape is None and weight is not None:
+                raise ValueError(f"{where}: {name} must be None for this layer, got a tensor")
+            if shape is not None:
+                if not isinstance(weight, Tensor):
+                    raise TypeError(
+                        f"{where}: {name} must be a tensor, got {type(weight).__name__}"
+                    )
+                require_shape(where, name, tuple(weight.shape), *shape)
+        self._bound = tuple(weight for weight, _ in weights.values())
+
+    def _weights(self) -> tuple[Any, ...]:
+        if not self._bound:
+            raise RuntimeError(
+                f"{self._node.kind}: has no weights, so it can only be exported; "
+                "call bind(...) before running it"
+            )
+        return self._bound
+
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Any:
+        """`to`, `cuda`, `half` and the like convert the bound weights too."""
+        with torch.no_grad():
+            self._bound = tuple(t if t is None else fn(t) for t in self._bound)
+        return super()._apply(fn, recurse)
+
+
+class FakeLinear(_Weighted):
+    """A linear layer whose weights stay out of the ONNX file. `bind` them to run it."""
+
+    _node = FakeLinearOp
+
+    def __init__(self, in_features: int, out_features: int, has_bias: bool, name: str) -> None:
+        super().__init__()
+        self.in_features, self.out_features = in_features, out_features
+        self.has_bias, self.name = has_bias, name
+
+    def bind(self, weight: Tensor, bias: Tensor | None = None) -> FakeLinear:
+        """Use `weight` (out_features, in_features) and `bias`, without a copy. Returns self."""
+        self._bind(
+            weight=(weight, (self.out_features, self.in_features)),
+            bias=(bias, (self.out_features,) if self.has_bias else None),
+        )
+        return self
+
+    def forward(self, x: Tensor) -> Tensor:
+        return self._call(x)
+
+    def _compute(self, a: Arguments) -> Tensor:
+        return ck.linear(a.x, *self._weights())
+
+
+class MoE(_Weighted):
+    """The weighted sum of each token's experts. `bind` their weights to run it."""
+
+    _node = MoEOp
+
+    def __init__(self, num_experts: int, top_k: int, layer_id: int) -> None:
+        super().__init__()
+        self.num_experts, self.top_k, self.layer_id = num_experts, top_k, layer_id
+
+    def bind(self, w_gate: Tensor, w_up: Tensor, w_down: Tensor) -> MoE:
+        """Use these SiLU-gated experts, without a copy. Returns self.
+
+        `w_gate` and `w_up` are (experts, inner, hidden), and `w_down` (experts, hidden, inner).
+        """
+        inner, hidden = ("inner", "hidden", *getattr(w_gate, "shape", ()))[-2:]
+        self._bind(
+            w_gate=(w_gate, (self.num_experts, inner, hidden)),
+            w_up=(w_up, (self.num_experts, inner, hidden)),
+            w_down=(w_down, (self.num_experts, hidden, inner)),
+        )
+        return self
+
+    def forward(
+        self, hidden_states: Tensor, routing_weights: Tensor, selected_experts: Tensor
+    ) -> Tensor:
+        return self._call(hidden_states, routing_weights, selected_experts)
+
+    def _compute(self, a: Arguments) -> Tensor:
+        return ck.moe(a.hidden_states, a.routing_weights, a.selected_experts, *self._weights())
+
+
+class FusedAttention(_Layer):
+    """Grouped-query attention on (batch, tokens, heads, dim), giving (batch, tokens, hidden_size).
+
+    A mask that is None or has no axes means causal. Any other is added to the scores as it is.
+
+    Attributes:
+        cache: The layer's `KVCache`, which grows. Put one with a capacity in its place to capture
+            decoding in a CUDA graph.
+    """
+
+    _node = FusedAttentionOp
+
+    def __init__(
+        self,
+        hidden_size: int,
+        kv_cache: bool,
+        name: str,
+        layer_index: int = -1,
+        kv_shared_layer_index: int = -1,
+    ) -> None:
+        super().__init__()
+        self.hidden_size, self.kv_cache, self.name = hidden_size, int(kv_cache), name
+        self.layer_index, self.kv_shared_layer_index = layer_index, kv_shared_layer_index
+        self.cache = ck.KVCache()
+        self._owners: tuple[FusedAttention, ...] = ()  # in a tuple, so as not to be a submodule
+
+    @property
+    def output_dim(self) -> int:
+        return self.hidden_size
+
+    def reset(self) -> None:
+        """Forget the tokens in this layer's own cache."""
+        self.cache.reset()
+
+    def forward(
+        self, query: Tensor, key: Tensor, value: Tensor, attention_mask: Tensor | None
+    ) -> Tensor:
+        return self._call(query, key, value, attention_mask)
+
+    def _compute(self, a: Arguments) -> Any:
+        if self.kv_shared_layer_index >= 0:
+            if not self._owners:
+                raise RuntimeError(
+                    f"FusedAttention: {self.name!r} uses the cache of layer "
+                    f"{self.kv_shared_layer_index}; call share_caches(model) before running it"
+                )
+            return self._attend(self._owners[0].cache, a, None, None)
+        if not self.kv_cache:
+            return self._node.compute(a)
+        if a.key is None or a.value is None:
+            raise TypeError("FusedAttention: key and value must be tensors, got None")
+        if _watched(a.key, a.value):
+            # A cache holds no gradients. Adding two empty sums makes a backward raise all the same.
+            a.query = a.query + (a.key[:0].sum() + a.value[:0].sum())
+            a.key, a.value = a.key.detach(), a.value.detach()
+        return self._attend(self.cache, a, a.key, a.value)
+
+    def _attend(self, cache: ck.KVCache, a: Arguments, key: Any, value: Any) -> Tensor:
+        options = masking(a.attention_mask)
+        if options and cache.capacity is None:  # then the host knows how long the cache is
+            tokens, keys = a.query.shape[1], cache._longest + (0 if key is None else key.shape[1])
+            if (width := a.attention_mask.shape[-1]) not in (tokens, keys):
+                raise ValueError(
+                    f"FusedAttention: attention_mask must have a column for each of the {keys} "
+                    f"tokens, or for the {tokens} new ones, got {width}"
+                )
+        found: Any = cache.attend(a.query, key, value, **options)
+        return found.flatten(2)
+
+
+def share_caches(model: torch.nn.Module) -> None:
+    """Link each `FusedAttention` in `model` that has a `kv_shared_layer_index` to that layer.
+
+    The layer with that `layer_index` must keep a cache of its own, and run first in each step.
+    """
+    layers = [layer for layer in model.modules() if isinstance(layer, FusedAttention)]
+    keepers = [layer for layer in layers if layer.kv_cache and layer.kv_shared_layer_index < 0]
+    links = {
+        layer: tuple(other for other in keepers if other.layer_index == layer.kv_shared_layer_index)
+        for layer in layers
+        if layer.kv_shared_layer_index >= 0
+    }
+    for layer, owners in links.items():
+        if len(owners) != 1:
+            raise ValueError(
+                f"share_caches: {layer.name!r} needs one layer with layer_index "
+                f"{layer.kv_shared_layer_index} and a cache of its own, got {len(owners)}"
+            )
+    for layer, owners in links.items():
+        layer._owners = owners
+
+
+def _norm(norm: Any) -> tuple[Tensor | None, float, bool]:
+    if norm is None:
+        return None, 0.0, False
+    eps = norm.variance_epsilon if hasattr(norm, "variance_epsilon") else norm.eps
+    if norm.weight is None or eps is None:
+        raise ValueError("FusedRoPE: a norm must have a weight and an eps, got None")
+    return norm.weight, eps, True
+
+
+class FusedRoPE(torch.nn.Module):
+    """RMSNorm of each head, if a norm module is given, then the rotation of its first channels."""
+
+    def __init__(self, rope_cut_head_dim: int, name: str) -> None:
+        super().__init__()
+        self.rope_cut_head_dim, self.name = rope_cut_head_dim, name
+
+    def forward(
+        self,
+        query: Tensor,
+        key: Tensor,
+        cos: Tensor,
+        sin: Tensor,
+        q_norm: torch.nn.Module | None = None,
+        k_norm: torch.nn.Module | None = None,
+    ) -> tuple[Tensor, Tensor]:
+        weights, epsilons, flags = zip(_norm(q_norm), _norm(k_norm), strict=True)
+        attributes = (self.rope_cut_head_dim, *epsilons, *flags, self.name)
+        return FusedRoPEOp.apply(query, key, cos, sin, *weights, *attributes)
+
+
+class FusedLinearAttention(_Layer):
+    """A causal convolution and SiLU on qkv (batch, channels, tokens), then a linear attention.
+
+    Attributes:
+        conv_state, rnn_state: What earlier calls left, in float32. None before the first.
+    """
+
+    _node = FusedLinearAttentionOp
+
+    def __init__(
+        self,
+        name: str,
+        attn_type: str,
+        num_k_heads: int,
+        num_v_heads: int,
+        head_k_dim: int,
+        head_v_dim: int,
+        use_qk_l2norm: bool,
+    ) -> None:
+        super().__init__()
+        self.name, self.attn_type, self.use_qk_l2norm = name, attn_type, use_qk_l2norm
+        self.num_k_heads, self.num_v_heads = num_k_heads, num_v_heads
+        self.head_k_dim, self.head_v_dim = head_k_dim, head_v_dim
+        FusedLinearAttentionOp.widths(self)
+        self.conv_state: Tensor | None = None
+        self.rnn_state: Tensor | None = None
+
+    def reset(self) -> None:
+        """Start a new sequence, of any batch size."""
+        self.conv_state = self.rnn_state = None
+
+    def forward(
+        self, qkv: Tensor, gate: Tensor | None, beta: Tensor | None, conv_weight: Tensor | None
+    ) -> Tensor:
+        return self._call(qkv, gate, beta, conv_weight)
+
+    def _compute(self, a: Arguments) -> Tensor:
+        x, widths, past = a.qkv.transpose(1, 2), FusedLinearAttentionOp.widths(a), None
+        weight = None if a.conv_weight is None else a.conv_weight[:, 0]
+        if a.attn_type == "short_conv":
+            b, c, x = x.split(widths, 2)
+            y, past = ck.short_conv(b, c, x, weight, state=self.conv_state)
+            y = y[:, :, None]
+        else:
+            if weight is not None:
+                x, past = ck.causal_conv(x, weight, state=self.conv_state)
+            y = self._recur(a, *x.split(widths, 2))
+        # Last, so that a call that raises changes nothing. In place, so that a graph replays.
+        if past is not None:
+            past = past.detach()
+            self.conv_state = past if self.conv_state is None else self.conv_state.copy_(past)
+        return y
+
+    def _recur(self, a: Arguments, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+        q, k = (t.unflatten(2, (a.num_k_heads, a.head_k_dim)) for t in (q, k))
+        inputs = (q, k, v.unflatten(2, (a.num_v_heads, a.head_v_dim)), a.gate, a.beta)
+        # Autograd allows no `out`, and must see the call in order to refuse a backward through it.
+        in_place = self.rnn_state is not None and not _watched(*inputs)
+        y, state = ck.linear_attention(
+            *inputs,
+            attn_type=a.attn_type,
+            state=self.rnn_state,
+            qk_l2norm=bool(a.use_qk_l2norm),
+            out=(None, self.rnn_state) if in_place else None,
+        )
+        if self.rnn_state is None:
+            self.rnn_state = state.detach()
+        elif not in_place:
+            self.rnn_state.copy_(state.detach())
+        return y
