@@ -87,7 +87,7 @@ class Node(torch.autograd.Function):
         return cls.shapes(Arguments(**vars(a) | shapes))
 
     @classmethod
-    def apply(cls, *arguments: Any) -> Any:  # type: ignore[override]
+    def apply(cls, *arguments: Any) -> Any:
         a = cls.named(arguments)
         if not exporting():
             cls.check(a)
@@ -106,7 +106,7 @@ class Node(torch.autograd.Function):
         return _one_or_all([t.to(tensors[0].device) for t in found])
 
     @classmethod
-    def forward(cls, ctx: Any, traced: _Traced, *tensors: Tensor) -> Any:  # type: ignore[override]
+    def forward(cls, ctx: Any, traced: _Traced, *tensors: Tensor) -> Any:
         """Placeholders, for the tracer of the legacy route."""
         return _one_or_all([t.new_zeros(s) for t, s in zip(tensors, traced.shapes, strict=False)])
 

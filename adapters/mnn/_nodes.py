@@ -69,7 +69,8 @@ class FusedAttentionOp(Node):
     def compute(cls, a: Arguments) -> Tensor:
         if a.kv_cache or a.kv_shared_layer_index >= 0:
             return super().compute(a)
-        return ck.attention(a.query, a.key, a.value, **masking(a.attention_mask)).flatten(2)
+        found: Any = ck.attention(a.query, a.key, a.value, **masking(a.attention_mask))
+        return found.flatten(2)
 
     @classmethod
     def prepare_export(cls, a: Arguments) -> None:
