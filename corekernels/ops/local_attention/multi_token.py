@@ -18,8 +18,8 @@ from corekernels.runtime.plan import Plan
 from corekernels.runtime.source import kernels
 from corekernels.runtime.views import Array, Spec, View
 
-from . import causal_conv
-from .causal_conv import Axis
+from . import masked_conv
+from .masked_conv import Axis
 
 _kernel = kernels(__file__, "causal_softmax.cu")
 
@@ -91,17 +91,17 @@ class MultiTokenAttention(Op):
         if found.size:
             launch_rows(p, kernel, found, scores=t.scores, y=found, SPARSE=self.sparse)
         axes = self._axes(t.weight.shape)
-        causal_conv.forward(p, axes, found, self._grouped(t.weight), t.bias, t.y)
+        masked_conv.forward(p, axes, found, self._grouped(t.weight), t.bias, t.y)
 
     def backward(self, p: Plan, t: Arrays) -> None:
         axes, weight = self._axes(t.weight.shape), self._grouped(t.weight)
         if t.dweight or t.dbias:
-            causal_conv.parameter_gradients(p, axes, t.p, t.dy, weight, t.dweight, t.dbias)
+            masked_conv.parameter_gradients(p, axes, t.p, t.dy, weight, t.dweight, t.dbias)
         if t.dscores and t.dscores.size:
             # The gradient of p waits in dscores, so backward needs no array of its own.
-            causal_conv.input_gradient(p, axes, t.dy, weight, t.dscores)
+            masked_conv.input_gradient(p, axes, t.dy, weight, t.dscores)
             arguments: dict[str, Any] = {"p": t.p, "dp": t.dscores.read_only()}
-            arguments |= causal_conv.input_reach(axes)
+            arguments |= masked_conv.input_reach(axes)
             kernel = _kernel("causal_softmax_backward")
             launch_rows(p, kernel, t.p, dscores=t.dscores, SPARSE=self.sparse, **arguments)
 
@@ -122,8 +122,8 @@ class MultiTokenAttention(Op):
         put(t.p, found)
         x, weight = self._in_groups(found, 1), self._in_groups(f32(t.weight), 0)
         y = np.zeros(t.y.shape, np.float32) + f32(t.bias)[..., None, None]
-        for tap, outputs, inputs in causal_conv.taps(self._axes(weight.shape), tokens, y.shape[2:]):
-            self._in_groups(y, 1)[outputs] += causal_conv.mix_channels(weight[tap], x[inputs])
+        for tap, outputs, inputs in masked_conv.taps(self._axes(weight.shape), tokens, y.shape[2:]):
+            self._in_groups(y, 1)[outputs] += masked_conv.mix_channels(weight[tap], x[inputs])
         put(t.y, np.tril(y))
 
     def backward_numpy(self, t: Arrays) -> None:
@@ -131,9 +131,9 @@ class MultiTokenAttention(Op):
         x, dy = self._in_groups(found, 1), self._in_groups(np.tril(f32(t.dy)), 1)
         dx, dweight = np.zeros_like(x), np.zeros_like(weight)
         axes = self._axes(weight.shape)
-        for tap, outputs, inputs in causal_conv.taps(axes, x.shape[-1], dy.shape[3:]):
+        for tap, outputs, inputs in masked_conv.taps(axes, x.shape[-1], dy.shape[3:]):
             if t.dscores is not None:
-                dx[inputs] += causal_conv.mix_channels(weight[tap].swapaxes(1, 2), dy[outputs])
+                dx[inputs] += masked_conv.mix_channels(weight[tap].swapaxes(1, 2), dy[outputs])
             if t.dweight is not None:
                 by_row = dy[outputs].swapaxes(2, 3) @ x[inputs].transpose(0, 1, 3, 4, 2)
                 dweight[tap] = by_row.sum((0, 2), np.float64)

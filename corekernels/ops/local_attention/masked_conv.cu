@@ -1,9 +1,9 @@
 // The two-dimensional convolutions of multi-token attention, on the causal part of their arrays.
 //
-//   causal_conv         y[o, i, j] = bias[o] + sum over c, u, v of weight[o, c, u, v] * x[c, I, J]
+//   masked_conv         y[o, i, j] = bias[o] + sum over c, u, v of weight[o, c, u, v] * x[c, I, J]
 //                       I = (i * step + u * DILATION + origin) / divisor, and J likewise;
 //                       x is 0 where that is no whole number or is outside it
-//   causal_conv_weight  dweight[o, c, u, v] = sum of dy[o, i, j] * x[c, I, J] for j <= i,
+//   masked_conv_weight  dweight[o, c, u, v] = sum of dy[o, i, j] * x[c, I, J] for j <= i,
 //                       dbias[o] = sum of dy[o, i, j] for j <= i
 //
 // Forward has divisor 1. The gradient of x is the same kernel on dy, with the weight flipped and
@@ -94,7 +94,7 @@ DEVICE void clear_tile(const A& a, i64 batch, i64 channel, int top, int left) {
 }
 
 // weight is (groups, outputs, inputs, rows, columns). Unless x is masked, y is.
-KERNEL(causal_conv) {
+KERNEL(masked_conv) {
   constexpr int TAPS = A::TAPS_Y * A::TAPS_X, LOAD = A::OUTS % 4 ? 1 : 4;
   const i64* sizes = a.weight.shape;
   u32 index = blockIdx.x;
@@ -149,7 +149,7 @@ KERNEL(causal_conv) {
 
 // A block takes one piece of the weight, with a warp for each input, and every `slices`-th tile.
 // dweight is (partial sums, groups, outputs, inputs, rows, columns).
-KERNEL(causal_conv_weight) {
+KERNEL(masked_conv_weight) {
   constexpr int SHARERS = A::THREADS / 32 / A::INS;  // warps that have the same input
   const i64* sizes = a.dweight.shape + 1;
   u32 index = blockIdx.x;
@@ -181,12 +181,12 @@ KERNEL(causal_conv_weight) {
       }
     }
   }
+  const int part = slice * SHARERS + warp / A::INS;
   const bool leads = threadIdx.x % 32 == 0;
   UNROLL for (int o = 0; o < A::OUTS; ++o) {
     UNROLL for (int u = 0; u < A::TAPS_Y; ++u) UNROLL for (int v = 0; v < A::TAPS_X; ++v) {
       const float sum = warp_reduce(sums[u][v][o]);
-      if (leads)
-        *a.dweight.at(slice * SHARERS + warp / A::INS, group, out + o, in + c, u0 + u, v0 + v) = sum;
+      if (leads) *a.dweight.at(part, group, out + o, in + c, u0 + u, v0 + v) = sum;
     }
     if constexpr (PRESENT(a.dbias)) {
       const float sum = warp_reduce(bias[o]);

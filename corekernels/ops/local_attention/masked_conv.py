@@ -15,7 +15,7 @@ from corekernels.runtime.plan import Plan
 from corekernels.runtime.source import kernels
 from corekernels.runtime.views import View, ceil_div, round_up
 
-_kernel = kernels(__file__, "causal_conv.cu")
+_kernel = kernels(__file__, "masked_conv.cu")
 
 _HEIGHT, _WIDTH = 16, 64  # of a tile
 _MAX_HALO = 16  # rows or columns that a patch has beyond its tile
@@ -98,7 +98,7 @@ def _convolve(p: Plan, axes: Axes, x: View, weight: View, y: View, **more: Any) 
     layout, patch = _layout(axes, _divisors(outs, 8)[-1], ins, 81, y)
     weights = math.prod(layout[name] for name in ("OUTS", "INS", "TAPS_Y", "TAPS_X"))
     p.launch(
-        _kernel("causal_conv"),
+        _kernel("masked_conv"),
         y.shape[0] * groups * outs // layout["OUTS"] * layout["tiles_y"] * layout["tiles_x"],
         128,
         shared=4 * (patch + weights),
@@ -138,7 +138,7 @@ def parameter_gradients(
     weight_sums = p.empty((slices * sharers, *weight.shape), "float32")
     bias_sums = dbias and p.empty((slices * warps, dy.shape[1]), "float32")
     p.launch(
-        _kernel("causal_conv_weight"),
+        _kernel("masked_conv_weight"),
         slices * pieces,
         32 * warps,
         shared=4 * (patch + outs * _HEIGHT * _WIDTH),
