@@ -105,8 +105,9 @@ def test_the_other_recurrences_share_the_front_end(attn_type):
     qkv, weight = torch.randn(2, 20, 5), torch.randn(20, 1, 3, requires_grad=True)
     gate, beta = -torch.rand(2, 5, 4), torch.rand(2, 5, 4)
     layer = mnn.FusedLinearAttention("mixer", attn_type, 2, 4, 2, 3, True)
-    steps = (slice(0, 1), slice(1, 5))
-    found = torch.cat([layer(qkv[..., at], gate[:, at], beta[:, at], weight) for at in steps], 1)
+    with torch.inference_mode():  # whose states must stay usable outside it
+        first = layer(qkv[..., :1], gate[:, :1], beta[:, :1], weight)
+    found = torch.cat([first, layer(qkv[..., 1:], gate[:, 1:], beta[:, 1:], weight)], 1)
 
     mixed = F.silu(F.conv1d(F.pad(qkv, (2, 0)), weight, groups=20)).mT.split([4, 4, 12], 2)
     heads = (x.unflatten(2, (n, -1)) for x, n in zip(mixed, (2, 2, 4), strict=True))
@@ -232,7 +233,27 @@ def test_signatures_are_mnns(name, constructor, forward):
 
     module = getattr(mnn, name)
     assert (spelled(module.__init__), spelled(module.forward)) == (constructor, forward)
-    assert issubclass(getattr(mnn, name + "Op"), torch.autograd.Function)
+    assert getattr(mnn, name + "Op").kind == name
+
+
+def test_the_modules_compile_without_a_graph_break():
+    project = mnn.FakeLinear(8, 24, False, "projection").bind(torch.randn(24, 8))
+    rope, attention = mnn.FusedRoPE(0, "rope"), mnn.FusedAttention(8, False, "attention")
+
+    def block(x):
+        q, k, v = project(x).view(1, 3, 3, 8).split(1, 2)
+        return attention(*rope(q, k, v.cos(), v.sin()), v, None)
+
+    x = torch.randn(1, 3, 8)
+    assert_close(torch.compile(block, fullgraph=True, backend="aot_eager")(x), block(x))
+
+
+def test_a_compiled_recurrence_keeps_its_state():
+    layer = mnn.FusedLinearAttention("mixer", "gated_delta_rule", 1, 1, 8, 8, True)
+    compiled = torch.compile(copy.deepcopy(layer), fullgraph=True, backend="aot_eager")
+    inputs = torch.randn(1, 24, 3), -torch.rand(1, 3, 1), torch.rand(1, 3, 1), torch.randn(24, 1, 3)
+    for _ in range(3):
+        assert_close(compiled(*inputs), layer(*inputs))
 
 
 @pytest.mark.gpu

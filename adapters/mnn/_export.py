@@ -5,7 +5,6 @@ from __future__ import annotations
 import warnings
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from types import SimpleNamespace
 from typing import Any, ClassVar
 
 import torch
@@ -13,10 +12,18 @@ from torch import Tensor
 
 Shape = tuple[Any, ...]
 """A size that an export leaves open is anything but an int."""
-Arguments = SimpleNamespace
-"""A node's inputs, as tensors or as Shapes, and its attributes, by name."""
+Arguments = Any
+"""A `_Named` with a node's inputs, as tensors or as Shapes, and its attributes."""
 
 _SUFFIXES = {int: "i", float: "f", str: "s"}
+
+
+class _Named:
+    """A namespace that torch.compile can trace, which `SimpleNamespace` is not."""
+
+    def __init__(self, values: Mapping[str, Any]) -> None:
+        for name, value in values.items():
+            setattr(self, name, value)
 
 
 def exporting() -> bool:
@@ -38,7 +45,7 @@ def require_shape(node: str, name: str, shape: Shape | None, *needed: int | str)
         )
 
 
-class Node(torch.autograd.Function):
+class Node:
     """`apply` takes the inputs and then the attributes. Output i has the dtype of input i."""
 
     kind: ClassVar[str]
@@ -72,19 +79,19 @@ class Node(torch.autograd.Function):
         if len(arguments) != len(names):
             raise TypeError(f"{cls.kind}: takes {', '.join(names)}; got {len(arguments)} arguments")
         named = dict(zip(names, arguments, strict=True))
-        return Arguments(**named | {n: kind(named[n]) for n, kind in cls.attributes.items()})
+        return _Named(named | {n: kind(named[n]) for n, kind in cls.attributes.items()})
 
     @classmethod
     def check(cls, a: Arguments) -> list[Shape]:
         """`shapes`, from tensors."""
-        shapes = {}
+        shapes: dict[str, Shape | None] = dict.fromkeys(cls.inputs)
         for name in cls.inputs:
             given = getattr(a, name)
             if isinstance(given, Tensor):
                 shapes[name] = _shape(given)
             elif given is not None or name not in cls.optional or exporting():
                 raise TypeError(f"{cls.kind}: {name} must be a tensor, got {type(given).__name__}")
-        return cls.shapes(Arguments(**vars(a) | shapes))
+        return cls.shapes(_Named(shapes | {n: getattr(a, n) for n in cls.attributes}))
 
     @classmethod
     def apply(cls, *arguments: Any) -> Any:
@@ -97,40 +104,45 @@ class Node(torch.autograd.Function):
         attributes = {name: getattr(a, name) for name in cls.attributes}
         if torch.jit.is_tracing():
             ranks = {name: getattr(a, name).ndim for name in cls.inputs}
-            return super().apply(_Traced(shapes, ranks, attributes), *tensors)
-        # The dynamo route ignores `symbolic`, and would trace the placeholder in its place.
+            return _Legacy.apply(_Traced(cls, shapes, ranks, attributes), *tensors)
+        # The dynamo route ignores `symbolic`, and would trace the placeholders instead.
         dtypes = [t.dtype for t in tensors[: len(shapes)]]
         found = torch.onnx.ops.symbolic_multi_out(
             f"LlmExporter::{cls.kind}", tensors, attributes, dtypes=dtypes, shapes=shapes, version=1
         )
         return _one_or_all([t.to(tensors[0].device) for t in found])
 
-    @classmethod
-    def forward(cls, ctx: Any, traced: _Traced, *tensors: Tensor) -> Any:
-        """Placeholders, for the tracer of the legacy route."""
-        return _one_or_all([t.new_zeros(s) for t, s in zip(tensors, traced.shapes, strict=False)])
-
-    @classmethod
-    def symbolic(cls, graph: Any, traced: _Traced, *values: Any) -> Any:
-        a = dict(traced.attributes)
-        attributes = {f"{n}_{_SUFFIXES[kind]}": a[n] for n, kind in cls.attributes.items()}
-        for name, value in zip(cls.inputs, values, strict=True):  # None for what is not inferred
-            a[name] = tuple(value.type().varyingSizes() or [None] * traced.ranks[name])
-        shapes, fixed = cls.shapes(Arguments(**a)), -cls.fixed_axes
-        made = graph.op(f"LlmExporter::{cls.kind}", *values, **attributes, outputs=len(shapes))
-        for at, output in enumerate(made if len(shapes) > 1 else [made]):
-            sizes = [*shapes[at][:fixed], *traced.shapes[at][fixed:]]
-            output.setType(values[at].type().with_sizes(sizes))
-        return made
-
 
 @dataclass
 class _Traced:
     """What the legacy route's `symbolic` needs to know of the example call."""
 
+    node: type[Node]
     shapes: list[Shape]
     ranks: dict[str, int]
     attributes: dict[str, Any]
+
+
+class _Legacy(torch.autograd.Function):
+    """Writes a node under `dynamo=False`."""
+
+    @staticmethod
+    def forward(ctx: Any, traced: _Traced, *tensors: Tensor) -> Any:
+        """Placeholders, for the tracer."""
+        return _one_or_all([t.new_zeros(s) for t, s in zip(tensors, traced.shapes, strict=False)])
+
+    @staticmethod
+    def symbolic(graph: Any, traced: _Traced, *values: Any) -> Any:
+        node, a = traced.node, dict(traced.attributes)
+        attributes = {f"{n}_{_SUFFIXES[kind]}": a[n] for n, kind in node.attributes.items()}
+        for name, value in zip(node.inputs, values, strict=True):  # None for what is not inferred
+            a[name] = tuple(value.type().varyingSizes() or [None] * traced.ranks[name])
+        shapes, fixed = node.shapes(_Named(a)), -node.fixed_axes
+        made = graph.op(f"LlmExporter::{node.kind}", *values, **attributes, outputs=len(shapes))
+        for at, output in enumerate(made if len(shapes) > 1 else [made]):
+            sizes = [*shapes[at][:fixed], *traced.shapes[at][fixed:]]
+            output.setType(values[at].type().with_sizes(sizes))
+        return made
 
 
 def _shape(tensor: Tensor) -> Shape:

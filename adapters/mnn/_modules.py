@@ -257,6 +257,17 @@ class FusedRoPE(torch.nn.Module):
         return FusedRoPEOp.apply(query, key, cos, sin, *weights, *attributes)
 
 
+def _updated(state: Tensor | None, new: Tensor) -> Tensor:
+    """A state keeps its address, so that a CUDA graph replays, unless torch forbids the write."""
+    if state is None or (not torch.compiler.is_compiling() and _frozen(state)):
+        return new.detach()
+    return state.copy_(new.detach())
+
+
+def _frozen(state: Tensor) -> bool:
+    return state.is_inference() and not torch.is_inference_mode_enabled()
+
+
 class FusedLinearAttention(_Layer):
     """A causal convolution and SiLU on qkv (batch, channels, tokens), then a linear attention.
 
@@ -304,10 +315,8 @@ class FusedLinearAttention(_Layer):
             if weight is not None:
                 x, past = ck.causal_conv(x, weight, state=self.conv_state)
             y = self._recur(a, *x.split(widths, 2))
-        # Last, so that a call that raises changes nothing. In place, so that a graph replays.
-        if past is not None:
-            past = past.detach()
-            self.conv_state = past if self.conv_state is None else self.conv_state.copy_(past)
+        if past is not None:  # last, so that a call that raises changes nothing
+            self.conv_state = _updated(self.conv_state, past)
         return y
 
     def _recur(self, a: Arguments, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
@@ -322,8 +331,6 @@ class FusedLinearAttention(_Layer):
             qk_l2norm=bool(a.use_qk_l2norm),
             out=(None, self.rnn_state) if in_place else None,
         )
-        if self.rnn_state is None:
-            self.rnn_state = state.detach()
-        elif not in_place:
-            self.rnn_state.copy_(state.detach())
+        if not in_place:
+            self.rnn_state = _updated(self.rnn_state, state)
         return y
