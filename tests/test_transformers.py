@@ -178,7 +178,7 @@ def test_trainer_with_accumulation_and_checkpointing(tmp_path, device):
     assert_same(found, expected)
     assert ran.count(FUSED_LOSS) == 4 + 1
 
-    patch(patched, eval_logits=True)
+    patch(patched, logits="eval")
     found, expected = (t.predict(t.eval_dataset).predictions for t in (trainer, reference))
     torch.testing.assert_close(found, expected, rtol=1e-4, atol=1e-4)
 
@@ -254,6 +254,12 @@ def test_logits_and_metrics_come_on_request(device):
     assert logits is None and torch.allclose(loss, expected.loss)
     with pytest.raises(ValueError, match="return_token_accuracy needs labels"):
         patched(inputs["input_ids"], return_token_accuracy=True)
+
+    assert "loss" in patch(patched.train(), logits="always").left
+    assert "cross_entropy" in compare(patched, stock, inputs)
+    assert patched(**inputs).logits.shape == expected.logits.shape
+    with pytest.raises(ValueError, match="patch: logits must be one of"):
+        patch(patched, logits=True)
 
 
 def test_only_that_instance_changes_and_unpatch_restores_it(tmp_path):

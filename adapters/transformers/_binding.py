@@ -30,7 +30,7 @@ class Fusion:
 
     family: Family
     gated: Forward | None = None
-    eval_logits: bool = False
+    logits: str = "on_request"
 
 
 class Overlay:

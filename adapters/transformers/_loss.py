@@ -162,7 +162,8 @@ def model_forward(stock: Forward) -> Forward:
                 raise ValueError(f"{', '.join(options)} needs labels and the stock loss_function")
             return stock(self, *args, **kwargs)
         if return_logits is None:
-            return_logits = self._corekernels.eval_logits and not self.training
+            when = self._corekernels.logits
+            return_logits = when == "always" or (when == "eval" and not self.training)
         loss = _Loss(self, options)
         replaced: dict[str, Any] = {"loss_function": loss.loss_function}
         if not return_logits and head_obstacle(active_head(self)) is None:

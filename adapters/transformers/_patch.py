@@ -27,6 +27,7 @@ from ._binding import (
 from ._families import FAMILIES, Family
 from ._recompute import plain_linear
 
+_LOGITS = ("on_request", "eval", "always")
 _PARTS = {
     "norms": r".*RMSNorm",
     "RoPE": r"(?!Vision|.*Vision).*Attention",
@@ -84,8 +85,8 @@ def _supported_later(*tensors: Any) -> bool:
 
 
 class _Patcher:
-    def __init__(self, model: nn.Module, eval_logits: bool) -> None:
-        self.eval_logits, self.report = eval_logits, Report()
+    def __init__(self, model: nn.Module, logits: str) -> None:
+        self.logits, self.report = logits, Report()
         self.modules = dict(model.named_modules())
         self.probed: set[Any] = set()
 
@@ -155,10 +156,11 @@ class _Patcher:
         elif part == "masks":
             forward = _layers.stack_forward(kind.forward)
         else:
-            fusion = Fusion(family, eval_logits=self.eval_logits)
-            _probes.model(module, fusion)
+            fusion = Fusion(family, logits=self.logits)
+            _probes.model(module, Fusion(family))
             forward = _loss.model_forward(kind.forward)
             obstacle = _loss.head_obstacle(_loss.active_head(module), _supported_later)
+            obstacle = 'logits is "always"' if self.logits == "always" else obstacle
             obstacle = obstacle and f"{obstacle}, so the logits are formed"
             obstacle = _loss.loss_obstacle(module) or obstacle
         bind(module, method_of(kind.forward, forward), fusion)
@@ -198,7 +200,7 @@ def _check_model(function: str, model: Any) -> None:
         raise TypeError(f"{function}: model must be a torch.nn.Module, got {type(model).__name__}")
 
 
-def patch(model: nn.Module, *, eval_logits: bool = False) -> Report:
+def patch(model: nn.Module, *, logits: str = "on_request") -> Report:
     """Fuse the norms, residual adds, RoPE, MLP and loss of this model, and of no other.
 
     Parameters, buffers and `state_dict` keys stay as they are. Whatever can't be fused exactly is
@@ -210,15 +212,18 @@ def patch(model: nn.Module, *, eval_logits: bool = False) -> Report:
     Args:
         model: A Llama, Mistral, Qwen2, Qwen3, Qwen2-VL, Gemma 2, Gemma 3, Phi-3 or Granite, or a
             module that holds one, such as PEFT's or DDP's.
-        eval_logits: Return logits after `model.eval()` unless a call says otherwise. Trainer's
-            `compute_metrics` and `predict` need this.
+        logits: When a call with labels returns logits unless it says otherwise: "on_request",
+            "eval" (after `model.eval()`, for Trainer's `compute_metrics` and `predict`) or
+            "always".
 
     Returns:
         What was fused, what was left, and why.
     """
     _check_model("patch", model)
+    if logits not in _LOGITS:
+        raise ValueError(f"patch: logits must be one of {_LOGITS}, got {logits!r}")
     with torch.device("cpu"), torch.autocast("cpu", enabled=False):  # for the probes
-        return _Patcher(model, eval_logits).run()
+        return _Patcher(model, logits).run()
 
 
 def unpatch(model: nn.Module) -> None:
