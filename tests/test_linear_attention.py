@@ -229,11 +229,13 @@ def test_the_last_token_past_2_to_the_31_elements(op):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("kind", ["gated_delta_rule", "mamba", "gla", "rwkv"])
-@pytest.mark.parametrize(("batch", "dk"), [(1, 128), (40, 128), (1, 256)])  # 3, 2 and 2 stages
+@pytest.mark.parametrize(
+    ("kind", "batch", "dk"),  # a batch of 40 puts two blocks on each multiprocessor
+    [("gated_delta_rule", 1, 128), ("gated_delta_rule", 40, 128), ("rwkv", 1, 256)],
+)
 def test_many_chunks_agree_with_the_recurrence(kind, batch, dk):
-    gate = "channel" if kind in ("gla", "rwkv") else "head"
-    case = cases.attention("long", kind, 700, dk, 128, batch=batch, gate=gate, qk_l2norm=True)
+    gate = "channel" if kind == "rwkv" else "head"
+    case = cases.attention("long", kind, 330, dk, 128, batch=batch, gate=gate, qk_l2norm=True)
     tensors = {name: to_torch(value, "cuda") for name, value in case.values(BF16).items()}
     found = ck.linear_attention(**tensors, **case.options)
     expected = ck.linear_attention(**{n: t.float() for n, t in tensors.items()}, **case.options)

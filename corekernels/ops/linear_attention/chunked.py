@@ -67,10 +67,12 @@ def plan_chunked(p: Plan, t: Arrays, sequences: Sequences, rule: dict[str, Any])
     stage = 2 * _tile_bytes(width) + _tile_bytes(COLUMNS) + record
     alone = blocks <= p.device.multiprocessors or 4 * stage > p.device.max_shared
     stages = min(MAX_STAGES if alone else 2, p.device.max_shared // stage)
+    # Warps that only copy pay off when the others have the delta rule's extra products to do.
+    copiers = COPIERS if alone and rule["DELTA"] else 0
     p.launch(
         _across("linear_attention_scan"),
         blocks,
-        WORKERS + COPIERS * alone,
+        WORKERS + copiers,
         shared=stages * stage,
         q=q.read_only(),
         k=k.read_only(),
