@@ -31,7 +31,13 @@ class CupyBackend(Backend):
             elif isinstance(a, _ndarray):
                 data = a.data
                 address = data.ptr
-                key += (a.shape, a.strides, a.dtype, data.device_id, address & 15)
+                key += (
+                    a.shape,
+                    a._c_contiguous or a.strides,
+                    a.dtype,
+                    data.device_id,
+                    address & 15,
+                )
                 addresses.append(address)
             else:
                 raise OtherKind
@@ -50,6 +56,8 @@ class CupyBackend(Backend):
         return lambda: _ndarray(stored, dtype).transpose(back)
 
     address = operator.attrgetter("data.ptr")  # type: ignore[assignment]
+
+    current_device = staticmethod(cupy.cuda.runtime.getDevice)
 
     def stream(self, index: int) -> int:
         return _current_stream(index).ptr

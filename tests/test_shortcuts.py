@@ -1,5 +1,8 @@
 """A repeated torch call skips work, but no check: what differs from the first call is noticed."""
 
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
 import pytest
 import torch
 from torch.autograd import forward_ad
@@ -7,6 +10,8 @@ from torch.autograd import forward_ad
 import corekernels.adapters.torch as ck
 from corekernels.adapters.torch import _eager
 from corekernels.runtime import execute
+from tests.emulator import BACKEND
+from tests.targets import NEEDS_X86, TARGETS
 from tests.test_torch import Recorder
 
 
@@ -76,3 +81,53 @@ def test_autograd_and_modes_still_see_the_call(arrays):
         assert ck.rms_norm(x, weight).requires_grad
         with torch.no_grad():
             assert not ck.rms_norm(x, weight).requires_grad
+
+
+def test_a_repeated_call_with_autograd_has_the_first_ones_gradients(arrays, monkeypatch):
+    x, weight, dy = arrays
+    leaves = x.requires_grad_(), weight.requires_grad_()
+    expected = torch.autograd.grad(ck.rms_norm(*leaves), leaves, dy)
+    with monkeypatch.context() as patch:
+        patch.delattr(_eager, "run")
+        y = ck.rms_norm(*leaves)
+    torch.testing.assert_close(torch.autograd.grad(y, leaves, dy), expected, rtol=0, atol=0)
+    frozen = torch.autograd.grad(ck.rms_norm(x, weight.detach()), x, dy)
+    torch.testing.assert_close(frozen, expected[:1])
+    with pytest.raises(ValueError, match="records no gradient"):
+        ck.rms_norm(*leaves, out=dy)
+
+
+@NEEDS_X86
+@pytest.mark.parametrize("status", [0, 201])
+def test_a_bound_launch_is_checked_once_and_falls_back_if_refused(monkeypatch, status):
+    bound, device = [], BACKEND.devices[90]
+
+    def binder(launch):
+        def bind(addresses, stream):
+            bound.append(addresses)
+            return lambda: status or device.launcher(launch)(addresses, stream) or 0
+
+        return bind
+
+    monkeypatch.setattr(execute, "_programs", {})
+    monkeypatch.setattr(execute, "recall", execute._programs.get)
+    monkeypatch.setattr(device, "binder", binder, raising=False)
+    monkeypatch.setattr(BACKEND, "current_device", lambda: 90, raising=False)
+    values = np.random.default_rng(0).standard_normal((9, 256), "float32")
+    x, outs = TARGETS["emulator"].put(values), TARGETS["emulator"].put(values.reshape(2, 9, 128))
+    for out in (outs[0], outs[1], outs[0], None):
+        outs[...] = 0
+        np.testing.assert_allclose(ck.silu_and_mul(x, out=out), ck.silu_and_mul(values), 1e-5)
+    assert len(bound) == 3
+    for _ in range(2):
+        with pytest.raises(ValueError, match="overlaps x"):
+            ck.silu_and_mul(x, out=x.reshape(2, 9, 128)[1])
+
+
+@pytest.mark.gpu
+def test_a_thread_with_no_context_repeats_a_call():
+    x, out = torch.randn(4, 256, device="cuda"), torch.zeros(4, 128, device="cuda")
+    expected = ck.silu_and_mul(x, out=out.clone())
+    with ThreadPoolExecutor(1) as pool:
+        pool.submit(ck.silu_and_mul, x, out=out).result()
+    assert torch.equal(out, expected)

@@ -2,17 +2,19 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+import functools
+from collections.abc import Callable, Sequence
 from typing import Any, NoReturn
 
 import torch
 
 from corekernels.runtime import gradients
+from corekernels.runtime.execute import program_for
 from corekernels.runtime.op import Op
 from corekernels.runtime.views import Array, Spec
 
 from . import _eager, _operators
-from ._backend import NAMES
+from ._backend import BACKEND, NAMES
 
 
 class Differentiation:
@@ -39,24 +41,32 @@ class Differentiation:
         ]
         return tuple(found)
 
-    def _remember(
-        self, ctx: Any, options: Any, needs: tuple[str, ...], arrays: Sequence[Array], eager: bool
-    ) -> None:
+    def _wants(self, needs: tuple[str, ...], inputs: Sequence[Array]) -> tuple[Spec | None, ...]:
         op = self.op
-        ctx.set_materialize_grads(False)
-        ctx.options, ctx.eager = options, eager
-        ctx.wants = [
-            Spec(tuple(arrays[i].shape), NAMES[arrays[i].dtype], op.gradient_order)
+        return tuple(
+            Spec(tuple(inputs[i].shape), NAMES[inputs[i].dtype], op.gradient_order)
             if op.inputs[i] in needs
             else None
             for i in self.sources
-        ]
-        # Eager backward scales the early gradients in place and gives them away, so they must
-        # not be among the saved tensors. A traced backward leaves them as they are.
-        ctx.early = [arrays[i] for i in self.early] if eager else ()
-        ctx.save_for_backward(
-            *[arrays[i] for i in (self.saved if eager else self.saved + self.early)]
         )
+
+    def apply(self, options: Any, needs: tuple[str, ...], inputs: Sequence[Array]) -> Any:
+        """Run the op eagerly, and record it."""
+
+        def run(inputs: Sequence[Array], addresses: None) -> Sequence[Array]:
+            return _eager.run(self.stage, inputs, options, needs)
+
+        return self.function.apply((run, options, self._wants(needs, inputs)), None, *inputs)
+
+    def repeater(self, options: Any, inputs: Sequence[Array]) -> Callable[..., Any]:
+        """`apply` for this signature alone, as a function of the addresses and then the inputs.
+
+        It skips `Function.apply`'s Python, which only serves functorch.
+        """
+        needs = self.needs(inputs)
+        program = program_for(BACKEND, self.stage, inputs, options, needs)
+        apply = super(torch.autograd.Function, self.function).apply
+        return functools.partial(apply, (program, options, self._wants(needs, inputs)))
 
     def _gradients(self, ctx: Any, incoming: Sequence[Array]) -> list[Array]:
         """One gradient or None for each input."""
@@ -79,9 +89,15 @@ class Differentiation:
             by_input[i] = gradient
         return by_input
 
-    def _forward(self, ctx: Any, options: Any, needs: Any, *inputs: Array) -> tuple[Array, ...]:
-        outputs = _eager.run(self.stage, inputs, options, needs)
-        self._remember(ctx, options, needs, (*inputs, *outputs), eager=True)
+    def _forward(self, ctx: Any, call: Any, addresses: Any, *inputs: Array) -> tuple[Array, ...]:
+        run, ctx.options, ctx.wants = call
+        outputs = run(inputs, addresses)
+        arrays, ctx.eager = (*inputs, *outputs), True
+        ctx.set_materialize_grads(False)
+        ctx.save_for_backward(*map(arrays.__getitem__, self.saved))
+        # Eager backward scales the early gradients in place and gives them away, so they must
+        # not be among the saved tensors. A traced backward leaves them as they are.
+        ctx.early = self.early and [arrays[i] for i in self.early]
         results = tuple(outputs[: len(self.op.results)])
         if self.op.metrics:
             ctx.mark_non_differentiable(*self._metrics(results))
@@ -106,7 +122,11 @@ class Differentiation:
             if not set(needs) <= set(planned):  # a graph that was traced without these gradients
                 count = len(op.results)
                 outputs[count:] = _operators.run(self.stage, tensors, options, needs)[count:]
-            self._remember(ctx, options, needs, (*tensors, *outputs), eager=False)
+            arrays = (*tensors, *outputs)
+            ctx.options, ctx.wants = options, self._wants(needs, tensors)
+            ctx.eager, ctx.early = False, ()
+            ctx.set_materialize_grads(False)
+            ctx.save_for_backward(*[arrays[i] for i in self.saved + self.early])
 
         def backward(ctx: Any, *incoming: Array) -> tuple[Array, ...]:
             return *self._gradients(ctx, incoming), *[None] * (len(op.option_types()) + 1)

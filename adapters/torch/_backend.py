@@ -60,7 +60,7 @@ class TorchBackend(Backend):
         if index == HOST:
             return anywhere
         # Inductor's allocator takes half the time, but knows only the current device.
-        here, current = torch._C._dynamo.guards._empty_strided_cuda, torch._C._cuda_getDevice
+        here, current = torch._C._dynamo.guards._empty_strided_cuda, self.current_device
         return lambda: here(shape, strides, dtype) if current() == index else anywhere()
 
     address = staticmethod(torch.Tensor.data_ptr)  # type: ignore[assignment]
@@ -71,6 +71,7 @@ class TorchBackend(Backend):
 
     # torch.cuda.current_stream() costs 9 microseconds; a CPU build has no raw getter.
     stream = staticmethod(getattr(torch._C, "_cuda_getCurrentRawStream", int))  # type: ignore[assignment]
+    current_device = staticmethod(getattr(torch._C, "_cuda_getDevice", int))  # type: ignore[assignment]
 
     def product(self, product: Product, index: int) -> Callable[[list[Array], int], None]:
         options: dict[str, Any] = {"alpha": product.alpha, "beta": product.beta}

@@ -9,6 +9,7 @@ import torch
 from torch.autograd import forward_ad
 
 from corekernels.runtime.backend import CALLERS
+from corekernels.runtime.execute import recall
 from corekernels.runtime.gradients import RUNNERS
 from corekernels.runtime.op import OPS, Op, Stage
 from corekernels.runtime.views import Array
@@ -16,16 +17,35 @@ from corekernels.runtime.views import Array
 from . import _eager, _operators, _shortcuts
 from ._autograd import Differentiation
 from ._backend import NAMES
+from ._eager import _PLAIN, _dispatch_modes, _function_modes, _tracing, _transforms
 
 _differentiation: dict[str, Differentiation] = {}
 _autocast_option: dict[str, int] = {}
 _compiling, _grad_enabled = torch.compiler.is_dynamo_compiling, torch.is_grad_enabled
-_repeat = _shortcuts.repeat
 
 
 def call(op: type[Op], arrays: tuple[Array, ...], options: tuple[Any, ...]) -> Sequence[Array]:
-    if not _compiling() and (outputs := _repeat(op, arrays, options)) is not None:
-        return outputs
+    """Take the call's shortcut if it has one. This is the hot path, so it calls no helper."""
+    if not (
+        _compiling()
+        or type(arrays[0]) not in _PLAIN
+        or forward_ad._current_level >= 0
+        or _dispatch_modes()
+        or _function_modes()
+        or _transforms()
+        or _tracing()
+    ):
+        try:
+            shortcuts = recall((op, options, len(arrays), arrays[0].numel()), ())
+        except TypeError:  # an option that can't be hashed
+            shortcuts = ()
+        for shortcut in shortcuts:
+            if (outputs := shortcut(arrays)) is not None:
+                return outputs
+    return _route(op, arrays, options)
+
+
+def _route(op: type[Op], arrays: tuple[Array, ...], options: tuple[Any, ...]) -> Sequence[Array]:
     stage = op.forward_stage
     direct = not _compiling() and _eager.may_bypass(arrays)
     if not direct:
@@ -64,7 +84,9 @@ def _call_with_gradient(
     differentiation = _differentiation[op.name]
     needs = differentiation.needs(arrays)
     if direct:
-        return differentiation.function.apply(options, needs, *arrays)
+        results = differentiation.apply(options, needs, arrays)
+        _shortcuts.add(op, arrays, options, differentiation)
+        return results
     return _operators.run(op.forward_stage, arrays, options, needs)
 
 

@@ -54,6 +54,10 @@ class Backend:
 
         return cuda_device(index)
 
+    def current_device(self) -> int:
+        """The index of the caller's current device."""
+        return HOST
+
     def stream(self, index: int) -> int:
         """The handle of the caller's current stream."""
         raise NotImplementedError
@@ -93,7 +97,7 @@ def call(
     caller = CALLERS.get(kind) or find_caller(kind)
     if out is None:
         return caller(op, inputs, options)
-    outs = tuple(out) if isinstance(out, (tuple, list)) else (out,)
+    outs = (out,) if type(out) is kind or not isinstance(out, (tuple, list)) else tuple(out)
     if len(outs) != len(op.results):
         raise ValueError(f"{op.name}: out must hold {len(op.results)} arrays, got {len(outs)}")
     return caller(op, inputs + outs, options)

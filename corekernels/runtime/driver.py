@@ -18,7 +18,7 @@ from typing import Any
 import numpy as np
 
 from .index_errors import FLAG_WORDS, ErrorFlags
-from .plan import Device, Launch
+from .plan import Binder, Device, Launch
 from .source import Variant
 from .tensor_map import MAP_ALIGNMENT, MAP_BYTES, TensorMap
 from .toolchain import SetupError, compile_options, driver_library, load_cupy
@@ -178,6 +178,15 @@ class CudaDevice(Device):
                 _fail(f"launching {launch.variant.kernel.name}", status)
 
         return run
+
+    def binder(self, launch: Launch) -> Binder | None:
+        if any(member.startswith("TensorMap ") for member in launch.variant.members):
+            return None  # encoding one needs the context
+        function, config, pack = self._function(launch), self._config(launch), launch.pack
+        start, handle = driver_library().cuLaunchKernelEx, c_void_p.from_param(function.value)
+        return lambda addresses, stream: functools.partial(
+            start, config(stream), handle, byref(c_char_p(pack(addresses))), None
+        )
 
 
 _PINNED: dict[bytes, Any] = {}

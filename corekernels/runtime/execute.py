@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import logging
 import os
 import threading
@@ -15,10 +16,11 @@ import numpy as np
 from . import overlap
 from .backend import HOST, Backend
 from .op import Op, Stage
-from .plan import Launch, Plan
+from .plan import Binder, Launch, Plan
 from .views import VECTOR_BYTES, Array, Spec, View
 
 MAX_PROGRAMS = 4096
+MAX_BOUND = 8192
 
 Program = Callable[[Sequence[Array], list[int]], list[Array]]
 
@@ -230,5 +232,58 @@ def _on_device(
             if switched:
                 device.leave()
         return buffers[count:slots]
+
+    only = plan.steps[0] if len(plan.steps) == 1 and not scratch and not reports else None
+    if isinstance(only, Launch) and (binder := device.binder(only)):
+        return _one_launch(backend, stage, index, passed, allocations, guard, binder, run)
+    return run
+
+
+@functools.lru_cache(maxsize=MAX_BOUND)
+def _bound(bind: Callable[..., Callable[[], int]], *stream_and_addresses: int) -> Callable[[], int]:
+    return bind(*stream_and_addresses)
+
+
+def _one_launch(
+    backend: Backend,
+    stage: Stage,
+    index: int,
+    passed: int,
+    allocations: _Allocations,
+    guard: _Guard,
+    binder: Binder,
+    general: Program,
+) -> Program:
+    """The same program for less. A model's addresses recur at each step, so the overlap check and
+    the packing are done once for each set of them. If the driver refuses, `general` takes over.
+    """
+    count, slots = len(stage.inputs), len(stage.inputs + stage.outputs)
+    absent, made = [None] * (slots - passed), [(at - count, make) for at, make in allocations]
+    places = [*range(passed), *(slot for slot, _ in allocations)]
+    address, current_stream, current_device = (
+        backend.address,
+        backend.stream,
+        backend.current_device,
+    )
+
+    flags = backend.device(index).errors.address
+
+    def bind(stream: int, *known: int) -> Callable[[], int]:
+        addresses = [0] * slots + [flags]
+        for slot, value in zip(places, known):  # noqa: B905 (the keyword costs time)
+            addresses[slot] = value
+        if guard:
+            guard(addresses)
+        return binder(addresses, stream)
+
+    def run(arrays: Sequence[Array], addresses: list[int]) -> list[Array]:
+        if current_device() == index:
+            outputs = [*arrays[count:], *absent]
+            for at, allocate in made:
+                outputs[at] = output = allocate()
+                addresses.append(address(output))
+            if not _bound(bind, current_stream(index), *addresses)():
+                return outputs
+        return general(arrays, addresses[:passed])
 
     return run

@@ -14,6 +14,10 @@ from .views import Spec, View
 
 MAX_GRID = 2**31 - 1
 
+Binder = Callable[[Sequence[int], int], Callable[[], int]]
+"""Fixes a launch's addresses and stream. The function returned launches and gives 0, or does
+nothing and gives a status, as it will in a thread where the device is not current."""
+
 
 @dataclass(frozen=True)
 class Launch:
@@ -66,6 +70,10 @@ class Device(ABC):
     def map_encoder(self, tensor_map: TensorMap) -> Callable[[int], bytes]:
         """Return the function that encodes a tensor map for the address of its first element."""
         raise NotImplementedError
+
+    def binder(self, launch: Launch) -> Binder | None:
+        """A way to make this launch without `enter`, if there is one."""
+        return None
 
     def enter(self) -> bool:
         """Make this the thread's current device, and say whether `leave` must undo that."""
