@@ -96,10 +96,12 @@ class SiluAndMulNvfp4(Op):
         scales = common["scales"]
         if not scales.size:
             return
-        # A thread takes several groups only once the device is full without that.
+        # A thread takes several groups once the grid has two waves. It never has more than six,
+        # since a block costs time even if all its rows are masked.
         most = scales[0].size // _THREADS
-        filling = 2 * _OCCUPANCY * p.device.multiprocessors // experts
-        each = max(1, most // _GROUPS_PER_THREAD, min(most, filling))
+        wave = _OCCUPANCY * p.device.multiprocessors / experts
+        each = min(most, max(2 * wave, most // _GROUPS_PER_THREAD), 6 * wave)
+        each = max(1, int(each))
         p.launch(
             _kernel("silu_and_mul_nvfp4"),
             experts * each,

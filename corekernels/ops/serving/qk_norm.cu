@@ -1,8 +1,8 @@
 // RMSNorm of q and of k, in one launch.
 //
 // Bytes  Twice the size of q and k.
-// Work   The first blocks run rms_norm_forward on q and the rest run it on k. Each side has the
-//        layout that its own width calls for.
+// Work   Each block runs rms_norm_forward on q or on k, in the layout that its width calls for.
+//        k's blocks are spread evenly among q's, so that a qkv buffer is walked once, in order.
 #include "../norms/rms_norm.cu"
 
 // An array whose rows are numbered from `first`.
@@ -40,10 +40,14 @@ DEVICE void normalise(const A& a, X x, Weight weight, Y y, i64 first, i64 rows, 
 }
 
 KERNEL(qk_norm) {
-  if (blockIdx.x < a.q_blocks) {
-    normalise<false>(a, a.q, a.q_weight, a.q_out, 0, a.q_rows, a.q_inverse);
+  // k_share is k's part of the grid, in units of 2^-32.
+  const u64 passed = blockIdx.x * u64(a.k_share);
+  const i64 k_blocks = passed >> 32, q_blocks = blockIdx.x - k_blocks;  // before this one
+  if (i64((passed + a.k_share) >> 32) == k_blocks) {
+    const i64 first = k_blocks * (A::THREADS / A::Q_LANES);
+    normalise<false>(a, a.q, a.q_weight, a.q_out, first, a.q_rows, a.q_inverse);
   } else {
-    const i64 first = a.q_blocks * (A::THREADS / A::K_LANES);
+    const i64 first = q_blocks * (A::THREADS / A::K_LANES);
     normalise<true>(a, a.k, a.k_weight, a.k_out, first, a.k_rows, a.k_inverse);
   }
 }

@@ -55,9 +55,11 @@ class QkNorm(Op):
         threads = max(layout.threads for layout in layouts.values())
         resident = min(layout.threads * layout.occupancy for layout in layouts.values())
         arguments: dict[str, Any] = {}
+        blocks = {}
         for name, (x, weight, y) in sides.items():
             layout, cols = layouts[name], x.shape[-1]
             rows = math.prod(x.shape[:-1]) if cols else 0
+            blocks[name] = ceil_div(rows, threads // layout.lanes)
             if cols % vec or not (x.aligned and y.aligned):  # shifted loads need more registers
                 resident = min(resident, 768)
             arguments |= {
@@ -65,21 +67,22 @@ class QkNorm(Op):
                 f"{name}_weight": weight,
                 f"{name}_out": _rows(y),
                 f"{name}_rows": rows,
-                f"{name}_blocks": ceil_div(rows, threads // layout.lanes),
                 f"{name}_inverse": 1 / max(cols, 1),
                 f"{name.upper()}_LANES": layout.lanes,
                 f"{name.upper()}_ITEMS": layout.items,
                 f"{name.upper()}_STREAM": layout.stream,
                 f"{name.upper()}_WHOLE": cols % vec == 0,
             }
+        total = sum(blocks.values())
         p.launch(
             _kernel("qk_norm"),
-            arguments["q_blocks"] + arguments.pop("k_blocks"),
+            total,
             threads,
             shared=2 * threads,
             occupancy=max(1, resident // threads),
             VEC=vec,
             eps=self.eps,
+            k_share=ceil_div(blocks["k"] << 32, max(total, 1)),
             **arguments,
         )
 
