@@ -65,7 +65,7 @@ class Differentiation:
         """
         needs = self.needs(inputs)
         program = program_for(BACKEND, self.stage, inputs, options, needs)
-        apply = super(torch.autograd.Function, self.function).apply
+        apply = super(torch.autograd.Function, self.function).apply  # type: ignore[misc]
         return functools.partial(apply, (program, options, self._wants(needs, inputs)))
 
     def _gradients(self, ctx: Any, incoming: Sequence[Array]) -> list[Array]:

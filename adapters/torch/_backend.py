@@ -71,7 +71,7 @@ class TorchBackend(Backend):
 
     # torch.cuda.current_stream() costs 9 microseconds; a CPU build has no raw getter.
     stream = staticmethod(getattr(torch._C, "_cuda_getCurrentRawStream", int))  # type: ignore[assignment]
-    current_device = staticmethod(getattr(torch._C, "_cuda_getDevice", int))  # type: ignore[assignment]
+    current_device = staticmethod(getattr(torch._C, "_cuda_getDevice", int))
 
     def product(self, product: Product, index: int) -> Callable[[list[Array], int], None]:
         options: dict[str, Any] = {"alpha": product.alpha, "beta": product.beta}

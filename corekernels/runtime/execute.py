@@ -24,7 +24,7 @@ MAX_BOUND = 8192
 
 Program = Callable[[Sequence[Array], list[int]], list[Array]]
 
-_programs: dict[Hashable, Any] = {}
+_programs: dict[Any, Any] = {}
 recall = _programs.get
 _lock = threading.Lock()
 _log = logging.getLogger("corekernels")
@@ -76,7 +76,7 @@ def program_for(
     return program
 
 
-def remember(key: Hashable, value: Any) -> None:
+def remember(key: Any, value: Any) -> None:
     """Add to the cache of programs, where adapters may keep their own faster ways to them."""
     with _lock:
         if len(_programs) >= MAX_PROGRAMS:
