@@ -16,6 +16,15 @@
 // not read or write memory.
 #define BEFORE_WAITING(a)
 
+// For BEFORE_WAITING: brings the arguments into the constant cache, which saves a small kernel
+// its misses. The assembler would drop loads that decide nothing, so they decide on an empty pause.
+template <class A>
+DEVICE void load_arguments(const A& a) {
+  u32 mixed = 0;
+  UNROLL for (u32 i = 0; i < sizeof(A) / 4; i += 8) mixed ^= reinterpret_cast<const u32*>(&a)[i];
+  asm volatile("{ .reg .pred p; setp.eq.u32 p, %0, 0x7fb1c3d5; @p nanosleep.u32 0; }" ::"r"(mixed));
+}
+
 DEVICE void follow_previous_kernel() {
 #if __CUDA_ARCH__ >= 900
   asm volatile("griddepcontrol.wait;" ::: "memory");

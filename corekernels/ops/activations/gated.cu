@@ -9,6 +9,9 @@
 #include "gates.cuh"
 #include "rows.cuh"
 
+#undef BEFORE_WAITING
+#define BEFORE_WAITING(a) load_arguments(a)
+
 KERNEL(gated_forward) {
   for (Row<A> row(a); row.more(); row.next())
     row.each([&](float gate, float up, float& y) {

@@ -10,6 +10,9 @@
 // Bytes  With B the size of x: forward 2B, backward 3B; with a residual, 4B each.
 #include "rows.cuh"
 
+#undef BEFORE_WAITING
+#define BEFORE_WAITING(a) load_arguments(a)
+
 template <class A>
 DEVICE float gain(const A& a, float weight) { return PRESENT(a.weight) ? weight + a.offset : 1.0f; }
 

@@ -30,6 +30,7 @@ inline u32 ballot(bool vote) {
 }
 
 template <int WORDS> void store_words(Words<WORDS>* to, const Words<WORDS>& x) { *to = x; }
+template <class A> void load_arguments(const A&) {}
 inline void prefetch_l2(const void* address) { *static_cast<const volatile u8*>(address); }
 inline void forget(u32&) {}
 
