@@ -19,6 +19,7 @@ Tensors = dict[str, torch.Tensor]
 Function = Callable[..., Any]
 
 TOLERANCE = 2e-2  # relative error of a whole array, against the plain formula in float32
+torch._dynamo.config.recompile_limit = 64  # past it, "torch.compile" would silently be eager
 BOTH, FORWARD = "forward and backward, ms", "forward, ms"
 
 

@@ -163,7 +163,7 @@ def planned(monkeypatch):
     )
 
     def plan(tokens=8192, classes=128_256, wrt=("x", "weight"), **options):
-        gpu = Recorder(90)
+        gpu = Recorder(80)
         x, weight = (Phantom(gpu, (n, 4096), "bfloat16") for n in (tokens, classes))
         arrays = (x, weight, Phantom(gpu, (tokens,), "int64"))
         loss, saved = ck.fused_linear_cross_entropy_forward(*arrays, wrt=wrt, **options)

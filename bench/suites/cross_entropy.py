@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from dataclasses import fields
 from typing import Any
 
 import torch
@@ -52,6 +53,37 @@ def _fused(suffix: str, hidden: int, limits: dict[str, float], **options: Any) -
     )
 
 
+class HalfIgnored(OpBenchmark):
+    """Beside our own time with no label ignored."""
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        self.baselines = {"none ignored": self._none_ignored}
+
+    def _none_ignored(self, target: Tensor, **tensors: Tensor) -> Any:
+        return self._step(self.ours, {"target": target.clamp(min=0), **tensors}, [])
+
+
+def _half_ignored(whole: OpBenchmark) -> OpBenchmark:
+    def inputs() -> Tensors:
+        tensors = whole.inputs()
+        tensors["target"].masked_fill_(torch.rand(TOKENS) < 0.5, -100)
+        return tensors
+
+    changes: dict[str, Any] = {
+        "name": whole.name + "_half_ignored",
+        "shape": whole.shape + ", each label ignored with probability 1/2",
+        "inputs": inputs,
+        "formula_peers": (),
+        "peers": {},
+        "limits": {"none ignored": 0.6},
+    }
+    return HalfIgnored(**{f.name: getattr(whole, f.name) for f in fields(whole)} | changes)
+
+
+_WIDE = _fused("4096", 4096, {"three products": 1.07, "torch.compile": 1})
+_NARROW = _fused("2048", 2048, {"three products": 1.15, "torch.compile": 1})
+
 BENCHMARKS = [
     OpBenchmark(
         name="cross_entropy",
@@ -65,8 +97,10 @@ BENCHMARKS = [
         limits={"floor": 1.1},
         calls=4,
     ),
-    _fused("4096", 4096, {"three products": 1.07, "torch.compile": 1}),
-    _fused("2048", 2048, {"three products": 1.15, "torch.compile": 1}),
+    _WIDE,
+    _NARROW,
+    _half_ignored(_WIDE),
+    _half_ignored(_NARROW),
     _fused("tight", 4096, {"Liger": 1}, max_scratch_bytes=256 << 20),
     _fused("unreduced", 4096, {"Liger": 1}, reduction="none"),
 ]

@@ -22,6 +22,19 @@ DEVICE V shuffle_xor(V value, int mask) {
   return moved(value, [=](u32 word) { return shuffle_xor_word(word, mask); });
 }
 
+// Lane c of each four gets word c of all four: a row of four tensor-core tiles becomes 16 bytes.
+DEVICE void transpose_in_fours(u32 (&words)[4]) {
+  UNROLL for (int bit = 1; bit <= 2; bit *= 2) {
+    const bool upper = threadIdx.x & bit;
+    UNROLL for (int i = 0; i < 4; ++i) {
+      if (i & bit) continue;
+      const u32 got = shuffle_xor_word(upper ? words[i] : words[i + bit], bit);
+      words[i] = upper ? got : words[i];
+      words[i + bit] = upper ? words[i + bit] : got;
+    }
+  }
+}
+
 struct Add {
   template <class V> DEVICE V operator()(V a, V b) const { return a + b; }
 };

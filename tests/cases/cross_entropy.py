@@ -1,3 +1,5 @@
+from dataclasses import replace
+
 import numpy as np
 import torch
 
@@ -86,6 +88,10 @@ def masked(rng, shape):
     return np.where(np.arange(shape[-1]) < 40, rng.standard_normal(shape), -np.inf)
 
 
+def sparse_labels(rng, shape):
+    return np.where(rng.random(shape) < 0.4, rng.integers(0, 70, shape), -100)
+
+
 METRICS = {"return_z_loss": True, "return_token_accuracy": True, "return_predicted_tokens": True}
 ALL = METRICS | {
     "label_smoothing": 0.1,
@@ -152,4 +158,25 @@ CASES = [
     ),
     fused("batched", (3, 3), 96).laid_out("transposed", "x", "weight", "target"),
     fused("mean", (9,), 96).laid_out("flipped", "x", "weight"),
+    # Hopper's own products: a full, a partly live and an ignored chunk; then float32 sums.
+    fused(
+        "live-rows",
+        (1530,),
+        70,
+        {"target": Input((1530,), sparse_labels, "int64")},
+        hidden=72,
+        options={"max_scratch_bytes": 512 * 72 * 2},
+    ),
+    fused(
+        "live-rows-bias",
+        (2, 512),
+        260,
+        {"bias": normal(260)},
+        hidden=8,
+        dtypes=(F16,),
+        options={"max_scratch_bytes": 512 * 264 * 2, **METRICS},
+    ),
+    fused(
+        "no-live-rows", (512,), 8, {"target": replace(IGNORED["target"], shape=(512,))}, hidden=8
+    ),
 ]

@@ -30,7 +30,7 @@ struct Barrier {
   void settle() { if (arrived && arrived >= members) arrived = 0, ++phase; }
 };
 struct Copy { void* to; const void* from; int bytes, group; };
-struct Product { float* d; int columns; bool is_half, transposed, add; unsigned long long a, b; unsigned held[2][8]; int group; };
+struct Product { float* d; int columns; bool is_half; int transposed; bool add; unsigned long long a, b; unsigned held[2][8]; int group; };
 struct Warp { Barrier barrier{32}; unsigned char offers[2][32][64]; };
 struct Fiber {
   void* stack;
@@ -129,12 +129,12 @@ void multiply(const Product& p) {
   float a[2][16];
   for (int r = 0; r < 2; ++r)
     for (int k = 0; k < 16; ++k)
-      a[r][k] = p.a ? operand_at(p.is_half, p.a, false, row + 8 * r, k) : widen(p.is_half, p.held[r][k / 2], k % 2);
+      a[r][k] = p.a ? operand_at(p.is_half, p.a, p.transposed & 2, row + 8 * r, k) : widen(p.is_half, p.held[r][k / 2], k % 2);
   for (int j = 0; j < p.columns / 4; ++j) {
     float* d = p.d + j / 2 * 4 + j % 2;
     if (!p.add) d[0] = d[2] = 0;
     for (int k = 0; k < 16; ++k) {
-      const float b = operand_at(p.is_half, p.b, p.transposed, j / 2 * 8 + column + j % 2, k);
+      const float b = operand_at(p.is_half, p.b, p.transposed & 1, j / 2 * 8 + column + j % 2, k);
       d[0] += a[0][k] * b, d[2] += a[1][k] * b;
     }
   }
@@ -210,8 +210,8 @@ void emu_numbered_barrier(int number, int threads, bool wait) {
 }
 
 // The left operand is the descriptor `a`, or else the warp's `registers`. Shared memory is read,
-// and d written, only when the product's group is waited for.
-void emu_product(float* d, int columns, bool is_half, bool transposed, bool add, unsigned long long a,
+// and d written, only when the product's group is waited for. `transposed`: 1 for b, 2 for a.
+void emu_product(float* d, int columns, bool is_half, int transposed, bool add, unsigned long long a,
                  const unsigned* registers, unsigned long long b) {
   Product product{d, columns, is_half, transposed, add, a, b, {}, self->product_groups};
   if (registers) {

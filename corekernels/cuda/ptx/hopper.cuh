@@ -19,6 +19,13 @@ DEVICE void arrive(Barrier& barrier) {
                : "memory");
 }
 
+// An arrival at the same barrier in the cluster's block `rank`.
+DEVICE void arrive_in_block(Barrier& barrier, int rank) {
+  asm volatile("{ .reg .b32 there; mapa.shared::cluster.u32 there, %0, %1;"
+               "mbarrier.arrive.shared::cluster.b64 _, [there]; }" ::"r"(shared_address(&barrier)),
+               "r"(rank) : "memory");
+}
+
 // An arrival that makes the phase also wait for `bytes` from load_box.
 DEVICE void arrive_expecting(Barrier& barrier, int bytes) {
   asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(
@@ -81,6 +88,20 @@ DEVICE void load_box(void* to, const TensorMap& map, Barrier& barrier, Index... 
   CK_BOX(5, "%7, %6, %5, %4, %3")
 }
 
+// load_box of a matrix, to the same place and barrier in both blocks of a cluster of two.
+DEVICE void load_box_for_pair(void* to, const TensorMap& map, Barrier& barrier, int row, int column) {
+  asm volatile("cp.async.bulk.tensor.2d.shared::cluster.global.mbarrier::complete_tx::bytes"
+               ".multicast::cluster [%0], [%1, {%4, %3}], [%2], %5;" ::"r"(shared_address(to)),
+               "l"(&map), "r"(shared_address(&barrier)), "r"(row), "r"(column), "h"(u16(3))
+               : "memory");
+}
+
+// Adds to two floats in global memory, aligned to 8 bytes, without waiting for them.
+DEVICE void add_pair(float* to, float first, float second) {
+  asm volatile("red.global.add.v2.f32 [%0], {%1, %2};" ::"l"(__cvta_generic_to_global(to)),
+               "f"(first), "f"(second) : "memory");
+}
+
 // Products start after begin_products(), which must also follow any other change to their
 // registers. They run in the background, in committed groups.
 DEVICE void begin_products() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
@@ -118,15 +139,18 @@ DEVICE void pin(float (&d)[N][4]) {
 // D (64 x 8 N) = A (64 x 16) B (16 x 8 N), plus D if `add`, for N of 8, 16 or 32. Warp w of the
 // group holds rows 16 w... of D as N of ptx/mma.cuh's tiles. B is a descriptor (`operand` in
 // pipeline.cuh) of a tile with a row for each column of D, or if TRANSPOSED for each term of the
-// sum. A is a descriptor of a tile with a row for each row of D, or registers as for `mma`.
+// sum. A is a descriptor of a tile with a row for each row of D, or if A_TRANSPOSED for each
+// term, or registers as for `mma`.
 #define CK_WGMMA_TEXT(name, N, columns, add, operands)                                          \
   "{ .reg .pred p; setp.ne.b32 p, %" #add ", 0; wgmma.mma_async.sync.aligned.m64n" #columns     \
   "k16.f32." name "." name " {" CK_NAMES_##N "}, " operands "; }"
 #define CK_WGMMA(Type, name, N, columns, b_, add_, flip_, a0, a1, a2, a3)                       \
-  template <bool TRANSPOSED = false>                                                            \
+  template <bool TRANSPOSED = false, bool A_TRANSPOSED = false>                                 \
   DEVICE void wgmma(Type, float (&d)[N][4], u64 a, u64 b, bool add = true) {                    \
-    asm volatile(CK_WGMMA_TEXT(name, N, columns, add_, "%" #a0 ", %" #b_ ", p, 1, 1, 0, %" #flip_) \
-                 : CK_SUMS_##N(0) : "l"(b), "r"(int(add)), "n"(int(TRANSPOSED)), "l"(a));       \
+    asm volatile(CK_WGMMA_TEXT(name, N, columns, add_,                                          \
+                               "%" #a0 ", %" #b_ ", p, 1, 1, %" #a1 ", %" #flip_)               \
+                 : CK_SUMS_##N(0) : "l"(b), "r"(int(add)), "n"(int(TRANSPOSED)), "l"(a),        \
+                   "n"(int(A_TRANSPOSED)));                                                     \
   }                                                                                             \
   template <bool TRANSPOSED = false>                                                            \
   DEVICE void wgmma(Type, float (&d)[N][4], const u32 (&a)[4], u64 b, bool add = true) {        \

@@ -59,7 +59,7 @@ struct Best {
 
 // With LOSS it finds each row's statistics and terms, and otherwise reads the statistics. It
 // writes `dlogits`, which may be `logits`, if that is present. The logits are a window that starts
-// at (first_row, first_class) of the batch's.
+// at (first_row, first_class) of the batch's, whose rows are in `order` if that is present.
 KERNEL(cross_entropy) {
   using T = ITEM(a.logits);
   const auto z_of = [&](float x, float bias) {
@@ -71,9 +71,11 @@ KERNEL(cross_entropy) {
   const float weight_sum = *a.norms.at(WEIGHT_SUM);
 
   for (Row<A> row(a); row.more(); row.next()) {
-    const i64 token = a.first_row + row.index;
+    i64 token = a.first_row + row.index;
+    if constexpr (PRESENT(a.order)) token = row.exists() ? *a.order.at(token) : 0;
     const i64 y = row.exists() ? i64(*a.target.element(token)) : a.ignore_index;
     const bool live = y != a.ignore_index, valid = live && u64(y) < u64(a.classes);
+    if (A::LIVE_ONLY && !live) row.window.count = 0;  // no product reads this row's gradient
     auto x = row.read(a.logits, live);
     auto bias = row.read(a.bias);
     auto weight = row.read(a.smoothing_weight);

@@ -33,6 +33,9 @@ from corekernels.runtime.views import (
     round_up,
 )
 
+Pairs = list[tuple[View, View]]
+"""Each head's x and weight, as matrices in the dtype of the products."""
+
 DEFAULT_SCRATCH_BYTES = 512 << 20
 
 # A bfloat16 sum over four chunks has 1.6 times the error of one product, and over eight 2.1.
@@ -202,7 +205,7 @@ class FusedLinear(Op):
         """The arrays for the gradients of x, weight and bias, or None for each."""
         return [*(getattr(t, prefix + name) for name in self.differentiable), None][:3]
 
-    def _operands(self, p: Plan, t: Arrays) -> list[tuple[View, View]]:
+    def _operands(self, p: Plan, t: Arrays) -> Pairs:
         dtype, pairs = self.product_dtype(t), []
         for x, weight in self._heads(t):
             if x.merged(keep=1).ndim > 2:
@@ -213,19 +216,26 @@ class FusedLinear(Op):
 
     def walk_forward(self, p: Plan, t: Arrays) -> None:
         chunks = _pieces(self._sizes(t)[0], self._chunk_rows(t, early=t.unscale is not None))
-        self._walk(p, t, chunks, [slice(0, self._sizes(t)[1])], *self._gradients(t, "early_"))
+        self.walk_rows(p, t, self._operands(p, t), chunks, *self._gradients(t, "early_"))
+
+    def walk_rows(
+        self, p: Plan, t: Arrays, pairs: Pairs, chunks: list[slice], *gradients: View | None
+    ) -> None:
+        self._walk(p, t, pairs, chunks, [slice(0, self._sizes(t)[1])], *gradients)
 
     def backward(self, p: Plan, t: Arrays) -> None:
         tokens, classes, _ = self._sizes(t)
         logits = max((self.max_scratch_bytes or DEFAULT_SCRATCH_BYTES) // self._logit_bytes(t), 8)
         chunks = _pieces(tokens, max(logits // min(8 * _TILE, round_up(classes, 8)), 1))
         width = logits // (chunks[0].stop if chunks else 1)
-        self._walk(p, t, chunks, _pieces(classes, width - width % 8), *self._gradients(t, "d"))
+        slices = _pieces(classes, width - width % 8)
+        self._walk(p, t, self._operands(p, t), chunks, slices, *self._gradients(t, "d"))
 
     def _walk(
         self,
         p: Plan,
         t: Arrays,
+        pairs: Pairs,
         chunks: list[slice],
         slices: list[slice],
         dx: View | None,
@@ -236,7 +246,7 @@ class FusedLinear(Op):
             for unused in filter(None, (dweight, dbias)):
                 copy(p, None, unused)
             return
-        pairs, dtype = self._operands(p, t), self.product_dtype(t)
+        dtype = self.product_dtype(t)
         (x, weight), height, width = pairs[0], chunks[0].stop, slices[0].stop
         scratch = [padded(p, (height, width), dtype) for _ in pairs]
 

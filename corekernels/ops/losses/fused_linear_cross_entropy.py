@@ -5,7 +5,9 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import Any
 
+from corekernels.ops.shared.copy import padded
 from corekernels.ops.shared.host import Floats
+from corekernels.ops.shared.rows import column_sum
 from corekernels.runtime import checks
 from corekernels.runtime.backend import call
 from corekernels.runtime.gradients import explicit
@@ -13,8 +15,9 @@ from corekernels.runtime.op import Arrays, Outputs
 from corekernels.runtime.plan import Plan
 from corekernels.runtime.views import Array, View, dtype_name, numpy_dtype
 
-from .fused_linear import FusedLinear
+from .fused_linear import FusedLinear, Pairs
 from .label_loss import LabelLoss, loss_or_result, split_divisor
+from .live_rows import LiveRows
 
 
 @dataclass(frozen=True)
@@ -44,6 +47,27 @@ class FusedLinearCrossEntropy(FusedLinear, LabelLoss):
         self.begin(p, t, t.weight.shape[0], prescale=self.product_dtype(t) == "float16")
         self.walk_forward(p, t)
         self.end(p, t)
+
+    def walk_rows(
+        self, p: Plan, t: Arrays, pairs: Pairs, chunks: list[slice], *gradients: View | None
+    ) -> None:
+        (x, weight), (dx, dweight, dbias) = pairs[0], gradients
+        height, classes = chunks[0].stop if chunks else 0, weight.shape[0]
+        if not LiveRows.suits(p, x, weight, height):
+            return super().walk_rows(p, t, pairs, chunks, *gradients)
+        live = LiveRows(p, x, weight, t.target, self.ignore_index, height)
+        scratch = padded(p, (height, classes), x.dtype)
+        for rows in chunks:
+            logits = scratch[: rows.stop - rows.start]
+            live.logits(rows, logits)
+            dlogits = logits if any(gradients) else None
+            self.launch_window(p, t, logits, dlogits, classes, (rows.start, 0), live.order)
+            if dx:
+                live.dx(rows, logits, dx.reshape(*x.shape))
+            if dweight:
+                live.dweight(rows, logits, dweight)
+            if dbias:
+                column_sum(p, logits, dbias, accumulate=rows.start > 0)
 
     def launch_logits(
         self, p: Plan, t: Arrays, logits: list[View], gradient: bool, corner: tuple[int, int]

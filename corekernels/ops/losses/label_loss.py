@@ -142,6 +142,7 @@ class LabelLoss(Op):
         dlogits: View | None,
         classes: int,
         corner: tuple[int, int] = (0, 0),
+        order: View | None = None,
     ) -> None:
         """Work on the logits that start at `corner`: forward whole rows, backward any window."""
         forward = hasattr(t, "loss")
@@ -171,6 +172,7 @@ class LabelLoss(Op):
             z_loss=z_loss,
             hit=hit,
             predicted=predicted,
+            order=order,
             first_row=corner[0],
             first_class=corner[1],
             classes=classes,
@@ -181,6 +183,7 @@ class LabelLoss(Op):
             smoothing=self.label_smoothing,
             smoothing_each=self.label_smoothing / classes,
             LOSS=forward,
+            LIVE_ONLY=bool(order and not t.early_bias),
             SCALED=self.logit_scale != 1,
             SOFTCAP=self.softcap is not None,
             SMOOTH=self.label_smoothing > 0,

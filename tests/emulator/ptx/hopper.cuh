@@ -5,7 +5,7 @@
 extern "C" {
 void emu_wait_while(const u8* byte, u8 value);
 void emu_numbered_barrier(int number, int threads, bool wait);
-void emu_product(float* d, int columns, bool is_half, bool transposed, bool add, u64 a, const u32* registers, u64 b);
+void emu_product(float* d, int columns, bool is_half, int transposed, bool add, u64 a, const u32* registers, u64 b);
 void emu_commit_products();
 void emu_wait_products(int pending);
 }
@@ -26,6 +26,7 @@ struct Barrier {
 
 inline void init_barrier(Barrier& barrier, int arrivals) { barrier = {0, arrivals, arrivals, 0}; }
 inline void arrive(Barrier& barrier) { barrier.update(1, 0); }
+inline void arrive_in_block(Barrier& barrier, int rank) { arrive(*in_block(&barrier, rank)); }
 inline void arrive_expecting(Barrier& barrier, int bytes) { barrier.update(1, bytes); }
 inline void arrive_after_copies(Barrier& barrier) { commit_copies(), wait_copies<0>(), arrive(barrier); }
 inline void wait_phase(Barrier& barrier, u32 parity) { emu_wait_while(&barrier.phase, parity); }
@@ -59,14 +60,20 @@ void load_box(void* to, const TensorMap& map, Barrier& barrier, Index... index) 
   barrier.update(0, -128 * rows);
 }
 
+inline void load_box_for_pair(void* to, const TensorMap& map, Barrier& barrier, int row, int column) {
+  for (int rank = 0; rank < 2; ++rank) load_box(in_block(to, rank), map, *in_block(&barrier, rank), row, column);
+}
+
+inline void add_pair(float* to, float first, float second) { to[0] += first, to[1] += second; }
+
 inline void begin_products() {}
 inline void commit_products() { emu_commit_products(); }
 template <int PENDING> void wait_products() { emu_wait_products(PENDING); }
 template <int N> void pin(float (&)[N][4]) {}
 
-template <bool TRANSPOSED = false, class T, int N>
+template <bool TRANSPOSED = false, bool A_TRANSPOSED = false, class T, int N>
 void wgmma(T, float (&d)[N][4], u64 a, u64 b, bool add = true) {
-  emu_product(d[0], 8 * N, same<T, half>, TRANSPOSED, add, a, nullptr, b);
+  emu_product(d[0], 8 * N, same<T, half>, TRANSPOSED + 2 * A_TRANSPOSED, add, a, nullptr, b);
 }
 template <bool TRANSPOSED = false, class T, int N>
 void wgmma(T, float (&d)[N][4], const u32 (&a)[4], u64 b, bool add = true) {
