@@ -23,12 +23,14 @@ def _three_products(x: Tensor, weight: Tensor, target: Tensor) -> tuple[Tensor, 
     return logits @ weight, logits.T @ x
 
 
-def _fused(suffix: str, hidden: int, limits: dict[str, float], **options: Any) -> OpBenchmark:
-    reduction = options.get("reduction", "mean")
+def fused(
+    suffix: str, sizes: tuple[int, int, int], limits: dict[str, float], **options: Any
+) -> OpBenchmark:
+    (tokens, hidden, classes), reduction = sizes, options.get("reduction", "mean")
 
     def inputs() -> Tensors:
-        weight, target = randn(CLASSES, hidden, std=0.02), torch.randint(CLASSES, (TOKENS,))
-        return {"x": randn(TOKENS, hidden), "weight": weight, "target": target}
+        weight, target = randn(classes, hidden, std=0.02), torch.randint(classes, (tokens,))
+        return {"x": randn(tokens, hidden), "weight": weight, "target": target}
 
     def peer(x: Tensor, weight: Tensor, target: Tensor) -> Tensor:
         return liger("fused_linear_cross_entropy")(x, weight, target, reduction=reduction)
@@ -38,7 +40,7 @@ def _fused(suffix: str, hidden: int, limits: dict[str, float], **options: Any) -
         ops=("fused_linear_cross_entropy",),
         section="Bound by arithmetic",
         shape=", ".join(
-            [f"{TOKENS} x {hidden} x {CLASSES}", *(f"{n}={v}" for n, v in options.items())]
+            [f"{tokens} x {hidden} x {classes}", *(f"{n}={v}" for n, v in options.items())]
         ),
         inputs=inputs,
         options=options,
@@ -81,8 +83,8 @@ def _half_ignored(whole: OpBenchmark) -> OpBenchmark:
     return HalfIgnored(**{f.name: getattr(whole, f.name) for f in fields(whole)} | changes)
 
 
-_WIDE = _fused("4096", 4096, {"three products": 1.07, "torch.compile": 1})
-_NARROW = _fused("2048", 2048, {"three products": 1.15, "torch.compile": 1})
+_WIDE = fused("4096", (TOKENS, 4096, CLASSES), {"three products": 1.07, "torch.compile": 1})
+_NARROW = fused("2048", (TOKENS, 2048, CLASSES), {"three products": 1.15, "torch.compile": 1})
 
 BENCHMARKS = [
     OpBenchmark(
@@ -101,6 +103,6 @@ BENCHMARKS = [
     _NARROW,
     _half_ignored(_WIDE),
     _half_ignored(_NARROW),
-    _fused("tight", 4096, {"Liger": 1}, max_scratch_bytes=256 << 20),
-    _fused("unreduced", 4096, {"Liger": 1}, reduction="none"),
+    fused("tight", (TOKENS, 4096, CLASSES), {"Liger": 1}, max_scratch_bytes=256 << 20),
+    fused("unreduced", (TOKENS, 4096, CLASSES), {"Liger": 1}, reduction="none"),
 ]

@@ -35,7 +35,7 @@ def _mrope(q: Tensor, k: Tensor, cos: Tensor, sin: Tensor) -> tuple[Tensor, ...]
     return _rope(q, k, cos, sin)
 
 
-def _norm(name: str, rows: int, cols: int) -> OpBenchmark:
+def norm(name: str, rows: int, cols: int) -> OpBenchmark:
     return OpBenchmark(
         name=name,
         ops=("rms_norm",),
@@ -86,8 +86,8 @@ def _rotary(
 
 
 BENCHMARKS = [
-    _norm("rms_norm", 16384, 4096),
-    _norm("rms_norm_per_head", 524288, 128),
+    norm("rms_norm", 16384, 4096),
+    norm("rms_norm_per_head", 524288, 128),
     OpBenchmark(
         name="fused_add_rms_norm",
         ops=("fused_add_rms_norm",),
