@@ -12,9 +12,9 @@ import numpy as np
 
 import corekernels as ck
 
+from ._warming import RECIPES
 from .runtime import driver, toolchain
 from .runtime.views import FLOATS
-from .warming import RECIPES
 
 
 def _findings(device: int) -> Iterator[tuple[str, object]]:

@@ -10,10 +10,10 @@ import pytest
 
 import corekernels as ck
 from corekernels.__main__ import main
+from corekernels._warming import RECIPES
 from corekernels.adapters import flashinfer, sglang
 from corekernels.runtime import driver, toolchain
 from corekernels.runtime.phantom import Phantom
-from corekernels.warming import RECIPES
 from tests.harness import BF16, F16, F32
 from tests.planning import Recorder
 from tests.targets import NEEDS_X86
