@@ -9,12 +9,14 @@ import torch
 import corekernels as ck
 from corekernels.adapters import liger
 from corekernels.adapters.torch import nn
+from corekernels.ops.shared import rows
+from corekernels.runtime import execute
 from corekernels.runtime.phantom import Phantom
 from corekernels.runtime.plan import Plan
 from tests.cases.local_attention import mixed, multi_token, neighborhood, window
 from tests.harness import BF16, F16, F32, Input, assert_same_bits, check_against_formula, run
 from tests.planning import Recorder
-from tests.targets import TARGETS
+from tests.targets import NEEDS_X86, TARGETS
 
 
 def check(case, target, **changed):
@@ -97,6 +99,15 @@ def test_a_row_as_low_as_the_mask_shares_its_probability_with_it(target, sparse)
 )
 def test_accepts_what_liger_refuses(target, case):
     check(case, target)
+
+
+@NEEDS_X86
+@pytest.mark.parametrize("spread", [{"stream": True}, {"parts": 2}], ids=["streamed", "cluster"])
+def test_the_mask_holds_in_the_layouts_of_very_long_rows(monkeypatch, spread):
+    # Scores that reach them by their width have hundreds of millions of elements.
+    monkeypatch.setattr(rows, "choose_layout", lambda *_, **__: rows.Layout(64, 64, 1, **spread))
+    monkeypatch.setattr(execute, "_programs", {})
+    check(mixed("long-rows", 1, 261, 1, 1, 3, 3, padding=1), TARGETS["emulator"])
 
 
 def test_out_takes_any_strides(target):
