@@ -15,7 +15,6 @@ from typing import Any
 import torch
 import transformers
 
-from . import timing
 from .benchmark import OURS
 
 BATCH, TOKENS = 4, 2048
@@ -47,7 +46,7 @@ class Trainee:
         self.name = name
         self.libraries = [importlib.import_module(module) for module in _LIBRARIES[name]]
         self._start(LLAMA_3_2_1B | {"num_hidden_layers": 1, "vocab_size": 512}, batch=1)
-        timing.gpu_ms({name: self._step}, 1)
+        self._step().item()
         del self.model, self.optimizer
         torch.cuda.empty_cache()
 
@@ -75,7 +74,7 @@ class Trainee:
         loss = self._step().item()
         return {"seconds": time.perf_counter() - started, "losses": [loss, self._step().item()]}
 
-    def steps(self, count: int = 4) -> dict[str, float]:
+    def steps(self, count: int = 3) -> dict[str, float]:
         """Milliseconds a step, host gaps included, and the peak in GiB."""
         start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
         torch.cuda.reset_peak_memory_stats()
@@ -87,10 +86,6 @@ class Trainee:
         end.synchronize()
         peak = torch.cuda.max_memory_allocated() / 2**30
         return {"ms": start.elapsed_time(end) / count, "GiB": peak}
-
-    def kernels(self) -> dict[str, float]:
-        found = timing.gpu_ms({self.name: self._step}, 1)[1][self.name]
-        return dict(sorted(found.items(), key=lambda item: -item[1]))
 
     def ready(self) -> bool:
         return True

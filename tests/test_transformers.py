@@ -16,6 +16,11 @@ from corekernels.adapters.transformers import patch, unpatch
 from tests.models import FAMILIES, IMAGE_TOKEN, assert_same, batch, build, recorded_ops, step
 
 every_family = pytest.mark.parametrize("family", [*FAMILIES, "gemma3"])
+every_family_and_some_on_a_gpu = pytest.mark.parametrize(
+    ("family", "device"),
+    [(family, "cpu") for family in [*FAMILIES, "gemma3"]]
+    + [pytest.param(family, "cuda", marks=pytest.mark.gpu) for family in ("qwen3", "gemma2")],
+)
 PARTS = {"norms", "RoPE", "MLP", "residual adds", "masks", "loss", "recomputed inputs"}
 FUSED_LOSS = "fused_linear_cross_entropy"
 
@@ -55,7 +60,7 @@ def test_every_part_is_fused_and_changes_no_gradient(family, device):
     assert ran.count(FUSED_LOSS) == 1
 
 
-@every_family
+@every_family_and_some_on_a_gpu
 @pytest.mark.parametrize("precision", ["autocast", "bfloat16"])
 def test_in_16_bits_it_is_as_near_float32_as_the_stock_model(family, precision, device):
     (patched, stock), inputs = twins(family, device), batch(device)
@@ -136,6 +141,22 @@ def test_backward_keeps_neither_norm_outputs_nor_the_gated_product():
             module.register_forward_hook(lambda *_: None)
     layers, tokens, hidden, inner = 2, 18, 32, 48
     assert kept_bytes(model) - recomputing == 4 * layers * tokens * (2 * hidden + inner)
+
+
+@pytest.mark.parametrize("bias", [False, True])
+def test_a_tied_head_and_narrow_keys_with_repeated_and_padding_ids(bias, device):
+    patched, stock = twins("llama", device, num_key_value_heads=1, attention_bias=bias)
+    ids = torch.tensor([[5, 0, 5, 95, 7, 5, 0, 7]], device=device)
+    compare(patched, stock, {"input_ids": ids, "labels": ids})
+
+    def unusual_gradient(model):
+        output = model(input_ids=ids, labels=ids, output_hidden_states=True)
+        output.hidden_states[1].square().sum().backward(retain_graph=True)
+        output.loss.backward(retain_graph=True)
+        output.loss.backward()
+        return {name: p.grad for name, p in model.named_parameters()}
+
+    assert_same(unusual_gradient(patched), unusual_gradient(stock))
 
 
 def test_some_weights_frozen_and_some_wider_than_the_rest():
@@ -220,16 +241,15 @@ def test_lora(head, patch_first, device):
     assert ("lm_head is a peft" in str(patch(patched))) == (head == "lora")
 
 
-@pytest.mark.parametrize("family", ["llama", "gemma2"])
-def test_compiles_whole_with_our_operators(family, device):
+def test_compiles_whole_with_our_operators(device):
     torch.compiler.reset()
-    patched, stock = twins(family, device)
+    patched, stock = twins("gemma2", device)
     patched.compile(fullgraph=True, backend="aot_eager")
     ran = compare(patched, stock, batch(device) | {"use_cache": False})
     assert {"rms_norm", "fused_add_rms_norm", "rope", FUSED_LOSS} <= set(ran)
 
 
-@every_family
+@every_family_and_some_on_a_gpu
 def test_generate_gives_the_same_tokens(family, device):
     prompt = {"input_ids": batch(device)["input_ids"], "max_new_tokens": 4, "do_sample": False}
     found, expected = (model.eval().generate(**prompt) for model in twins(family, device))

@@ -15,6 +15,7 @@ from transformers.loss.loss_utils import ForCausalLMLoss
 
 import corekernels as ck
 
+from . import _tied
 from ._binding import Forward, Overlay, bare, hooks, supported, wrapped
 
 _METRICS = ("token_accuracy", "predicted_tokens")
@@ -80,6 +81,7 @@ class _Loss:
     def __init__(self, model: Any, options: dict[str, bool]) -> None:
         self.model, self.options = model, options
         self.hidden: Any = None
+        self.tied_weight: Tensor | None = None
         self.metrics: dict[str, Tensor] = {}
 
     def lm_head(self, hidden: Tensor) -> Tensor:
@@ -133,7 +135,7 @@ class _Loss:
         for lay_out in head._forward_pre_hooks.values():  # tensor parallel may gather the tokens
             x = lay_out(head, (x,))
             x = x[0] if isinstance(x, tuple) else x
-        found = loss(x, head.weight, head.bias)
+        found = loss(x, head.weight if self.tied_weight is None else self.tied_weight, head.bias)
         if self.options:
             return type(found)(*map(_whole, found))
         return _whole(found)
@@ -168,6 +170,9 @@ def model_forward(stock: Forward) -> Forward:
         replaced: dict[str, Any] = {"loss_function": loss.loss_function}
         if not return_logits and head_obstacle(active_head(self)) is None:
             replaced["lm_head"] = loss.lm_head
+            only_ids = not args and kwargs.get("inputs_embeds") is None
+            if only_ids and (tied := _tied.embed(self, active_head(self), kwargs.get("input_ids"))):
+                kwargs["input_ids"], (kwargs["inputs_embeds"], loss.tied_weight) = None, tied
         output = stock(Overlay(self, replaced), *args, **kwargs)
         if options and not loss.metrics:
             raise TypeError(

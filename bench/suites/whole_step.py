@@ -69,7 +69,7 @@ class _TrainingStep(Benchmark):
     def measure(self) -> Result:
         if not self.processes:
             self.prepare()
-        result = Result({_STEP: {}, _PEAK: {}, _FIRST: {}}, details={"losses": {}, "kernels": {}})
+        result = Result({_STEP: {}, _PEAK: {}, _FIRST: {}}, details={"losses": {}})
         try:
             self._race(result, ["eager"], rounds=1)  # alone, since it needs most of the memory
             self._race(result, [OURS, "Liger"], _ROUNDS)
@@ -103,8 +103,6 @@ class _TrainingStep(Benchmark):
             name = process.name
             result.figures[_STEP][name] = statistics.median(turn[name]["ms"] for turn in turns)
             result.figures[_PEAK][name] = max(turn[name]["GiB"] for turn in turns)
-            if name == OURS:
-                result.details["kernels"] = process.ask("kernels")
             self.processes.pop(name).close()
 
 

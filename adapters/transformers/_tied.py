@@ -1,0 +1,56 @@
+"""An embedding tied to the head, whose few rows of gradient go straight into the head's.
+
+Autograd would spread those rows over an array of zeros as large as the head, and then add that.
+"""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+from torch.autograd.function import once_differentiable
+
+from ._binding import bare
+from ._recompute import worthwhile
+
+_CLASSES_PER_TOKEN = 4  # with fewer, the rows are not few
+
+
+class _Embed(torch.autograd.Function):
+    """Also returns the weight. That must go to the fused loss alone, whose gradient is ours."""
+
+    @staticmethod
+    def forward(
+        ctx: Any, weight: Tensor, ids: Tensor, padding: int | None
+    ) -> tuple[Tensor, Tensor]:
+        ctx.padding = padding
+        ctx.save_for_backward(ids)
+        return F.embedding(ids, weight), weight
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, drows: Tensor, dweight: Tensor) -> tuple[Tensor, None, None]:
+        ids = ctx.saved_tensors[0].flatten().contiguous()
+        ordered, count = ids.sort().values, len(ids)
+        # Each id's rows are summed in float32 at its first place; its other places add zeros.
+        places = torch.searchsorted(ordered, ids)
+        if ctx.padding is not None:
+            places.masked_fill_(ids == ctx.padding, count)
+        rows = drows.reshape(count, -1)
+        sums = torch.ops.aten.embedding_dense_backward(rows, places, count + 1, count, False)
+        return dweight.index_add_(0, ordered, sums[:count]), None, None
+
+
+def embed(model: Any, head: Any, ids: Tensor | None) -> tuple[Tensor, Tensor] | None:
+    """The embedded ids and the weight for the loss, or None if the model must embed them."""
+    table = getattr(model.model, "embed_tokens", None)
+    if ids is None or type(table) is not nn.Embedding or not worthwhile([head]):
+        return None
+    usual = table.max_norm is None and not (table.sparse or table.scale_grad_by_freq)
+    if not (usual and table.weight is head.weight and bare(table) and bare(model.model)):
+        return None
+    if not 0 < ids.numel() * _CLASSES_PER_TOKEN <= len(table.weight):
+        return None
+    return _Embed.apply(table.weight, ids, table.padding_idx)
