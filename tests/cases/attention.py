@@ -73,7 +73,7 @@ def append(name, tokens, dim, lengths=(0, 4), dtype="int32", **more):
 def rotate(name, dim, table, weights="qk", tokens=3, table_dtype=None, **more):
     inputs = {"q": normal(2, tokens, 5, dim), "k": normal(2, tokens, 2, dim)}
     inputs |= {n: normal(*table, dtype=table_dtype) for n in ("cos", "sin")}
-    inputs |= {n + "_weight": normal(dim) for n in weights}
+    inputs |= {n + "_weight": normal(dim, dtype=table_dtype if n == "k" else None) for n in weights}
     return Case("qk_norm_rope", name, qk_norm_rope, inputs, **more)
 
 
@@ -114,6 +114,7 @@ CASES = [
     append("plain", 3, 16).laid_out("transposed", "k", "v_cache"),
     rotate("full", 64, (2, 3, 64), options={"k_eps": 0.5}, dtypes=FLOATS),
     rotate("partial", 80, (1, 3, 32), "k", table_dtype=F32),
+    rotate("mixed-weights", 16, (3, 16), table_dtype=F32),
     rotate("odd", 101, (3, 20), dtypes=(F16,)),
     rotate("no-norm", 16, (3, 12), ""),
     rotate("no-tokens", 64, (2, 0, 64), tokens=0),

@@ -1,8 +1,8 @@
 // Attention for a few queries and many keys: out = softmax(cap(q k^T scale) + mask) v.
 //
 // Bytes  The keys and values in use, once for each 16 rows of the heads that share them.
-// Work   `splits` blocks divide a sequence's keys, by its length on the device. Each warp takes
-//        tiles of its own through a ring of STAGES buffers, with no barrier, and the first warp
+// Work   The warps of `splits` blocks take a sequence's tiles of keys in turn, up to its length on
+//        the device. Each has its own ring of STAGES buffers and needs no barrier. The first warp
 //        joins the others' sums. If the keys were split, attention_join does that for the blocks.
 #include "products.cuh"
 
@@ -37,20 +37,18 @@ DEVICE void join_warps(Softmax<A>& softmax, float (&o)[N][4], float* room) {
 KERNEL(attention_decode) {
   using Tile = Tiles<A>;
   using T = typename Tile::T;
-  constexpr int SIZE = A::KEYS * Tile::PITCH, STEP = A::THREADS / 32 * A::KEYS;
+  constexpr int SIZE = A::KEYS * A::DIM, WARPS = A::THREADS / 32;
   const int warp = threadIdx.x / 32;
   T* const q = shared_memory<T>();
-  T* const ring = q + 16 * Tile::PITCH + warp * A::STAGES * 2 * SIZE;
+  T* const ring = q + 16 * A::DIM + warp * A::STAGES * 2 * SIZE;
 
   const u32 tiles = a.tiles, heads = a.k.shape[2], splits = a.splits;
   const u32 pair = blockIdx.x / tiles / heads;
   const int row = blockIdx.x % tiles * 16, head = blockIdx.x / tiles % heads, split = pair % splits;
   const Queries<A> queries(a, pair / splits, head * int(a.group), a.group);
   const KeyRange range = queries.range(row, 16);
-  const int first = range.begin / A::KEYS, count = (range.end + A::KEYS - 1) / A::KEYS - first;
-  const int share = (larger(count, 0) + splits - 1) / splits;
-  const int end = (first + smaller((split + 1) * share, count)) * A::KEYS;
-  int key = (first + split * share + warp) * A::KEYS;
+  const int end = range.end, step = splits * WARPS * A::KEYS;
+  int key = (range.begin / A::KEYS + split * WARPS + warp) * A::KEYS;
 
   const auto fetch = [&](int stage, int at) {
     if (at < end) {
@@ -59,24 +57,26 @@ KERNEL(attention_decode) {
     }
     commit_copies();
   };
-  Tile::template fetch_queries<16>(queries, q, row);
+  Tile::fetch_queries(queries, q, row);
   commit_copies();
-  for (int stage = 0; stage < A::STAGES; ++stage) fetch(stage, key + stage * STEP);
+  for (int stage = 0; stage < A::STAGES; ++stage) fetch(stage, key + stage * step);
   wait_copies<A::STAGES>();
   __syncthreads();
 
   Softmax<A> softmax;
   float o[1][A::DIM / 8][4] = {};
-  for (int stage = 0; key < end; key += STEP, stage = stage + 1 < A::STAGES ? stage + 1 : 0) {
+  for (u32 turn = 0; key < end; key += step, ++turn) {
+    const int stage = turn % A::STAGES;
     wait_copies<A::STAGES - 1>();
     __syncwarp();
     float s[1][A::KEYS / 8][4];
-    Tile::score(s, q, ring + 2 * stage * SIZE);
-    softmax.weigh(s[0], queries, row, key, range.cuts(key, A::KEYS));
-    softmax.rescale(o[0]);
+    Tile::score(s, q, 0, ring + 2 * stage * SIZE);
+    softmax.hide(s, queries, row, key, range.cuts(key, A::KEYS));
+    if (ballot(softmax.raise(a, s[0]))) softmax.rescale(o[0]);
+    softmax.weigh(a, s[0]);
     Tile::mix(o, s, ring + (2 * stage + 1) * SIZE);
     __syncwarp();
-    fetch(stage, key + A::STAGES * STEP);
+    fetch(stage, key + A::STAGES * step);
   }
   __syncthreads();
   join_warps(softmax, o[0], shared_memory<float>());
@@ -84,17 +84,16 @@ KERNEL(attention_decode) {
 }
 
 // Joins parts[splits, rows, width] by the peaks and sums in stats[splits, rows, 2]. A group of
-// `lanes` lanes takes eight columns of a row, each lane from its own splits.
+// `lanes` lanes takes four columns of a row, each lane from its own splits.
 KERNEL(attention_join) {
-  const int lanes = a.lanes, lane = threadIdx.x & (lanes - 1), dim = a.out.shape[3];
-  const u32 vectors = a.parts.shape[2] / 8;
+  const int lanes = a.lanes, lane = threadIdx.x & (lanes - 1), dim = a.parts.shape[2];
   const u64 item = (u64(blockIdx.x) * A::THREADS + threadIdx.x) >> (__ffs(lanes) - 1);
-  const i64 row = item / vectors;
-  const int column = item % vectors * 8;
-  const bool live = row < a.parts.shape[1];
+  const i64 row = item / (A::DIM / 4);
+  const int column = item % (A::DIM / 4) * 4;
+  const bool live = row < a.parts.shape[1] && column < dim;
 
   float peak = -FLOAT_MAX;
-  Sums<9> sums = {};  // the last is that of the weights
+  Sums<5> sums = {};  // the last is that of the weights
   const auto raise = [&](float higher) {
     const float shrink = fast_exp2(peak - higher);
     UNROLL for (float& x : sums.value) x *= shrink;
@@ -102,11 +101,11 @@ KERNEL(attention_join) {
   };
   if (live) for (int split = lane; split < a.splits; split += lanes) {
     const auto stat = Pack<float, 2>::load(a.stats.at(split, row));
-    const auto part = Pack<float, 8>::load(a.parts.at(split, row, column));
+    const auto part = Pack<float, 4>::load(a.parts.at(split, row, column));
     raise(fmaxf(peak, stat[0]));
     const float weight = stat[1] * fast_exp2(stat[0] - peak);
-    UNROLL for (int j = 0; j < 8; ++j) sums[j] = fmaf(part[j], weight, sums[j]);
-    sums[8] += weight;
+    UNROLL for (int j = 0; j < 4; ++j) sums[j] = fmaf(part[j], weight, sums[j]);
+    sums[4] += weight;
   }
   float highest = peak;
   for (int mask = 1; mask < lanes; mask *= 2) highest = fmaxf(highest, shuffle_xor(highest, mask));
@@ -114,10 +113,11 @@ KERNEL(attention_join) {
   for (int mask = 1; mask < lanes; mask *= 2) sums = sums + shuffle_xor(sums, mask);
   if (!live || lane) return;
 
-  const float factor = sums[8] == 0.0f ? 0.0f : fast_reciprocal(sums[8]);
+  const float factor = sums[4] == 0.0f ? 0.0f : fast_reciprocal(sums[4]);
   auto* out = a.out.row(row);
-  UNROLL for (int j = 0; j < 8; ++j)
-    if (column + j < dim) store_float(out + (column + j) * a.out.step(3), sums[j] * factor);
+  const i64 step = a.out.step(a.out.rank - 1);
+  UNROLL for (int j = 0; j < 4; ++j)
+    if (column + j < dim) store_float(out + (column + j) * step, sums[j] * factor);
   if constexpr (PRESENT(a.lse))
-    if (column == 0) *a.lse.element(row) = (peak + fast_log2(sums[8])) * LN_2;
+    if (column == 0) *a.lse.element(row) = (peak + fast_log2(sums[4])) * LN_2;
 }

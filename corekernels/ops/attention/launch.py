@@ -8,7 +8,7 @@ from typing import Any
 from corekernels.runtime.plan import Plan
 from corekernels.runtime.source import kernels
 from corekernels.runtime.tensor_map import TensorMap
-from corekernels.runtime.views import VECTOR_BYTES, View, ceil_div, next_power_of_two, round_up
+from corekernels.runtime.views import View, ceil_div, next_power_of_two, round_up
 
 _prefill = kernels(__file__, "prefill.cu")
 _decode = kernels(__file__, "decode.cu")
@@ -20,7 +20,6 @@ DECODE_ROWS = 64
 _DECODE_KEYS, _DECODE_WARPS, _DECODE_STAGES, _DECODE_BLOCKS = 16, 4, 3, 2
 _SPLIT_KEYS = 256  # the fewest that are worth a block
 _SECTION_BYTES = 16 * 2**20  # of keys and values, which stay in L2 while their heads are served
-_TURNS = True
 
 
 def launch(p: Plan, splits: int | None, **arguments: Any) -> None:
@@ -31,7 +30,7 @@ def launch(p: Plan, splits: int | None, **arguments: Any) -> None:
     arguments.update(tokens=tokens, keys=k.shape[1], group=heads // k.shape[2])
     arguments.update(DIM=width, SPLIT=False, VECTORS=out.aligned and dim % 8 == 0)
     rows, pairs = tokens * arguments["group"], k.shape[0] * k.shape[2]
-    pitch = width * q.itemsize + VECTOR_BYTES
+    pitch = width * q.itemsize
     if rows <= DECODE_ROWS:
         _launch_decode(p, rows, pairs, pitch, splits, arguments | {"WHOLE": dim == width})
     elif _suits_hopper(p, arguments):
@@ -70,7 +69,7 @@ def _launch_hopper(p: Plan, arguments: dict[str, Any]) -> None:
         STAGES=stages,
         Q_STAGES=q_stages,
         HOLD_Q=hold_q,
-        TURNS=_TURNS,
+        TURNS=True,
         tiles=tiles,
         all_heads=batch * heads,
         section=section,
@@ -82,8 +81,11 @@ def _launch_hopper(p: Plan, arguments: dict[str, Any]) -> None:
 def _launch_prefill(p: Plan, rows: int, pairs: int, pitch: int, arguments: dict[str, Any]) -> None:
     width = arguments["DIM"]
     plain = arguments["mask"] is None and arguments["WHOLE"]  # the rest need more registers
+    threads = 128
     if arguments["q"].dtype == "float32":
         tile, keys = 64, 16 if width == 256 else 32
+    elif width == 256 and plain and p.device.max_shared >= 256 * pitch:
+        tile, keys, threads = 128, 64, 256
     elif width == 256:
         tile, keys = 64, 32
     else:
@@ -92,9 +94,9 @@ def _launch_prefill(p: Plan, rows: int, pairs: int, pitch: int, arguments: dict[
     p.launch(
         _prefill("attention_prefill"),
         pairs * tiles,
-        128,
+        threads,
         shared=(tile + 2 * keys) * pitch,
-        occupancy=2,
+        occupancy=1 if threads > 128 else 2,
         ROWS=tile,
         KEYS=keys,
         tiles=tiles,
@@ -128,6 +130,7 @@ def _launch_decode(
         pairs * tiles * splits,
         32 * warps,
         shared=16 * pitch + warps * stages * buffer,
+        ROWS=16,
         KEYS=_DECODE_KEYS,
         STAGES=stages,
         tiles=tiles,
@@ -138,12 +141,13 @@ def _launch_decode(
         count, lanes = math.prod(out.shape[:3]), min(next_power_of_two(splits), 32)
         p.launch(
             _decode("attention_join"),
-            ceil_div(count * parts.shape[3] // 8 * lanes, 128),
+            ceil_div(count * arguments["DIM"] // 4 * lanes, 128),
             128,
-            parts=parts.reshape(splits, count, parts.shape[3]).read_only(),
+            parts=parts.reshape(splits, count, parts.shape[3])[..., : out.shape[3]].read_only(),
             stats=stats.reshape(splits, count, 2).read_only(),
-            out=out,
-            lse=lse,
+            DIM=arguments["DIM"],
+            out=out.merged(keep=1),
+            lse=lse and lse.merged(),
             splits=splits,
             lanes=lanes,
         )

@@ -11,8 +11,8 @@ KERNEL(attention_prefill) {
   using T = typename Tile::T;
   constexpr int M = A::ROWS / (A::THREADS / 2), N = A::KEYS / 8;
   T* const q = shared_memory<T>();
-  T* const k = q + A::ROWS * Tile::PITCH;
-  T* const v = k + A::KEYS * Tile::PITCH;
+  T* const k = q + A::ROWS * A::DIM;
+  T* const v = k + A::KEYS * A::DIM;
 
   const u32 tiles = a.tiles, heads = a.k.shape[2], pair = blockIdx.x / tiles;
   const int head = pair % heads, row = (tiles - 1 - blockIdx.x % tiles) * A::ROWS;
@@ -27,20 +27,21 @@ KERNEL(attention_prefill) {
   Softmax<A> softmax[M];
   float o[M][A::DIM / 8][4] = {};
   int key = range.begin / A::KEYS * A::KEYS;
-  if (key < range.end) Tile::template fetch_queries<A::ROWS>(queries, q, row);
+  if (key < range.end) Tile::fetch_queries(queries, q, row);
   for (fetch(k, a.k, key); key < range.end; key += A::KEYS) {
     wait_copies<0>();
     __syncthreads();
     fetch(v, a.v, key);
     float s[M][N][4];
-    Tile::score(s, q + own * Tile::PITCH, k);
+    Tile::score(s, q, own, k);
     wait_copies<0>();
     __syncthreads();
     fetch(k, a.k, key + A::KEYS);
-    UNROLL for (int m = 0; m < M; ++m) {
-      softmax[m].weigh(s[m], queries, row + own + 16 * m, key, range.cuts(key, A::KEYS));
-      softmax[m].rescale(o[m]);
-    }
+    Softmax<A>::hide(s, queries, row + own, key, range.cuts(key, A::KEYS));
+    bool rose = false;
+    UNROLL for (int m = 0; m < M; ++m) rose |= softmax[m].raise(a, s[m]);
+    if (ballot(rose)) UNROLL for (int m = 0; m < M; ++m) softmax[m].rescale(o[m]);
+    UNROLL for (int m = 0; m < M; ++m) softmax[m].weigh(a, s[m]);
     Tile::mix(o, s, v);
   }
   UNROLL for (int m = 0; m < M; ++m) softmax[m].finish(o[m], queries, row + own + 16 * m);

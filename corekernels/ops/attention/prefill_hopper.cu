@@ -75,7 +75,6 @@ template <class A>
 struct Consumer {
   using T = ITEM(A::q);
   using Scores = float[A::KEYS / 8][4];
-  static constexpr int HEADROOM = 8;  // weights may reach 2^8, so `o` is seldom rescaled
 
   const A& a;
   Buffers<A>& buffers;
@@ -129,10 +128,11 @@ struct Consumer {
     if constexpr (A::TURNS) arrive_at(1 + (warp / 4 + 1) % A::GROUPS, 256);
   }
 
-  // Finds the weights of the keys from `key` on and, if MIX, adds the tile before to `o`.
+  // Finds the weights of the keys from `key` on and, if MIX, adds the tile before to `o`. Says
+  // whether `o` then needs rescaling.
   template <bool MIX>
-  DEVICE void step(const Queries<A>& queries, int row, int key, bool cut, u32 round, bool frees_q) {
-    Scores s;
+  DEVICE bool step(const Queries<A>& queries, int row, int key, bool cut, u32 round, bool frees_q) {
+    Scores scores[1], &s = scores[0];
     buffers.k_ring.wait(turn);
     if constexpr (A::TURNS) sync_at(1 + warp / 4, 256);
     pin(o);
@@ -143,7 +143,9 @@ struct Consumer {
     pin(s);
     buffers.k_ring.release(turn);
     if (frees_q) buffers.q_ring.release(round);
-    softmax.template weigh<HEADROOM>(s, queries, row, key, cut);
+    softmax.hide(scores, queries, row, key, cut);
+    const bool rose = softmax.raise(a, s);
+    softmax.weigh(a, s);
     pin(s);
     // The branch in this wait also stops the assembler from lifting the next above the weighing.
     wait_for_values(queries.length - key);
@@ -155,6 +157,7 @@ struct Consumer {
     UNROLL for (int k = 0; k < A::KEYS / 16; ++k) as_operand<T>(weights[k], s, k);
     UNROLL for (auto& operand : weights) UNROLL for (u32& word : operand) forget(word);
     ++turn;
+    return rose;
   }
 
   DEVICE void run() {
@@ -179,8 +182,8 @@ struct Consumer {
         UNROLL for (auto& part : o) UNROLL for (float& x : part) x = 0;
       }
       for (key += A::KEYS; key < range.end; key += A::KEYS) {
-        step<true>(queries, row, key, cut(), round, !A::HOLD_Q && last());
-        if (ballot(softmax.shrink[0] != 1.0f || softmax.shrink[1] != 1.0f)) softmax.rescale(o);
+        const bool rose = step<true>(queries, row, key, cut(), round, !A::HOLD_Q && last());
+        if (ballot(rose)) softmax.rescale(o);
       }
     }
     pin(o);

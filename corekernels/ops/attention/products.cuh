@@ -7,7 +7,18 @@ template <class A>
 struct Tiles {
   using T = ITEM(A::q);
   static constexpr int VEC = 16 / sizeof(T);
-  static constexpr int PITCH = A::DIM + VEC;  // eight rows in a row start in different banks
+  static constexpr int WIDTH = 8 * VEC;
+
+  // A tile is cut into panels of 128-byte rows, where piece i of row r lies at place i ^ r % 8, so
+  // that eight rows of a column are in different banks. This is a place in the first panel...
+  static DEVICE int place(int row, int column) { return row * WIDTH + (column ^ row % 8 * VEC); }
+
+  // ...and this is further on by a multiple of 8 rows, and by columns that share no bit with its.
+  template <int ROWS, class Item>
+  static DEVICE Item* further(Item* tile, int place, int rows, int columns) {
+    Item* const first_panel = tile + u32(place ^ columns % WIDTH);
+    return first_panel + (columns / WIDTH * ROWS + rows) * WIDTH;
+  }
 
   // THREADS threads start to copy ROWS rows, of which row i is at `source(i)`. Rows from `live`
   // on, and columns past the head, become zeros and are not read.
@@ -16,18 +27,17 @@ struct Tiles {
     const int first = threadIdx.x % THREADS / 8, start = threadIdx.x % 8 * VEC;
     UNROLL for (int i = 0; i < ROWS; i += THREADS / 8) {
       const T* from = source(first + i) + start;
-      UNROLL for (int c = 0; c < A::DIM; c += 8 * VEC) {
+      UNROLL for (int c = 0; c < A::DIM; c += WIDTH) {
         const int count = A::WHOLE ? VEC : larger(smaller(int(a.q.shape[3]) - start - c, VEC), 0);
-        copy_async(tile + (first + i) * PITCH + start + c, from + c,
-                   first + i < live ? count * sizeof(T) : 0);
+        T* const to = further<ROWS>(tile, place(first + i % 8, start), i / 8 * 8, c);
+        copy_async(to, from + c, first + i < live ? count * sizeof(T) : 0);
       }
     }
   }
 
-  template <int ROWS>
   static DEVICE void fetch_queries(const Queries<A>& queries, T* tile, int row) {
-    fetch<ROWS, A::THREADS>(queries.a, tile, queries.rows - row,
-                            [&](int i) { return queries.in(queries.a.q, row + i); });
+    fetch<A::ROWS, A::THREADS>(queries.a, tile, queries.rows - row,
+                               [&](int i) { return queries.in(queries.a.q, row + i); });
   }
 
   template <int THREADS, class Source>
@@ -38,19 +48,21 @@ struct Tiles {
                             [&](int i) { return from + i * array.stride[1]; });
   }
 
-  // s = q k^T, for M times 16 rows.
+  // s = q k^T, for M times 16 rows of the tile q from `row` on.
   template <int M, int N>
-  static DEVICE void score(float (&s)[M][N][4], const T* q, const T* k) {
+  static DEVICE void score(float (&s)[M][N][4], const T* q, int row, const T* k) {
     const int lane = threadIdx.x % 32;
     UNROLL for (auto& rows : s) UNROLL for (auto& part : rows) UNROLL for (float& x : part) x = 0;
     if constexpr (same<T, float>) {
       static_assert(M == 1, "a warp has 16 rows of float32");
       using P = Pack<float, 4>;
-      q += own_row() * PITCH, k += own_column() * PITCH;
-      _Pragma("unroll 4") for (int d = 0; d < A::DIM; d += 4) {
-        const P left[] = {P::load(q + d), P::load(q + 8 * PITCH + d)};
+      const int in_q = place(row + own_row(), 0);
+      const int in_k[] = {place(own_column(), 0), place(own_column() + 1, 0)};
+      _Pragma("unroll 8") for (int d = 0; d < A::DIM; d += 4) {
+        const P left[] = {P::load(further<A::ROWS>(q, in_q, 0, d)),
+                          P::load(further<A::ROWS>(q, in_q, 8, d))};
         UNROLL for (int j = 0; j < 2 * N; ++j) {
-          const P right = P::load(k + (j / 2 * 8 + j % 2) * PITCH + d);
+          const P right = P::load(further<A::KEYS>(k, in_k[j % 2], j / 2 * 8, d));
           UNROLL for (int i = 0; i < 8; ++i) {
             float& x = s[0][j / 2][i / 4 * 2 + j % 2];
             x = fmaf(left[i / 4][i % 4], right[i % 4], x);
@@ -58,13 +70,14 @@ struct Tiles {
         }
       }
     } else {
-      q += lane % 16 * PITCH + lane / 16 * 8;
-      k += (lane / 16 * 8 + lane % 8) * PITCH + lane / 8 % 2 * 8;
+      const int in_q = place(row + lane % 16, lane / 16 * 8);
+      const int in_k = place(lane / 16 * 8 + lane % 8, lane / 8 % 2 * 8);
       UNROLL for (int d = 0; d < A::DIM; d += 16) {
         u32 left[M][4], right[4];
-        UNROLL for (int m = 0; m < M; ++m) load_matrices(left[m], q + 16 * m * PITCH + d);
+        UNROLL for (int m = 0; m < M; ++m)
+          load_matrices(left[m], further<A::ROWS>(q, in_q, 16 * m, d));
         UNROLL for (int n = 0; n < N; n += 2) {
-          load_matrices(right, k + 8 * n * PITCH + d);
+          load_matrices(right, further<A::KEYS>(k, in_k, 8 * n, d));
           multiply(s, n, left, right);
         }
       }
@@ -79,22 +92,22 @@ struct Tiles {
     if constexpr (same<T, float>) {
       _Pragma("unroll 1") for (int owner = 0; owner < 4; ++owner) {
         UNROLL for (int j = 0; j < 2 * N; ++j) {
-          const float* row = v + (j / 2 * 8 + 2 * owner + j % 2) * PITCH + own_column();
+          const int in_v = place(2 * owner + j % 2, own_column());
           const float w[] = {shuffle(weights[0][j / 2][j % 2], lane / 4 * 4 + owner),
                              shuffle(weights[0][j / 2][2 + j % 2], lane / 4 * 4 + owner)};
           UNROLL for (int n = 0; n < A::DIM / 8; ++n) {
-            const auto pair = Pack<float, 2>::load(row + 8 * n);
+            const auto pair = Pack<float, 2>::load(further<A::KEYS>(v, in_v, j / 2 * 8, 8 * n));
             UNROLL for (int i = 0; i < 4; ++i) o[0][n][i] = fmaf(w[i / 2], pair[i % 2], o[0][n][i]);
           }
         }
       }
     } else {
-      v += lane % 16 * PITCH + lane / 16 * 8;
+      const int in_v = place(lane % 16, lane / 16 * 8);
       UNROLL for (int k = 0; k < N / 2; ++k) {
         u32 left[M][4], right[4];
         UNROLL for (int m = 0; m < M; ++m) as_operand<T>(left[m], weights[m], k);
         UNROLL for (int n = 0; n < A::DIM / 8; n += 2) {
-          load_matrices_transposed(right, v + 16 * k * PITCH + 8 * n);
+          load_matrices_transposed(right, further<A::KEYS>(v, in_v, 16 * k, 8 * n));
           multiply(o, n, left, right);
         }
       }

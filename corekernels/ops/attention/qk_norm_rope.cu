@@ -9,10 +9,12 @@
 #include "pack.cuh"
 #include "reduce.cuh"
 
-template <class A, class T>
-DEVICE Pack<T, A::VEC> load_if(bool wanted, const T* from) {
-  return wanted ? Pack<T, A::VEC>::load(from) : Pack<T, A::VEC>{};
-}
+template <class P, class T>
+DEVICE void load_if(bool wanted, P& pack, const T* from) { pack = wanted ? P::load(from) : P{}; }
+
+// Unpacking it again for each head costs less than the registers to hold it as floats.
+template <class P>
+DEVICE void keep_packed(P& pack) { UNROLL for (u32& word : pack.word) forget(word); }
 
 KERNEL(qk_norm_rope) {
   using Index = typename A::INDEX;
@@ -23,57 +25,62 @@ KERNEL(qk_norm_rope) {
   const int group = int(slot - position * Index(a.groups)), pairs = a.pairs, dim = a.q.shape[3];
 
   // A warp may hold heads of both q and k, so one path serves both.
-  const bool is_q = group < a.q_groups;
+  const bool is_q = group < a.q_groups, normed = is_q ? A::NORM_Q : A::NORM_K;
   const int head = (is_q ? group : group - int(a.q_groups)) * A::HEADS;
   const int heads = i64(slot) < a.count ? int(is_q ? a.q.shape[2] : a.k.shape[2]) - head : 0;
-  const int lane = threadIdx.x % A::LANES;
-  const auto column_of = [&](int item) { return (item * A::LANES + lane) * A::VEC; };
-  const auto live = [&](int column, int side) { return column < (side ? dim - pairs : pairs); };
-  const auto either = [&](const auto& q, const auto& k, int h, int column) {
-    return is_q ? q.at(batch, token, head + h, column) : k.at(batch, token, head + h, column);
+  const auto* from = is_q ? a.q.at(batch, token, head) : a.k.at(batch, token, head);
+  const i64 from_step = is_q ? a.q.stride[2] : a.k.stride[2];
+
+  // Side 0 of an item is in the first half of the rotated channels. Side 1 is `pairs` further.
+  const auto column = [&](int item, int side) {
+    return (item * A::LANES + int(threadIdx.x % A::LANES)) * A::VEC + side * pairs;
+  };
+  const auto live = [&](int item, int side) {
+    return A::WHOLE || column(item, side) < (side ? dim : pairs);
+  };
+  const auto offset = [&](const auto& q, const auto& k, int item, int side) {
+    return column(item, side) * (is_q ? q.step(q.rank - 1) : k.step(k.rank - 1));
   };
 
-  P x[A::HEADS][A::ITEMS][2] = {};
-  float rstd[A::HEADS];
-  UNROLL for (int h = 0; h < A::HEADS; ++h) UNROLL for (int i = 0; i < 2 * A::ITEMS; ++i) {
-    const int column = column_of(i / 2);
-    if (h < heads && live(column, i % 2))
-      x[h][i / 2][i % 2] = P::load(either(a.q, a.k, h, column + i % 2 * pairs));
+  P x[A::HEADS][A::ITEMS][2];
+  Pack<ITEM(a.cos), A::VEC> cos[A::ITEMS][2];
+  Pack<ITEM(a.sin), A::VEC> sin[A::ITEMS][2];
+  Pack<ITEM(a.q_weight), A::VEC> weight[A::ITEMS][2];
+  UNROLL for (int item = 0; item < A::ITEMS; ++item) UNROLL for (int side = 0; side < 2; ++side) {
+    UNROLL for (int h = 0; h < A::HEADS; ++h)
+      load_if(h < heads && live(item, side), x[h][item][side],
+              from + h * from_step + offset(a.q, a.k, item, side));
   }
-  const bool normed = is_q ? PRESENT(a.q_weight) : PRESENT(a.k_weight);
+  UNROLL for (int item = 0; item < A::ITEMS; ++item) UNROLL for (int side = 0; side < 2; ++side) {
+    const bool turns = heads > 0 && live(item, 0);
+    load_if(turns, cos[item][side], a.cos.at(batch, token, column(item, side)));
+    load_if(turns, sin[item][side], a.sin.at(batch, token, column(item, side)));
+    const auto* weights = is_q ? a.q_weight.data : a.k_weight.data;
+    load_if(normed && live(item, side), weight[item][side],
+            weights + offset(a.q_weight, a.k_weight, item, side));
+  }
 
-  UNROLL for (int item = 0; item < A::ITEMS; ++item) {
-    const int column = column_of(item);
-    const bool turns = column < pairs;
-    Pack<ITEM(a.cos), A::VEC> cos[2];
-    Pack<ITEM(a.sin), A::VEC> sin[2];
-    float weight[2][A::VEC];
-    UNROLL for (int side = 0; side < 2; ++side) {
-      const int at = column + side * pairs;
-      cos[side] = load_if<A>(turns && heads > 0, a.cos.at(batch, token, at));
-      sin[side] = load_if<A>(turns && heads > 0, a.sin.at(batch, token, at));
-      const auto q = load_if<A>(normed && is_q && live(column, side), a.q_weight.at(at));
-      const auto k = load_if<A>(normed && !is_q && live(column, side), a.k_weight.at(at));
-      UNROLL for (int j = 0; j < A::VEC; ++j) weight[side][j] = !normed ? 1.0f : is_q ? q[j] : k[j];
-    }
-    UNROLL for (int h = 0; h < A::HEADS; ++h) {
-      if (item == 0) {
-        float squares = 0;
-        UNROLL for (const auto& pair : x[h]) UNROLL for (const P& pack : pair)
-          UNROLL for (int j = 0; j < A::VEC; ++j) squares = fmaf(pack[j], pack[j], squares);
-        squares = warp_reduce<A::LANES>(squares);
-        rstd[h] = normed ? rsqrtf(fmaf(squares, a.per_channel, is_q ? a.q_eps : a.k_eps)) : 1.0f;
-      }
+  auto* to = is_q ? a.q_out.at(batch, token, head) : a.k_out.at(batch, token, head);
+  const i64 to_step = is_q ? a.q_out.stride[2] : a.k_out.stride[2];
+  UNROLL for (int h = 0; h < A::HEADS; ++h) {
+    float squares = 0;
+    UNROLL for (const auto& pair : x[h]) UNROLL for (const P& pack : pair)
+      UNROLL for (int j = 0; j < A::VEC; ++j) squares = fmaf(pack[j], pack[j], squares);
+    squares = warp_reduce<A::LANES>(squares);
+    const float rstd = rsqrtf(fmaf(squares, a.per_channel, is_q ? a.q_eps : a.k_eps));
+    UNROLL for (int item = 0; item < A::ITEMS; ++item) {
+      UNROLL for (int side = 0; side < 2; ++side)
+        keep_packed(cos[item][side]), keep_packed(sin[item][side]), keep_packed(weight[item][side]);
       float y[2][A::VEC];
       UNROLL for (int j = 0; j < A::VEC; ++j) {
-        const float low = x[h][item][0][j] * rstd[h] * weight[0][j];
-        const float high = x[h][item][1][j] * rstd[h] * weight[1][j];
-        y[0][j] = fmaf(low, cos[0][j], -high * sin[0][j]);
-        y[1][j] = turns ? fmaf(high, cos[1][j], low * sin[1][j]) : high;
+        float low = x[h][item][0][j], high = x[h][item][1][j];
+        if (normed) low *= rstd * weight[item][0][j], high *= rstd * weight[item][1][j];
+        y[0][j] = fmaf(low, cos[item][0][j], -high * sin[item][0][j]);
+        y[1][j] = live(item, 0) ? fmaf(high, cos[item][1][j], low * sin[item][1][j]) : high;
       }
       UNROLL for (int side = 0; side < 2; ++side)
-        if (h < heads && live(column, side))
-          P::of(y[side]).store(either(a.q_out, a.k_out, h, column + side * pairs));
+        if (h < heads && live(item, side))
+          P::of(y[side]).store(to + h * to_step + offset(a.q_out, a.k_out, item, side));
     }
   }
 }

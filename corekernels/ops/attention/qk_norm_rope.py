@@ -6,6 +6,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from corekernels.ops.shared.copy import aligned
 from corekernels.ops.shared.host import f32, put, row_mean
 from corekernels.runtime import checks
 from corekernels.runtime.backend import call
@@ -18,7 +19,8 @@ from .attention import AXES
 
 _kernel = kernels(__file__, "qk_norm_rope.cu")
 
-_MAX_DIM, _THREADS, _HEADS = 1024, 256, 4
+_MAX_DIM, _THREADS, _HEADS = 1024, 128, 4
+_OCCUPANCY = 5
 
 
 @dataclass(frozen=True)
@@ -59,6 +61,11 @@ class QkNormRope(Op):
         arrays = {name: getattr(t, name) for name in self.inputs + self.results}
         for name in ("cos", "sin"):
             arrays[name] = arrays[name].broadcast_to((batch, tokens, 2 * pairs))
+        # The kernel reads both weights as one type. A missing one is never read.
+        weights = [w for w in (t.q_weight, t.k_weight) if w] or [None]
+        if weights[0] and weights[0].dtype != weights[-1].dtype:
+            weights = [aligned(p, w, "float32") for w in weights]
+        arrays.update(q_weight=weights[0], k_weight=weights[-1])
         vec = VECTOR_BYTES // t.q.itemsize
         while vec > 1 and (
             pairs % vec
@@ -75,14 +82,20 @@ class QkNormRope(Op):
         heads = _HEADS if vectors == lanes else 1
         q_groups, k_groups = (ceil_div(x.shape[2], heads) for x in (t.q, t.k))
         count = batch * tokens * (q_groups + k_groups)
+        whole = dim == 2 * pairs == 2 * vectors * vec
+        narrow = vectors == lanes and all(v.itemsize <= t.q.itemsize for v in arrays.values() if v)
         p.launch(
             _kernel("qk_norm_rope"),
             ceil_div(count * lanes, _THREADS),
             _THREADS,
+            occupancy=_OCCUPANCY if whole and narrow else 1,
             VEC=vec,
             LANES=lanes,
             ITEMS=vectors // lanes,
             HEADS=heads,
+            WHOLE=whole,
+            NORM_Q=t.q_weight is not None,
+            NORM_K=t.k_weight is not None,
             INDEX="u32" if count * lanes < 2**31 else "u64",
             count=count,
             tokens=tokens,

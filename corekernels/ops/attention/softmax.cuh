@@ -55,40 +55,52 @@ template <class A>
 struct Softmax {
   static constexpr bool MASKED = PRESENT(A::mask);
   static constexpr bool ADJUSTED = MASKED || A::CAPPED;
+  static constexpr int HEADROOM = 8;  // weights may reach 2^8, so sums seldom need rescaling
 
   // In powers of two. The peak starts finite, so that a hidden key weighs 0 and not NaN. Each
   // lane sums its own columns until `finish`.
   float peak[2] = {-FLOAT_MAX, -FLOAT_MAX}, sum[2] = {}, shrink[2];
 
-  // Turns the products of rows `row`... and keys `key`... into weights. `cut` says whether some
-  // row doesn't see all these keys. A peak stays while no score is over HEADROOM above it.
-  template <int HEADROOM = 0, int N>
-  DEVICE void weigh(float (&s)[N][4], const Queries<A>& queries, int row, int key, bool cut) {
+  // The products of M times 16 rows from `row` on, with the keys from `key` on, become weights in
+  // three steps: `hide`, `raise`, `weigh`. `cut` says whether some row doesn't see all these keys.
+  template <int M, int N>
+  static DEVICE void hide(float (&s)[M][N][4], const Queries<A>& queries, int row, int key,
+                          bool cut) {
     row += own_row(), key += own_column();
-    if constexpr (ADJUSTED) adjust(s, queries, row, key);
-    if (cut) UNROLL for (int r = 0; r < 2; ++r) {
+    if constexpr (ADJUSTED)
+      UNROLL for (int m = 0; m < M; ++m) adjust(s[m], queries, row + 16 * m, key);
+    if (cut) UNROLL for (int r = 0; r < 2 * M; ++r) {
       const int first = queries.first_key(row + 8 * r), skip = first - key;
       const u32 seen = larger(queries.end_key(row + 8 * r) - first, 0);
       UNROLL for (int j = 0; j < 2 * N; ++j)
-        if (u32(j / 2 * 8 + j % 2 - skip) >= seen) s[j / 2][2 * r + j % 2] = -infinity();
+        if (u32(j / 2 * 8 + j % 2 - skip) >= seen) s[r / 2][j / 2][r % 2 * 2 + j % 2] = -infinity();
     }
-    const float scale = ADJUSTED ? 1.0f : queries.a.scale;
+  }
+
+  // Says whether one of this lane's peaks rose. It stays while no score is over HEADROOM above it.
+  template <int N>
+  DEVICE bool raise(const A& a, const float (&s)[N][4]) {
     UNROLL for (int r = 0; r < 2; ++r) {
       float even = s[0][2 * r], odd = s[0][2 * r + 1];
       UNROLL for (int n = 1; n < N; ++n)
         even = fmaxf(even, s[n][2 * r]), odd = fmaxf(odd, s[n][2 * r + 1]);
-      const float top = warp_reduce<4>(fmaxf(even, odd), Max{}) * scale;
+      const float top = warp_reduce<4>(fmaxf(even, odd), Max{}) * scale(a);
       const float higher = top > peak[r] + HEADROOM ? top : peak[r];
       shrink[r] = fast_exp2(peak[r] - higher), peak[r] = higher;
     }
+    return shrink[0] != 1.0f || shrink[1] != 1.0f;
+  }
+
+  template <int N>
+  DEVICE void weigh(const A& a, float (&s)[N][4]) {
     UNROLL for (int r = 0; r < 2; ++r) sum[r] *= shrink[r];
     UNROLL for (int n = 0; n < N; ++n) UNROLL for (int i = 0; i < 4; ++i) {
-      s[n][i] = fast_exp2(fmaf(s[n][i], scale, -peak[i / 2]));
+      s[n][i] = fast_exp2(fmaf(s[n][i], scale(a), -peak[i / 2]));
       sum[i / 2] += s[n][i];
     }
   }
 
-  // Brings what was summed before the last `weigh` to its peaks.
+  // Brings what was summed before the last `raise` to its peaks.
   template <int N>
   DEVICE void rescale(float (&o)[N][4]) const {
     UNROLL for (int n = 0; n < N; ++n) UNROLL for (int i = 0; i < 4; ++i) o[n][i] *= shrink[i / 2];
@@ -115,6 +127,8 @@ struct Softmax {
   }
 
  private:
+  static DEVICE float scale(const A& a) { return ADJUSTED ? 1.0f : a.scale; }
+
   // Scale, soft cap and mask.
   template <int N>
   static DEVICE void adjust(float (&s)[N][4], const Queries<A>& queries, int row, int key) {
