@@ -13,6 +13,17 @@ DOCS = Path(__file__).parent.parent / "docs"
 MARK = "<!-- Written from here on by `python -m bench --report`. -->\n"
 _COLOURS = {OURS: "#d1495b", "Liger": "#00798c", "torch.compile": "#edae49", "floor": "black"}
 
+_CHARTS = {
+    "Row widths": ("Bandwidth against row width", "widths.png"),
+    "A whole training step": ("Loss over 200 steps, patched and stock", "loss.png"),
+}
+_FIRST_SECTIONS = (
+    "A whole training step",
+    "Whole models",
+    "Bound by memory",
+    "Bound by arithmetic",
+)
+
 Stored = dict[str, Any]
 
 
@@ -69,7 +80,7 @@ def page() -> str:
             "",
         ]
     lines += ["![Time over the floor for each op](images/floor.png)", ""]
-    for section in dict.fromkeys(benchmark.section for benchmark in BENCHMARKS.values()):
+    for section in dict.fromkeys([*_FIRST_SECTIONS, *(b.section for b in BENCHMARKS.values())]):
         lines += [
             f"## {section}",
             "",
@@ -78,10 +89,9 @@ def page() -> str:
         ]
         lines += [row for b in BENCHMARKS.values() if b.section == section for row in _rows(b)]
         lines += [""]
-        if section == "Row widths":
-            lines += ["![Bandwidth against row width](images/widths.png)", ""]
-        if section == "A whole training step":
-            lines += ["![Loss over 200 steps, patched and stock](images/loss.png)", ""]
+        caption, file = _CHARTS.get(section, ("", ""))
+        if (DOCS / "images" / file).is_file():
+            lines += [f"![{caption}](images/{file})", ""]
     written = (DOCS / "performance.md").read_text().partition(MARK)[0]
     return written + MARK + "\n".join(lines)
 
@@ -159,9 +169,9 @@ def _chart_loss(pyplot: Any, found: dict[str, Stored]) -> None:
 def write() -> None:
     from matplotlib import pyplot
 
-    (DOCS / "performance.md").write_text(page())
     (DOCS / "images").mkdir(exist_ok=True)
     found = {name: stored for name, b in BENCHMARKS.items() if (stored := b.stored())}
     _chart_floor(pyplot, found)
     _chart_widths(pyplot, found)
     _chart_loss(pyplot, found)
+    (DOCS / "performance.md").write_text(page())

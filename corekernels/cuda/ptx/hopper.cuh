@@ -39,14 +39,14 @@ DEVICE void arrive_after_copies(Barrier& barrier) {
 }
 
 // Waits for the end of the phase with this parity. On a new barrier, parity 1 has ended. After
-// 2^31 cycles it traps, so that a mistake can't hang the GPU.
+// about 2^37 cycles, a minute, it traps, so that a mistake can't hang the GPU.
 DEVICE void wait_phase(Barrier& barrier, u32 parity) {
   asm volatile(
       "{ .reg .pred p; .reg .u32 start, now;\n"
       "mbarrier.try_wait.parity.shared::cta.b64 p, [%0], %1; @p bra DONE;\n"
-      "mov.u32 start, %%clock;\n"
+      "mov.u32 start, %%clock_hi;\n"
       "AGAIN: mbarrier.try_wait.parity.shared::cta.b64 p, [%0], %1; @p bra DONE;\n"
-      "mov.u32 now, %%clock; sub.u32 now, now, start; setp.ge.s32 p, now, 0; @p bra AGAIN;\n"
+      "mov.u32 now, %%clock_hi; sub.u32 now, now, start; setp.lt.s32 p, now, 32; @p bra AGAIN;\n"
       "trap;\n"
       "DONE: }" ::"r"(shared_address(&barrier)), "r"(parity) : "memory");
 }
