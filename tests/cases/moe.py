@@ -69,6 +69,7 @@ CASES = [
     DECODE.laid_out("flipped", "x", "w_up", "expert_ids", "routing_weights", dtypes=(BF16,)),
     # Two tiles an expert, two bands of columns, and more steps than buffers.
     mixture("prefill", (150,), 3, 2, 264, 136, dtypes=(F32, BF16)),
+    mixture("prefill-portable", (150,), 3, 2, 264, 136, arch=80),
     mixture("prefill-several-grouping-blocks", (280,), 4, 7, 16, 8),
     mixture("prefill-odd", (40,), 2, 3, 21, 13, ids="int64", **GPT_OSS),
     mixture(

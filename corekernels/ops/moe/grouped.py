@@ -6,18 +6,22 @@ from typing import Any, NamedTuple
 
 from corekernels.ops.linear.skinny import BAND, MAX_ROWS, skinny_launch
 from corekernels.ops.shared.copy import aligned
-from corekernels.runtime.plan import Plan
-from corekernels.runtime.source import kernels
+from corekernels.runtime.plan import MAX_GRID, Plan
+from corekernels.runtime.source import Kernel, kernels
+from corekernels.runtime.tensor_map import TensorMap
 from corekernels.runtime.views import VECTOR_BYTES, View, ceil_div
 
 _slots = kernels(__file__, "slots.cu")
 _decode = kernels(__file__, "decode.cu")
 _prefill = kernels(__file__, "prefill.cu")
+_hopper = kernels(__file__, "prefill_hopper.cu")
 
 BAD_ID = "expert_ids must be -1 or from 0 to one below the number of experts, got {}"
 
 _DECODE_SLOTS = 8  # for each expert on average, at most
-_TILE_SLOTS, _TILE_WEIGHT_ROWS, _LINE_BYTES = 128, 256, 128  # as in prefill.cu
+_TILE_SLOTS, _TILE_WEIGHT_ROWS, _LINE_BYTES = 128, 256, 128  # as in both prefill kernels
+_STAGES = 4
+_HOPPER = True
 _GROUP_THREADS, _GROUP_SHARE, _GROUP_BLOCKS = 512, 1024, 64
 _COMBINE_THREADS = 128
 
@@ -54,24 +58,34 @@ def group(p: Plan, ids: View, experts: int) -> Groups:
     return Groups(order.read_only(), tiles.read_only(), height, top_k)
 
 
+def _tiled(p: Plan, w: View, second: View, jobs: int) -> tuple[Kernel, int, dict[str, Any]]:
+    """The prefill kernel for this card, its threads and its launch's keywords."""
+    stage = (_TILE_SLOTS + _TILE_WEIGHT_ROWS) * _LINE_BYTES
+    stages = min(_STAGES, p.device.max_shared // stage)
+    mapped = TensorMap.fits(w) and TensorMap.fits(second)
+    if not (_HOPPER and p.device.arch == 90 and w.itemsize == 2 and mapped and jobs <= MAX_GRID):
+        return _prefill("moe_prefill"), 256, {"shared": stages * stage, "STAGES": stages}
+    box = (1, _TILE_WEIGHT_ROWS // 2, _LINE_BYTES // 2)
+    maps = {"first_half": TensorMap(w, box), "second_half": TensorMap(second, box)}
+    shared = _STAGES * (stage + 16)  # each buffer has two barriers
+    return _hopper("moe_prefill_hopper"), 384, {"shared": shared, "persistent": 1, **maps}
+
+
 def product(
     p: Plan, groups: Groups, x: View, w: View, up: View | None, y: View, **arguments: Any
 ) -> None:
     """One grouped product, as grouped.cuh describes it."""
-    matrices = 1 if up is None else 2
+    matrices, tiles = 1 if up is None else 2, groups.tiles.shape[0]
     if groups.height == MAX_ROWS:
-        kernel, columns = _decode("moe_decode"), BAND
+        kernel, bands = _decode("moe_decode"), ceil_div(y.shape[1], BAND)
         threads, settings = skinny_launch(w, MAX_ROWS, matrices)
     else:
         x, w, up = aligned(p, x), aligned(p, w), up and aligned(p, up)
-        kernel, columns = _prefill("moe_prefill"), _TILE_WEIGHT_ROWS // matrices
-        stage = (_TILE_SLOTS + _TILE_WEIGHT_ROWS) * _LINE_BYTES
-        stages = min(4, p.device.max_shared // stage)
-        threads, settings = 256, {"shared": stages * stage, "STAGES": stages}
-    bands = ceil_div(y.shape[1], columns)
+        bands = ceil_div(y.shape[1], _TILE_WEIGHT_ROWS // matrices)
+        kernel, threads, settings = _tiled(p, w, up or w, tiles * bands)
     p.launch(
         kernel,
-        groups.tiles.shape[0] * bands,
+        tiles * bands,
         threads,
         x=x.merged(keep=1).read_only(),
         w=w,

@@ -1,0 +1,143 @@
+// A grouped product (grouped.cuh) for experts with many tokens each, on Hopper, in 16 bits.
+//
+// Work   Blocks are persistent. A job is a tile of 128 slots times 256 weight rows: 256 columns of
+//        y, or 128 of `w` and 128 of `up`. The first warpgroup fills a ring of buffers, 64 terms
+//        of the sum at a time: weights by box copies, and the scattered rows of x by its threads.
+//        It runs ahead into the next job. Each of the other two multiplies 64 of the slots.
+#include "grouped.cuh"
+#include "pipeline.cuh"
+#include "reduce.cuh"
+
+constexpr int SLOTS = 128, WEIGHT_ROWS = 256, TERMS = 64, STAGES = 4;
+
+template <class T>
+struct Buffers {
+  Panels<T, WEIGHT_ROWS> w[STAGES];
+  Panels<T, SLOTS> x[STAGES];
+  Pipeline<STAGES> ring;
+};
+
+// Calls work(group, first column) for each of this block's jobs. Neighbouring blocks have the same
+// tile or expert, so L2 serves most of their reads.
+template <class A, class Work>
+DEVICE void each_job(const A& a, Work work) {
+  using G = Group<A>;
+  const u32 bands = a.bands;
+  const auto group_of = [&](u32 job) {
+    return job / bands < a.tiles.shape[0] ? G::of(a, job / bands) : G{};
+  };
+  u32 job = blockIdx.x;
+  for (G group = group_of(job); group.count > 0; job += gridDim.x) {
+    const G next = group_of(job + gridDim.x);
+    work(group, int(job % bands) * (WEIGHT_ROWS >> G::GATED));
+    group = next;
+  }
+}
+
+template <class A, class T>
+DEVICE void produce(const A& a, Buffers<T>& s) {
+  using G = Group<A>;
+  const int r = threadIdx.x / 8, own = threadIdx.x % 8 * 8, terms = a.w.shape[2];
+  u32 turn = 0;
+  each_job(a, [&](const G& group, int first) {
+    const T* rows[SLOTS / 16];
+    UNROLL for (int i = 0; i < SLOTS / 16; ++i)
+      rows[i] = group.x_row(a, smaller(16 * i + r, group.count - 1));
+    for (int term = 0; term < terms; term += TERMS, ++turn) {
+      Barrier& full = s.ring.acquire(turn);
+      if (threadIdx.x == 0) {
+        auto& w = s.w[turn % STAGES];
+        arrive_expecting(full, sizeof(w));
+        load_box(w.at(0, 0), a.first_half, full, group.expert, first, term);
+        load_box(w.at(WEIGHT_ROWS / 2, 0), a.second_half, full, group.expert,
+                 first + (G::GATED ? 0 : WEIGHT_ROWS / 2), term);
+      }
+      const int left = larger(terms - term - own, 0), bytes = smaller(left, 8) * sizeof(T);
+      T* to = s.x[turn % STAGES].at(r, own);
+      UNROLL for (int i = 0; i < SLOTS / 16; ++i)
+        copy_async(to + 16 * i * TERMS, rows[i] + (left ? term + own : 0),
+                   16 * i + r < group.count ? bytes : 0);
+      arrive_after_copies(full);
+    }
+  });
+  commit_copies();
+  wait_copies<0>();
+}
+
+// Lane c of each four gets word c of all four.
+DEVICE void transpose_in_fours(u32 (&words)[4]) {
+  UNROLL for (int bit = 1; bit <= 2; bit *= 2) {
+    const bool upper = threadIdx.x & bit;
+    UNROLL for (int i = 0; i < 4; ++i) {
+      if (i & bit) continue;
+      const u32 got = shuffle_xor_word(upper ? words[i] : words[i + bit], bit);
+      words[i] = upper ? got : words[i];
+      words[i + bit] = upper ? words[i + bit] : got;
+    }
+  }
+}
+
+template <class A, class T>
+DEVICE void consume(const A& a, Buffers<T>& s, int warp) {
+  using G = Group<A>;
+  const int top = warp / 4 * 64, c = threadIdx.x % 4, slot = warp * 16 + threadIdx.x % 32 / 4;
+  const int steps = (a.w.shape[2] + TERMS - 1) / TERMS;
+  u32 turn = 0;
+  float sums[WEIGHT_ROWS / 8][4] = {};
+  each_job(a, [&](const G& group, int first) {
+    if (shuffle(group.count, 0) <= top) {
+      for (int step = 0; step < steps; ++step, ++turn) {
+        s.ring.wait(turn);
+        __syncwarp();  // no lane may still wait when the buffer is filled again
+        s.ring.release(turn);
+      }
+      return;
+    }
+    T* rows[2];
+    UNROLL for (int h = 0; h < 2; ++h)
+      rows[h] = group.y_row(a, smaller(slot + 8 * h, group.count - 1));
+    for (int step = 0; step < steps; ++step, ++turn) {
+      s.ring.wait(turn);
+      fence_shared();
+      begin_products();
+      UNROLL for (int k = 0; k < TERMS; k += 16)
+        wgmma(T{}, sums, s.x[turn % STAGES].operand(top, k), s.w[turn % STAGES].operand(0, k),
+              step > 0 || k > 0);
+      commit_products();
+      wait_products<1>();
+      if (step > 0) s.ring.release(turn - 1);
+    }
+    wait_products<0>();
+    pin(sums);
+    s.ring.release(turn - 1);
+
+    UNROLL for (int run = 0; run < (WEIGHT_ROWS >> G::GATED) / 32; ++run)
+      UNROLL for (int h = 0; h < 2; ++h) {
+        const auto value = [&](int tile, int e) {
+          return group.finish(a, first + 8 * tile + 2 * c + e, sums[tile][2 * h + e],
+                              sums[tile % 16 + 16][2 * h + e]);
+        };
+        Pack<T, 8> pack;
+        UNROLL for (int i = 0; i < 4; ++i)
+          pack.word[i] = round_pair(T{}, value(4 * run + i, 0), value(4 * run + i, 1));
+        transpose_in_fours(pack.word);
+        const int column = first + 32 * run + 8 * c;
+        if (slot + 8 * h < group.count && column < a.y.shape[1]) pack.store(rows[h] + column);
+      }
+  });
+}
+
+KERNEL(moe_prefill_hopper) {
+  auto& s = *shared_memory<Buffers<ITEM(a.x)>>();
+  if (threadIdx.x == 0) s.ring.init(128 + 1, 8);
+  fence_shared();
+  __syncthreads();
+  const int warp = warp_index();
+  if (warp < 4) {
+    lower_registers<72>();
+    produce(a, s);
+  } else {
+    raise_registers<216>();
+    consume(a, s, warp - 4);
+  }
+}
