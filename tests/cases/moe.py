@@ -63,7 +63,7 @@ CASES = [
     routed("no-rows", 0, 128, top_k=8),
     DECODE,
     mixture("decode-several-tiles-an-expert", (16,), 5, 2, 136, 40),
-    mixture("decode-more-experts-than-threads", (3,), 2, 600, 136, 40),
+    mixture("decode-more-experts-than-threads", (3,), 2, 1100, 136, 40),
     mixture("decode-odd", (5,), 2, 3, 21, 13, ids="int64", **GPT_OSS),
     mixture("no-rows", (0,), 2, 3, 16, 8),
     DECODE.laid_out("flipped", "x", "w_up", "expert_ids", "routing_weights", dtypes=(BF16,)),

@@ -17,6 +17,6 @@ KERNEL(moe_decode) {
   const int j = threadIdx.x % BAND;
   if (first + j >= a.y.shape[1]) return;
   for (int i = threadIdx.x / BAND; i < group.count; i += A::THREADS / BAND)
-    store_float(group.y_row(a, i) + first + j,
+    store_float(a.y.at(group.y_index(a, i), first + j),
                 group.finish(a, first + j, product(0, i, j), product(G::GATED, i, j)));
 }

@@ -44,8 +44,8 @@ struct Group {
     else return a.x.row(start + i);
   }
 
-  DEVICE T* y_row(const A& a, int i) const {
-    return a.y.at(GATED ? start + i : a.order.data[start + i]);
+  DEVICE int y_index(const A& a, int i) const {
+    return GATED ? start + i : a.order.data[start + i];
   }
 
   // An element of y from its products with `w` and `up`.

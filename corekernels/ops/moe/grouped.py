@@ -22,7 +22,8 @@ _DECODE_SLOTS = 8  # for each expert on average, at most
 _TILE_SLOTS, _TILE_WEIGHT_ROWS, _LINE_BYTES = 128, 256, 128  # as in both prefill kernels
 _STAGES = 4
 _HOPPER = True
-_GROUP_THREADS, _GROUP_SHARE, _GROUP_BLOCKS = 512, 1024, 64
+_TUNE = {"DYNAMIC": True, "LEAD": 2}
+_GROUP_THREADS, _GROUP_SHARE, _GROUP_BLOCKS = 1024, 1024, 64
 _COMBINE_THREADS = 128
 
 
@@ -31,6 +32,7 @@ class Groups(NamedTuple):
 
     order: View
     tiles: View
+    claims: View
     height: int
     top_k: int
 
@@ -42,6 +44,7 @@ def group(p: Plan, ids: View, experts: int) -> Groups:
     used = min(slots, experts)
     order = p.empty((slots,), "int32")
     tiles = p.empty((used + (slots - used) // height, 4), "int32")
+    claims = p.empty((2,), "int32")  # a counter for each product
     share = max(_GROUP_SHARE, ceil_div(slots, _GROUP_BLOCKS))
     p.launch(
         _slots("moe_group"),
@@ -51,11 +54,12 @@ def group(p: Plan, ids: View, experts: int) -> Groups:
         ids=ids.merged(),
         order=order,
         tiles=tiles,
+        claims=claims,
         experts=experts,
         height=height,
         share=share,
     )
-    return Groups(order.read_only(), tiles.read_only(), height, top_k)
+    return Groups(order.read_only(), tiles.read_only(), claims, height, top_k)
 
 
 def _tiled(p: Plan, w: View, second: View, jobs: int) -> tuple[Kernel, int, dict[str, Any]]:
@@ -67,8 +71,8 @@ def _tiled(p: Plan, w: View, second: View, jobs: int) -> tuple[Kernel, int, dict
         return _prefill("moe_prefill"), 256, {"shared": stages * stage, "STAGES": stages}
     box = (1, _TILE_WEIGHT_ROWS // 2, _LINE_BYTES // 2)
     maps = {"first_half": TensorMap(w, box), "second_half": TensorMap(second, box)}
-    shared = _STAGES * (stage + 16)  # each buffer has two barriers
-    return _hopper("moe_prefill_hopper"), 384, {"shared": shared, "persistent": 1, **maps}
+    shared = _STAGES * stage + 1024  # and the barriers
+    return _hopper("moe_prefill_hopper"), 384, {"shared": shared, "persistent": 1, **maps, **_TUNE}
 
 
 def product(
@@ -93,6 +97,7 @@ def product(
         y=y,
         order=groups.order,
         tiles=groups.tiles,
+        claims=groups.claims[matrices - 1 :],
         top_k=groups.top_k,
         bands=bands,
         **settings,

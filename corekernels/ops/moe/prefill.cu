@@ -115,7 +115,7 @@ KERNEL(moe_prefill) {
 
   UNROLL for (int i = 0; i < 8; ++i) {
     if (top + 8 * i + lane / 4 >= group.count) break;
-    T* row = group.y_row(a, top + 8 * i + lane / 4);
+    T* row = a.y.at(group.y_index(a, top + 8 * i + lane / 4));
     UNROLL for (int run = 0; run < 2 - G::GATED; ++run) {
       const i64 column = first + (quarter * (2 - G::GATED) + run) * 32 + lane % 4 * 8;
       float values[8];

@@ -3,7 +3,8 @@
 // Work   Blocks are persistent. A job is a tile of 128 slots times 256 weight rows: 256 columns of
 //        y, or 128 of `w` and 128 of `up`. The first warpgroup fills a ring of buffers, 64 terms
 //        of the sum at a time: weights by box copies, and the scattered rows of x by its threads.
-//        It runs ahead into the next job. Each of the other two multiplies 64 of the slots.
+//        It runs ahead into the next job, which it claims from a counter because jobs differ in
+//        length. Each of the other two warpgroups multiplies 64 of the slots.
 #include "grouped.cuh"
 #include "pipeline.cuh"
 #include "reduce.cuh"
@@ -15,22 +16,30 @@ struct Buffers {
   Panels<T, WEIGHT_ROWS> w[STAGES];
   Panels<T, SLOTS> x[STAGES];
   Pipeline<STAGES> ring;
+  Pipeline<2> announced;
+  Words<4> jobs[2];  // a group, and the first column
 };
 
-// Calls work(group, first column) for each of this block's jobs. Neighbouring blocks have the same
-// tile or expert, so L2 serves most of their reads.
-template <class A, class Work>
-DEVICE void each_job(const A& a, Work work) {
+// Calls work(group, first column) for each of this block's jobs. Before each, `next` gets a
+// function by which one thread announces the job's number to all warps. Neighbouring jobs have the
+// same tile or expert, so L2 serves most of their reads.
+template <class A, class T, class Next, class Work>
+DEVICE void each_job(const A& a, Buffers<T>& s, Next next, Work work) {
   using G = Group<A>;
-  const u32 bands = a.bands;
-  const auto group_of = [&](u32 job) {
-    return job / bands < a.tiles.shape[0] ? G::of(a, job / bands) : G{};
-  };
-  u32 job = blockIdx.x;
-  for (G group = group_of(job); group.count > 0; job += gridDim.x) {
-    const G next = group_of(job + gridDim.x);
-    work(group, int(job % bands) * (WEIGHT_ROWS >> G::GATED));
-    group = next;
+  for (u32 turn = 0;; ++turn) {
+    next([&](u32 job) {
+      const u32 tile = job / u32(a.bands), band = job % u32(a.bands);
+      const G group = tile < a.tiles.shape[0] ? G::of(a, tile) : G{};
+      Barrier& full = s.announced.acquire(turn);
+      s.jobs[turn % 2] = {{u32(group.expert), u32(group.start), u32(group.count),
+                           band * (WEIGHT_ROWS >> G::GATED)}};
+      arrive(full);
+    });
+    s.announced.wait(turn);
+    const Words<4> job = shuffle(s.jobs[turn % 2], 0);
+    s.announced.release(turn);
+    if (job.word[2] == 0) return;
+    work(G{int(job.word[0]), int(job.word[1]), int(job.word[2])}, int(job.word[3]));
   }
 }
 
@@ -38,8 +47,13 @@ template <class A, class T>
 DEVICE void produce(const A& a, Buffers<T>& s) {
   using G = Group<A>;
   const int r = threadIdx.x / 8, own = threadIdx.x % 8 * 8, terms = a.w.shape[2];
-  u32 turn = 0;
-  each_job(a, [&](const G& group, int first) {
+  const int claim_at = larger((terms - 1) / TERMS - A::LEAD, 0) * TERMS;
+  u32 turn = 0, claimed = blockIdx.x - gridDim.x;
+  const auto next = [&](auto announce) {
+    if (threadIdx.x == 0) announce(gridDim.x + claimed);
+    __syncwarp();
+  };
+  each_job(a, s, next, [&](const G& group, int first) {
     const T* rows[SLOTS / 16];
     UNROLL for (int i = 0; i < SLOTS / 16; ++i)
       rows[i] = group.x_row(a, smaller(16 * i + r, group.count - 1));
@@ -51,6 +65,7 @@ DEVICE void produce(const A& a, Buffers<T>& s) {
         load_box(w.at(0, 0), a.first_half, full, group.expert, first, term);
         load_box(w.at(WEIGHT_ROWS / 2, 0), a.second_half, full, group.expert,
                  first + (G::GATED ? 0 : WEIGHT_ROWS / 2), term);
+        if (term == claim_at) claimed = A::DYNAMIC ? atomicAdd(a.claims.data, 1) : claimed + gridDim.x;
       }
       const int left = larger(terms - term - own, 0), bytes = smaller(left, 8) * sizeof(T);
       T* to = s.x[turn % STAGES].at(r, own);
@@ -84,8 +99,8 @@ DEVICE void consume(const A& a, Buffers<T>& s, int warp) {
   const int steps = (a.w.shape[2] + TERMS - 1) / TERMS;
   u32 turn = 0;
   float sums[WEIGHT_ROWS / 8][4] = {};
-  each_job(a, [&](const G& group, int first) {
-    if (shuffle(group.count, 0) <= top) {
+  each_job(a, s, [](auto) {}, [&](const G& group, int first) {
+    if (group.count <= top) {
       for (int step = 0; step < steps; ++step, ++turn) {
         s.ring.wait(turn);
         __syncwarp();  // no lane may still wait when the buffer is filled again
@@ -93,9 +108,9 @@ DEVICE void consume(const A& a, Buffers<T>& s, int warp) {
       }
       return;
     }
-    T* rows[2];
+    u32 rows[2];
     UNROLL for (int h = 0; h < 2; ++h)
-      rows[h] = group.y_row(a, smaller(slot + 8 * h, group.count - 1));
+      rows[h] = group.y_index(a, smaller(slot + 8 * h, group.count - 1));
     for (int step = 0; step < steps; ++step, ++turn) {
       s.ring.wait(turn);
       fence_shared();
@@ -110,6 +125,7 @@ DEVICE void consume(const A& a, Buffers<T>& s, int warp) {
     wait_products<0>();
     pin(sums);
     s.ring.release(turn - 1);
+    UNROLL for (u32& row : rows) forget(row);  // so that nothing waited for its load before now
 
     UNROLL for (int run = 0; run < (WEIGHT_ROWS >> G::GATED) / 32; ++run)
       UNROLL for (int h = 0; h < 2; ++h) {
@@ -122,14 +138,15 @@ DEVICE void consume(const A& a, Buffers<T>& s, int warp) {
           pack.word[i] = round_pair(T{}, value(4 * run + i, 0), value(4 * run + i, 1));
         transpose_in_fours(pack.word);
         const int column = first + 32 * run + 8 * c;
-        if (slot + 8 * h < group.count && column < a.y.shape[1]) pack.store(rows[h] + column);
+        if (slot + 8 * h < group.count && column < a.y.shape[1])
+          pack.store(a.y.at(rows[h], column));
       }
   });
 }
 
 KERNEL(moe_prefill_hopper) {
   auto& s = *shared_memory<Buffers<ITEM(a.x)>>();
-  if (threadIdx.x == 0) s.ring.init(128 + 1, 8);
+  if (threadIdx.x == 0) s.ring.init(128 + 1, 8), s.announced.init(1, 12);
   fence_shared();
   __syncthreads();
   const int warp = warp_index();

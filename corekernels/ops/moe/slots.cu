@@ -31,11 +31,12 @@ DEVICE Counts sum_before(Counts own, Counts* of_warps, Counts& all) {
 // Sorts the slots by expert into `order`, and cuts each expert's run into tiles of at most `height`
 // slots: rows (expert, start in `order`, count, 0) of `tiles`, followed by rows of zeros. Slots
 // whose id is out of range are left out. Atomics decide the order within a run, on which no
-// result depends.
+// result depends. It also clears `claims`, from which persistent blocks take their jobs.
 //
 // Work   Every block counts all slots, and places its own `share` of them.
 KERNEL(moe_group) {
   constexpr int BATCH = 8;
+  if (blockIdx.x == 0 && threadIdx.x < a.claims.shape[0]) a.claims.data[threadIdx.x] = 0;
   const int experts = a.experts, height = a.height;
   Counts* of_warps = shared_memory<Counts>();
   int* earlier = shared_memory<int>() + 64;  // counts before this block's share, then cursors
@@ -43,16 +44,16 @@ KERNEL(moe_group) {
   for (int e = threadIdx.x; e < 2 * experts; e += A::THREADS) earlier[e] = 0;
   __syncthreads();
 
-  const auto each_slot = [&](i64 from, i64 to, auto visit) {
-    for (i64 slot = from + threadIdx.x; slot < to; slot += BATCH * A::THREADS) {
-      i64 ids[BATCH];
+  const auto each_slot = [&](int from, int to, auto visit) {
+    for (int slot = from + threadIdx.x; slot < to; slot += BATCH * A::THREADS) {
+      ITEM(a.ids) ids[BATCH];
       UNROLL for (int b = 0; b < BATCH; ++b)
         ids[b] = slot + b * A::THREADS < to ? *a.ids.element(slot + b * A::THREADS) : -1;
       UNROLL for (int b = 0; b < BATCH; ++b)
-        if (u64(ids[b]) < u64(experts)) visit(int(slot + b * A::THREADS), int(ids[b]));
+        if (ids[b] >= 0 && ids[b] < experts) visit(slot + b * A::THREADS, int(ids[b]));
     }
   };
-  const i64 slots = a.order.shape[0], own_first = blockIdx.x * a.share;
+  const int slots = a.order.shape[0], share = a.share, own_first = blockIdx.x * share;
   each_slot(0, slots, [&](int slot, int e) {
     atomicAdd((slot < own_first ? earlier : later) + e, 1);
   });
@@ -76,7 +77,7 @@ KERNEL(moe_group) {
     for (i64 t = all.tiles + threadIdx.x; t < a.tiles.shape[0]; t += A::THREADS) tiles[t] = {};
   __syncthreads();
 
-  each_slot(own_first, smaller(own_first + a.share, slots), [&](int slot, int e) {
+  each_slot(own_first, smaller(own_first + share, slots), [&](int slot, int e) {
     a.order.data[atomicAdd(earlier + e, 1)] = slot;
   });
 }
