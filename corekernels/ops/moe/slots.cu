@@ -8,8 +8,7 @@ struct Counts {
   DEVICE Counts operator+(Counts other) const { return {slots + other.slots, tiles + other.tiles}; }
 };
 
-// The sum of `own` over the threads before this one, and in `all` over the block.
-template <int THREADS>
+// The sum of `own` over the threads before this one, and in `all` over the block's 32 warps.
 DEVICE Counts sum_before(Counts own, Counts* of_warps, Counts& all) {
   const int lane = threadIdx.x % 32, warp = threadIdx.x / 32;
   Counts through = own;
@@ -19,13 +18,9 @@ DEVICE Counts sum_before(Counts own, Counts* of_warps, Counts& all) {
   }
   if (lane == 31) of_warps[warp] = through;
   __syncthreads();
-  Counts before{through.slots - own.slots, through.tiles - own.tiles};
-  all = {};
-  UNROLL for (int w = 0; w < THREADS / 32; ++w) {
-    if (w < warp) before = before + of_warps[w];
-    all = all + of_warps[w];
-  }
-  return before;
+  all = warp_reduce(of_warps[lane]);
+  return warp_reduce(lane < warp ? of_warps[lane] : Counts{}) +
+         Counts{through.slots - own.slots, through.tiles - own.tiles};
 }
 
 // Sorts the slots by expert into `order`, and cuts each expert's run into tiles of at most `height`
@@ -35,7 +30,8 @@ DEVICE Counts sum_before(Counts own, Counts* of_warps, Counts& all) {
 //
 // Work   Every block counts all slots, and places its own `share` of them.
 KERNEL(moe_group) {
-  constexpr int BATCH = 8;
+  static_assert(A::THREADS == 1024, "sum_before has a lane for each warp");
+  constexpr int BATCH = 16;
   if (blockIdx.x == 0 && threadIdx.x < a.claims.shape[0]) a.claims.data[threadIdx.x] = 0;
   const int experts = a.experts, height = a.height;
   Counts* of_warps = shared_memory<Counts>();
@@ -64,7 +60,7 @@ KERNEL(moe_group) {
   Counts own{}, all;
   for (int e = first; e < last; ++e)
     own = own + Counts{earlier[e] + later[e], (earlier[e] + later[e] + height - 1) / height};
-  Counts at = sum_before<A::THREADS>(own, of_warps, all);
+  Counts at = sum_before(own, of_warps, all);
   auto* tiles = reinterpret_cast<Words<4>*>(a.tiles.data);
   for (int e = first; e < last; ++e) {
     const int count = earlier[e] + later[e];
