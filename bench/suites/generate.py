@@ -17,16 +17,6 @@ from examples.decoder import Decoder
 
 from .linear import copy_bandwidth
 
-_CONFIG: dict[str, Any] = {
-    "model_type": "llama",
-    "num_hidden_layers": 16,
-    "hidden_size": 2048,
-    "intermediate_size": 8192,
-    "num_attention_heads": 32,
-    "num_key_value_heads": 8,
-    "vocab_size": 128256,
-    "tie_word_embeddings": True,
-}
 _PROMPT, _NEW = list(range(1000, 1128)), 128
 _PEER, _QUANTITY = "transformers, static cache and torch.compile", "ms a token"
 _TOLERANCE = 0.1  # relative error of the logits between two bfloat16 runs of 16 layers
@@ -44,9 +34,11 @@ class _Decoding(Benchmark):
     def model(self) -> Any:
         from transformers import AutoConfig, AutoModelForCausalLM
 
+        from bench.trainee import LLAMA_3_2_1B
+
         torch.manual_seed(0)
         with torch.device("cuda"):
-            config = AutoConfig.for_model(**_CONFIG)
+            config = AutoConfig.for_model("llama", **LLAMA_3_2_1B, tie_word_embeddings=True)
             return AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).eval()
 
     @functools.cached_property
@@ -57,7 +49,8 @@ class _Decoding(Benchmark):
             name: cupy.from_dlpack(weight.detach().view(torch.int16)).view("bfloat16")
             for name, weight in self.model.named_parameters()
         }
-        return Decoder(Config.parse(_CONFIG), weights, cupy, "bfloat16", len(_PROMPT) + _NEW)
+        config = Config.parse(self.model.config.to_dict())
+        return Decoder(config, weights, cupy, "bfloat16", len(_PROMPT) + _NEW)
 
     @functools.cached_property
     def _compiled(self) -> tuple[Any, Callable[..., torch.Tensor]]:
@@ -120,6 +113,6 @@ BENCHMARKS = [
         name="generate",
         shape=f"Llama 3.2 1B, batch 1, {len(_PROMPT)} + {_NEW} tokens",
         ops=("linear", "attention", "kv_cache_append", "qk_norm_rope", "fused_add_rms_norm"),
-        section="Whole models",
+        section="Generating text",
     )
 ]
