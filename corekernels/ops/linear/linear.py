@@ -4,11 +4,13 @@ from __future__ import annotations
 
 import math
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 
 from corekernels.ops.shared.copy import copy, operand
 from corekernels.ops.shared.host import Floats, put
+from corekernels.ops.shared.rows import launch_rows
 from corekernels.runtime import checks
 from corekernels.runtime.backend import call
 from corekernels.runtime.op import Arrays, Op, Outputs
@@ -19,6 +21,7 @@ from corekernels.runtime.views import Array, Spec, ceil_div
 from .skinny import BAND, MAX_ROWS, MAX_WIDTH, skinny_launch
 
 _kernel = kernels(__file__, "linear.cu")
+_add_bias = kernels(__file__, "bias.cu")("linear_add_bias")
 
 _PREFETCHED_BYTES = 1024  # of each row of the weight
 
@@ -76,15 +79,14 @@ class Linear(Op):
         if x.ndim > 2:
             x = p.empty((rows, ins), dtype)
             copy(p, t.x, x.reshape(*t.x.shape))
-        direct = y.ndim == 2 and y.dense_rows and y.strides[0] >= outs
-        if not direct:
-            y = p.empty((rows, outs), dtype)
-        if t.bias is not None:
-            copy(p, t.bias.broadcast_to(y.shape), y)
-        beta = float(t.bias is not None)
-        p.product(operand(p, x, dtype), operand(p, t.weight, dtype).T, y, beta=beta)
-        if not direct:
-            copy(p, y.reshape(*t.y.shape), t.y)
+        factors = operand(p, x, dtype), operand(p, t.weight, dtype).T
+        if t.bias is None and y.ndim == 2 and y.dense_rows and y.strides[0] >= outs:
+            p.product(*factors, y)
+            return
+        sums = p.empty((rows, outs), "float32")
+        p.product(*factors, sums)
+        arrays: Any = {"sums": sums.reshape(*t.y.shape).read_only(), "y": t.y}
+        launch_rows(p, _add_bias, t.y, mode="split", parameters={"bias": t.bias}, **arrays)
 
     def forward_numpy(self, t: Arrays) -> None:
         x = t.x.reshape(math.prod(t.x.shape[:-1]), t.x.shape[-1])
