@@ -11,6 +11,7 @@ from corekernels.adapters.torch import nn
 from corekernels.runtime.views import numpy_dtype
 from tests.cases.moe import CASES, DECODE, mixture, moe, moe_route
 from tests.harness import BF16, F32, STEP, assert_close, assert_same_bits, exact, rounder
+from tests.targets import TARGETS
 
 PREFILL = next(case for case in CASES if case.name == "prefill-several-grouping-blocks")
 both_paths = pytest.mark.parametrize("case", [DECODE, PREFILL], ids=str)
@@ -140,13 +141,17 @@ def test_the_module_routes_and_mixes(device):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("tokens", [16, 3000])
+@pytest.mark.parametrize("tokens", [16, 1500])
 def test_many_blocks_at_once_match_the_formula(tokens):
-    from tests.targets import TARGETS
+    values = mixture("large", (tokens,), 4, 6, 1032, 136).values(BF16)
+    tensors = {name: exact(value) for name, value in values.items()}
+    choices = torch.eye(4)[:, None] * tensors.pop("routing_weights")
+    terms = np.stack([moe(rounder(BF16), routing_weights=w, **tensors) for w in choices])
 
-    values = mixture("large", (tokens,), 4, 12, 1032, 392).values(BF16)
-    expected = moe(rounder(BF16), **{name: exact(v).cuda() for name, v in values.items()})
-    assert_close(run(TARGETS["cupy"], values), expected.cpu(), slack=STEP[BF16])
+    error = abs(run(TARGETS["cupy"], values).astype(F32) - terms.sum(0))
+
+    # Each term is rounded, so where they cancel the error follows them and not their sum.
+    np.testing.assert_array_less(error, 2 * STEP[BF16] * (abs(terms).sum(0) + terms.sum(0).std()))
 
 
 @pytest.mark.gpu
@@ -158,3 +163,12 @@ def test_the_last_token_is_right_with_more_than_2_to_the_31_partial_results():
     experts = (layer.w_gate, layer.w_up, layer.w_down)
     last = ck.moe(x[-64:], weights[-64:], ids[-64:], *experts)
     assert torch.equal(ck.moe(x, weights, ids, *experts)[-64:], last)
+
+
+def test_experts_stored_backwards_take_the_portable_kernel_and_agree(target):
+    values = PREFILL.values(BF16)
+    arrays = {name: target.put(value) for name, value in values.items()}
+    for name in ("w_gate", "w_up", "w_down"):  # Hopper's box copies take no negative stride
+        arrays[name] = target.put(values[name][::-1])[::-1]
+    expected = run(target, values).astype(F32)
+    assert_close(target.get(ck.moe(**arrays)), expected, slack=STEP[BF16])

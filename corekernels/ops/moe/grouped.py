@@ -21,8 +21,6 @@ BAD_ID = "expert_ids must be -1 or from 0 to one below the number of experts, go
 _DECODE_SLOTS = 8  # for each expert on average, at most
 _TILE_SLOTS, _TILE_WEIGHT_ROWS, _LINE_BYTES = 128, 256, 128  # as in both prefill kernels
 _STAGES = 4
-_HOPPER = True
-_TUNE = {"DYNAMIC": True, "LEAD": 2}
 _GROUP_THREADS, _GROUP_SHARE, _GROUP_BLOCKS = 1024, 1024, 64
 _COMBINE_THREADS = 128
 
@@ -67,12 +65,12 @@ def _tiled(p: Plan, w: View, second: View, jobs: int) -> tuple[Kernel, int, dict
     stage = (_TILE_SLOTS + _TILE_WEIGHT_ROWS) * _LINE_BYTES
     stages = min(_STAGES, p.device.max_shared // stage)
     mapped = TensorMap.fits(w) and TensorMap.fits(second)
-    if not (_HOPPER and p.device.arch == 90 and w.itemsize == 2 and mapped and jobs <= MAX_GRID):
+    if not (p.device.arch == 90 and w.itemsize == 2 and mapped and jobs <= MAX_GRID):
         return _prefill("moe_prefill"), 256, {"shared": stages * stage, "STAGES": stages}
     box = (1, _TILE_WEIGHT_ROWS // 2, _LINE_BYTES // 2)
     maps = {"first_half": TensorMap(w, box), "second_half": TensorMap(second, box)}
     shared = _STAGES * stage + 1024  # and the barriers
-    return _hopper("moe_prefill_hopper"), 384, {"shared": shared, "persistent": 1, **maps, **_TUNE}
+    return _hopper("moe_prefill_hopper"), 384, {"shared": shared, "persistent": 1, **maps}
 
 
 def product(

@@ -10,6 +10,7 @@
 #include "reduce.cuh"
 
 constexpr int SLOTS = 128, WEIGHT_ROWS = 256, TERMS = 64, STAGES = 4;
+constexpr int LEAD = 2;  // steps before a job's last copy at which the next job is claimed
 
 template <class T>
 struct Buffers {
@@ -47,7 +48,7 @@ template <class A, class T>
 DEVICE void produce(const A& a, Buffers<T>& s) {
   using G = Group<A>;
   const int r = threadIdx.x / 8, own = threadIdx.x % 8 * 8, terms = a.w.shape[2];
-  const int claim_at = larger((terms - 1) / TERMS - A::LEAD, 0) * TERMS;
+  const int claim_at = larger((terms - 1) / TERMS - LEAD, 0) * TERMS;
   u32 turn = 0, claimed = blockIdx.x - gridDim.x;
   const auto next = [&](auto announce) {
     if (threadIdx.x == 0) announce(gridDim.x + claimed);
@@ -65,7 +66,7 @@ DEVICE void produce(const A& a, Buffers<T>& s) {
         load_box(w.at(0, 0), a.first_half, full, group.expert, first, term);
         load_box(w.at(WEIGHT_ROWS / 2, 0), a.second_half, full, group.expert,
                  first + (G::GATED ? 0 : WEIGHT_ROWS / 2), term);
-        if (term == claim_at) claimed = A::DYNAMIC ? atomicAdd(a.claims.data, 1) : claimed + gridDim.x;
+        if (term == claim_at) claimed = atomicAdd(a.claims.data, 1);
       }
       const int left = larger(terms - term - own, 0), bytes = smaller(left, 8) * sizeof(T);
       T* to = s.x[turn % STAGES].at(r, own);
