@@ -12,8 +12,8 @@ MAX_ROWS = 16
 MAX_WIDTH = 2**30
 
 _LOADS = 8  # of weights, in flight in each thread
-_TURNS = 2  # of a warp's loop, at least, unless that leaves too few warps
-_WARPS_WANTED = 2048
+_WARPS_WANTED = 2048  # in the grid: about as many as a large card holds at once
+_USUAL_WARPS = 4  # in a block, where the grid is large anyway
 _MAX_WARPS = 16
 
 
@@ -23,8 +23,9 @@ def skinny_launch(weight: View, height: int, matrices: int = 1) -> tuple[int, di
     turns = ceil_div(cols * weight.itemsize, 4 * VECTOR_BYTES * steps)
     bands = max(weight.size // max(cols * BAND, 1), 1)
     warps = min(next_power_of_two(turns + 1) // 2, _MAX_WARPS) or 1
-    if bands * warps > _WARPS_WANTED:
-        warps = min(max(warps // _TURNS, 1), 4)
+    fewest = min(max(warps // 2, 1), _USUAL_WARPS)
+    while warps > fewest and bands * warps > _WARPS_WANTED:
+        warps //= 2
     return 32 * warps, {
         "shared": 4 * warps * matrices * height * BAND,
         "HEIGHT": height,
