@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import statistics
 import time
@@ -81,12 +82,13 @@ class _Decoding(Benchmark):
 
     def prepare(self) -> None:
         list(self.ours(3))
-        try:
+        del self.decoder
+        with contextlib.suppress(Exception):  # `measure` meets it again and reports it
             list(self.peer(4))
-        except Exception:
-            return  # `measure` meets it again and reports it
+        self.model.cpu()  # leave the card to the other benchmarks
 
     def measure(self) -> Result:
+        self.model.cuda()
         result, tokens = Result(), list(self.ours(8))
         with torch.no_grad():
             sequence = torch.tensor([_PROMPT + tokens[:-1]], device="cuda")
