@@ -105,6 +105,6 @@ def recorded_ops():
         names.append(stage.name)
         return execute(backend, stage, *rest)
 
-    no_shortcut = mock.patch.object(_dispatch, "_repeat", lambda *call: None)
+    no_shortcut = mock.patch.object(_dispatch, "recall", lambda key, default: default)
     with no_shortcut, mock.patch.object(_eager, "execute", recording):
         yield names
