@@ -256,7 +256,7 @@ def test_a_decode_step_replays_in_a_cuda_graph():
 @pytest.mark.gpu
 @pytest.mark.parametrize("tokens", [1, 80])
 def test_a_cache_past_2_to_the_31_elements_in_over_65535_heads(tokens):
-    q = torch.randn(1, tokens, 8, 64, device="cuda").bfloat16().expand(8200, -1, -1, -1)
+    q = torch.randn(1, tokens, 8, 64, device="cuda").bfloat16().repeat(8200, 1, 1, 1)
     new, cache = q[:, :1], torch.empty(8200, 512, 8, 64, dtype=q.dtype, device="cuda")
     cache[:, :100], lengths = 0.5, torch.full((8200,), 100, device="cuda")
     ck.kv_cache_append(new, new, cache[:, :256], cache[:, 256:], lengths)

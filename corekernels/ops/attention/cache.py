@@ -139,6 +139,11 @@ class _Allocate(Op):
         t.lengths[...] = 0
 
 
+def _tokens(k: Array) -> int:
+    """0 for what is no array of keys, which the op then refuses by name."""
+    return k.shape[1] if getattr(k, "ndim", 0) > 1 else 0
+
+
 class KVCache:
     """One layer's keys and values, for a batch of sequences.
 
@@ -190,7 +195,7 @@ class KVCache:
         try:
             return attention(q, self.k, self.v, lengths=ends, **options)
         except Exception:
-            self.lengths[...] = self.lengths - (ends >= 0) * np.shape(k)[1]
+            self.lengths[...] = self.lengths - (ends >= 0) * _tokens(k)
             vars(self).update(before)
             raise
 
@@ -210,8 +215,7 @@ class KVCache:
         self.truncate(0)
 
     def _append(self, k: Array, v: Array) -> Array:
-        shape = getattr(k, "shape", ())
-        longest = self._longest + (shape[1] if len(shape) > 1 else 0)
+        longest = self._longest + _tokens(k)
         stored = self.k, self.v, self.lengths
         if self.k is None or (self.capacity is None and longest > self.k.shape[1]):
             capacity = self.capacity or max(next_power_of_two(longest), _FIRST_CAPACITY)
