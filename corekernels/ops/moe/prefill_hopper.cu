@@ -80,19 +80,6 @@ DEVICE void produce(const A& a, Buffers<T>& s) {
   wait_copies<0>();
 }
 
-// Lane c of each four gets word c of all four.
-DEVICE void transpose_in_fours(u32 (&words)[4]) {
-  UNROLL for (int bit = 1; bit <= 2; bit *= 2) {
-    const bool upper = threadIdx.x & bit;
-    UNROLL for (int i = 0; i < 4; ++i) {
-      if (i & bit) continue;
-      const u32 got = shuffle_xor_word(upper ? words[i] : words[i + bit], bit);
-      words[i] = upper ? got : words[i];
-      words[i + bit] = upper ? words[i + bit] : got;
-    }
-  }
-}
-
 template <class A, class T>
 DEVICE void consume(const A& a, Buffers<T>& s, int warp) {
   using G = Group<A>;
