@@ -43,6 +43,15 @@ def test_a_large_mean_does_not_spoil_the_variance(name, target):
     assert_close(moved, plain)
 
 
+def test_a_split_group_with_a_large_mean_is_right_in_place(target):
+    steps = np.repeat(np.float32([-3, 0, 3]), 44_000) + np.resize(np.float32([-1, 1]), 132_000)
+    x, ones = target.put((steps + 2**14).reshape(1, 3, -1)), target.put(np.ones(3, F32))
+
+    ck.group_norm(x, ones, ones, groups=1, eps=2, out=x)
+
+    assert_close(target.get(x).ravel(), steps / 3 + 1, slack=2e-4)  # the variance is 7
+
+
 @pytest.mark.parametrize("name", ["layer_norm", "group_norm"])
 def test_backward_keeps_the_mean_in_float32(name, target):
     _, arguments = first_case(name, target, F16)

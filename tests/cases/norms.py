@@ -70,6 +70,7 @@ CASES = [
     group("flat", 4, 9, 12, inputs={"weight": None}, wrt=("bias",), dtypes=(F32,)),
     group("cluster", 2, 1, 6, 16_384, inputs={"bias": None}),
     group("streamed", 1, 2, 5, 8200, arch=80),
+    group("split", 2, 2, 6, 44_000, dtypes=(F32,)),
     poly("short", 2, 21, 64, options={"eps": 0.1}, dtypes=FLOATS),
     poly("no-rows", 0, 64),
     poly("sixth-power-overflows", 5, 64, inputs={"x": normal(5, 64, std=300)}, dtypes=(F16,)),

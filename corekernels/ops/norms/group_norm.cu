@@ -5,6 +5,8 @@
 //        parameters' gradients take a kernel of their own and 2B more.
 // Work   A group that fits in the registers of a block or cluster is read once. In backward, each
 //        GRAIN lanes, whose vectors lie in one run, write one partial dweight and dbias.
+//        A group too large for that is split among independent blocks, so that even a few fill the
+//        GPU. Its sums then take kernels of their own: forward 3B, backward 5B.
 #include "standardize.cuh"
 
 // A parameter with one value for each channel, as a tile.
@@ -83,14 +85,59 @@ KERNEL(group_norm_backward) {
   }
 }
 
-// Here a row is one run, and dweight and dbias are its sums.
+// Here a row is one run, which may be split: partials[sample, part, channel] get each part's sums.
 KERNEL(group_norm_run_sums) {
   for (Row<A> row(a); row.more(); row.next()) {
-    const i64 group = row.exists() ? row.index / a.channels : 0;
+    const i64 group = row.exists() ? row.index / a.channels : 0, width = a.groups * a.channels;
     const float mean = *a.mean.at(group), rstd = *a.rstd.at(group);
     Sums<2> sums = row.sum([&](float x, float dy) { return Sums<2>{{dy * (x - mean), dy}}; },
                            row.read(a.x), row.read(a.dy));
-    row.put(a.dweight, sums[0] * rstd);
-    row.put(a.dbias, sums[1]);
+    if (!row.exists() || threadIdx.x % A::LANES != 0) continue;
+    const i64 sample = row.index / width, part = row.window.start / row.SPAN;
+    *a.dweight.at(sample, part, row.index % width) = sums[0] * rstd;
+    *a.dbias.at(sample, part, row.index % width) = sums[1];
   }
+}
+
+// For each group, a block turns the sums of its runs into those of m and m * h.
+KERNEL(group_norm_merge_sums) {
+  const i64 sample = blockIdx.x / a.groups, first = blockIdx.x % a.groups * a.channels;
+  Sums<2> sums{};
+  for (i64 i = threadIdx.x; i < a.dbias.shape[1] * a.channels; i += A::THREADS) {
+    const i64 part = i / a.channels, channel = first + i % a.channels;
+    const float weight = value_or(a.weight, channel, 1.0f);
+    sums[0] = fmaf(weight, *a.dbias.at(sample, part, channel), sums[0]);
+    sums[1] = fmaf(weight, *a.dweight.at(sample, part, channel), sums[1]);
+  }
+  sums = Reducer<A::THREADS>()(sums);
+  if (threadIdx.x == 0) UNROLL for (int i = 0; i < 2; ++i) *a.sums.at(2 * blockIdx.x + i) = sums[i];
+}
+
+// pieces[3 * block + ...] get the count, mean and variance of the block's part of a split group.
+KERNEL(group_norm_part_moments) {
+  for (Row<A> row(a); row.more(); row.next()) {
+    auto x = row.read(a.x);
+    const float count = row.window.count;
+    const Moments part = moments(row, x, 1.0f / count);
+    float* out = a.pieces.at(3 * i64(blockIdx.x));
+    if (threadIdx.x == 0) out[0] = count, out[1] = part.mean, out[2] = part.variance;
+  }
+}
+
+// For each group, a block turns the moments of its parts into its mean and rstd.
+KERNEL(group_norm_merge_moments) {
+  Reducer<A::THREADS> reduce;
+  const float* pieces = a.pieces.at(3 * a.parts * blockIdx.x);
+  float total = 0.0f;
+  for (i64 i = 3 * threadIdx.x; i < 3 * a.parts; i += 3 * A::THREADS)
+    total = fmaf(pieces[i], pieces[i + 1], total);
+  const float estimate = reduce(total) * a.inverse_cols;
+  Sums<2> sums{};
+  for (i64 i = 3 * threadIdx.x; i < 3 * a.parts; i += 3 * A::THREADS) {
+    const float distance = pieces[i + 1] - estimate;
+    sums[0] = fmaf(pieces[i], distance, sums[0]);
+    sums[1] = fmaf(pieces[i], fmaf(distance, distance, pieces[i + 2]), sums[1]);
+  }
+  const Scaling s = Moments::around(estimate, reduce(sums), a.inverse_cols).scaling(a.eps);
+  if (threadIdx.x == 0) *a.mean.at(blockIdx.x) = s.mean, *a.rstd.at(blockIdx.x) = s.rstd;
 }

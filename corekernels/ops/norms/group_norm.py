@@ -10,7 +10,7 @@ import numpy as np
 
 from corekernels.ops.shared.copy import copy
 from corekernels.ops.shared.host import Floats, f32, put
-from corekernels.ops.shared.rows import column_sum, launch_rows
+from corekernels.ops.shared.rows import column_sum, launch_rows, split_parts
 from corekernels.runtime import checks
 from corekernels.runtime.backend import call
 from corekernels.runtime.gradients import explicit
@@ -22,6 +22,14 @@ from corekernels.runtime.views import VECTOR_BYTES, Array, Spec, View
 from .standardize import Standardizing, standardized, standardized_backward
 
 _kernel = kernels(__file__, "group_norm.cu")
+
+_TOTALS = ("dweight", "dbias")
+_HELD = 8
+_MOST_HELD_BYTES = 2**19  # of one group: what the registers of Hopper's largest cluster take
+
+
+def _merge(p: Plan, kernel: str, rows: int, **arguments: Any) -> None:
+    p.launch(_kernel(kernel), rows, 256, shared=512, **arguments)
 
 
 @dataclass(frozen=True)
@@ -72,6 +80,8 @@ class GroupNorm(Standardizing):
             grain //= 2
         return {
             "x": x,
+            "mode": "split" if x.shape[2] * x.itemsize > _MOST_HELD_BYTES else "hold",
+            "held": _HELD,
             "parameters": {"weight": t.weight},
             "mean": t.mean and t.mean.merged(),
             "rstd": t.rstd and t.rstd.merged(),
@@ -89,46 +99,64 @@ class GroupNorm(Standardizing):
         x = self._input_rows(p, t.x)
         common = self._common(t, x)
         common["parameters"]["bias"] = t.bias
+        if common["mode"] == "split":
+            common |= self._split_moments(p, x, common)
         y = t.y if self._rows(t.y) else p.empty(t.y.shape, t.y.dtype)
-        kernel = _kernel("group_norm_forward")
-        launch_rows(p, kernel, x, held=8, y=self._rows(y), eps=self.eps, **common)
+        launch_rows(p, _kernel("group_norm_forward"), x, y=self._rows(y), eps=self.eps, **common)
         if y is not t.y:
             copy(p, y, t.y)
 
+    def _split_moments(self, p: Plan, x: View, common: dict[str, Any]) -> dict[str, Any]:
+        """Find the mean and rstd of groups that are split among blocks."""
+        rows, parts = x.shape[0] * self.groups, split_parts(x, _HELD)
+        pieces = p.empty((3 * rows * parts,), "float32")
+        kernel = _kernel("group_norm_part_moments")
+        launch_rows(p, kernel, x, mode="split", held=_HELD, x=x, pieces=pieces)
+        found = {name: common[name] or p.empty((rows,), "float32") for name in self.extras}
+        sizes = {"parts": parts, "inverse_cols": common["inverse_cols"], "eps": self.eps}
+        _merge(p, "group_norm_merge_moments", rows, pieces=pieces, **found, **sizes)
+        return found
+
     def backward(self, p: Plan, t: Arrays) -> None:
-        wanted = {name: out for name in ("dweight", "dbias") if (out := getattr(t, name))}
+        wanted = {name: out for name in _TOTALS if (out := getattr(t, name))}
         if not t.x.size:
             for out in wanted.values():
                 copy(p, None, out)
             return
         x, dy = self._input_rows(p, t.x), self._input_rows(p, t.dy)
         common = self._common(t, x)
-        piece = common["GRAIN"] * VECTOR_BYTES // x.itemsize
-        shape = (t.x.shape[0], common["positions"] // piece if piece else 1, t.x.shape[1])
-        partials: Any = {"dweight": None, "dbias": None}
-        fused = partials.copy()
-        partials |= {name: p.empty(shape, "float32") for name in wanted}
-        if piece:
-            fused = partials
-        elif wanted:
-            runs = (common["channels"], common["positions"])
-            launch_rows(
-                p,
-                _kernel("group_norm_run_sums"),
-                x.split(2, *runs),
-                mode="stream",
-                x=x.split(2, *runs),
-                dy=dy.split(2, *runs),
-                **{name: common[name] for name in ("mean", "rstd", "channels")},
-                **{name: view and view.merged() for name, view in partials.items()},
+        # As parameters, the partials are not taken for rows if they happen to have x's shape.
+        parameters = common["parameters"] = common["parameters"] | dict.fromkeys(_TOTALS)
+        split, piece = common["mode"] == "split", common["GRAIN"] * VECTOR_BYTES // x.itemsize
+        fused = piece > 0 and not split
+        if fused:
+            shape = (x.shape[0], common["positions"] // piece, t.x.shape[1])
+            partials = {name: p.empty(shape, "float32") for name in wanted}
+            parameters |= partials
+        elif wanted or split:
+            partials = self._run_sums(p, x, dy, common)
+        if split and t.dx:
+            rows = x.shape[0] * self.groups
+            sums = common["sums"] = p.empty((2 * rows,), "float32")
+            sizes = {"groups": self.groups, "channels": common["channels"]}
+            _merge(
+                p, "group_norm_merge_sums", rows, weight=t.weight, sums=sums, **partials, **sizes
             )
-        if t.dx or piece:
-            # As parameters, the partials can't be taken for rows if they have x's shape.
-            common["parameters"] |= fused
-            kernel, dx = _kernel("group_norm_backward"), t.dx and self._rows(t.dx)
-            launch_rows(p, kernel, x, held=8, dy=dy, dx=dx, **common)
+        if t.dx or fused:
+            dx = t.dx and self._rows(t.dx)
+            launch_rows(p, _kernel("group_norm_backward"), x, dy=dy, dx=dx, **common)
         for name, out in wanted.items():
             column_sum(p, partials[name].merged(keep=1), out)
+
+    def _run_sums(self, p: Plan, x: View, dy: View, common: dict[str, Any]) -> dict[str, View]:
+        """The partial dweight and dbias, as (sample, part, channel), in a pass of their own."""
+        x, dy = (rows.split(2, common["channels"], common["positions"]) for rows in (x, dy))
+        shape = (x.shape[0], split_parts(x, _HELD), self.groups * common["channels"])
+        partials = {name: p.empty(shape, "float32") for name in _TOTALS}
+        rest = {name: common[name] for name in ("mean", "rstd", "groups", "channels", "held")}
+        kernel = _kernel("group_norm_run_sums")
+        launch_rows(p, kernel, x, mode="split", parameters=partials, x=x, dy=dy, **rest)
+        return partials
 
     def _grouped(self, x: Floats) -> Floats:
         return x.reshape(x.shape[0], self.groups, math.prod(x.shape[1:]) // self.groups)

@@ -6,47 +6,75 @@
 //             dweight += dy * h,  dbias += dy
 #include "rows.cuh"
 
+struct Scaling { float mean, rstd; };
+
+struct Moments {
+  float mean, variance;
+
+  // From the sums of x - estimate and of its square. So a large mean costs the variance nothing,
+  // and the first sum corrects the estimate's rounding.
+  static DEVICE Moments around(float estimate, Sums<2> sums, float inverse_count) {
+    const float error = sums[0] * inverse_count;
+    const float variance = fmaf(-error, error, sums[1] * inverse_count);
+    return {estimate + error, variance < 0.0f ? 0.0f : variance};
+  }
+
+  DEVICE Scaling scaling(float eps) const { return {mean, rsqrtf(variance + eps)}; }
+};
+
 template <class A>
 DEVICE float gain(const A& a, float weight) { return PRESENT(a.weight) ? weight : 1.0f; }
 
-template <class A, class X, class Weight, class Bias>
-DEVICE void standardize(Row<A>& row, X& x, Weight weight, Bias bias) {
-  const A& a = row.a;
-  // The variance is summed around a first estimate of the mean, so a large mean costs it nothing.
-  // The same pass finds that estimate's rounding error.
-  const float estimate = row.sum([](float x) { return x; }, x) * a.inverse_cols;
+template <class A, class X>
+DEVICE Moments moments(Row<A>& row, X& x, float inverse_count) {
+  const float estimate = row.sum([](float x) { return x; }, x) * inverse_count;
   Sums<2> sums{};
   row.each([&](float x) {
     const float distance = x - estimate;
     sums[0] += distance, sums[1] = fmaf(distance, distance, sums[1]);
   }, x);
-  sums = row.reduce(sums);
-  const float error = sums[0] * a.inverse_cols, mean = estimate + error;
-  const float variance = fmaf(-error, error, sums[1] * a.inverse_cols);
-  const float rstd = rsqrtf((variance < 0.0f ? 0.0f : variance) + a.eps);
-  row.put(a.mean, mean);
-  row.put(a.rstd, rstd);
+  return Moments::around(estimate, row.reduce(sums), inverse_count);
+}
+
+template <class A>
+DEVICE Scaling saved_scaling(const Row<A>& row) {
+  return {row.get(row.a.mean), row.get(row.a.rstd)};
+}
+
+// A row that is split among blocks comes with its mean and rstd.
+template <class A, class X, class Weight, class Bias>
+DEVICE void standardize(Row<A>& row, X& x, Weight weight, Bias bias) {
+  const A& a = row.a;
+  Scaling s;
+  if constexpr (A::SPLIT) s = saved_scaling(row);
+  else {
+    s = moments(row, x, a.inverse_cols).scaling(a.eps);
+    row.put(a.mean, s.mean);
+    row.put(a.rstd, s.rstd);
+  }
   row.each([&](float x, float weight, float bias, float& y) {
-    y = fmaf((x - mean) * rstd, gain(a, weight), bias);
+    y = fmaf((x - s.mean) * s.rstd, gain(a, weight), bias);
   }, x, weight, bias, row.write(a.y));
 }
 
+// A row that is split among blocks comes with its sums of m and m * h.
 template <class A, class X, class Dy, class Weight, class Dweight, class Dbias>
 DEVICE void standardize_backward(Row<A>& row, X& x, Dy& dy, Weight weight, Dweight& dweight,
                                  Dbias& dbias) {
   const A& a = row.a;
-  const float mean = row.get(a.mean), rstd = row.get(a.rstd);
+  const Scaling s = saved_scaling(row);
   Sums<2> sums{};
-  row.each([&](float x, float dy, float weight, float& dweight, float& dbias) {
-    const float h = (x - mean) * rstd, m = dy * gain(a, weight);
-    sums[0] += m, sums[1] = fmaf(m, h, sums[1]);
-    dweight = fmaf(dy, h, dweight), dbias += dy;
-  }, x, dy, weight, dweight, dbias);
-  if constexpr (PRESENT(a.dx)) {
-    sums = row.reduce(sums);
-    const float level = sums[0] * a.inverse_cols, slope = sums[1] * a.inverse_cols * rstd;
-    row.each([&](float x, float dy, float weight, float& dx) {
-      dx = rstd * fmaf(mean - x, slope, fmaf(dy, gain(a, weight), -level));
-    }, x, dy, weight, row.write(a.dx));
+  if constexpr (A::SPLIT) sums = {{*a.sums.at(2 * row.index), *a.sums.at(2 * row.index + 1)}};
+  else {
+    row.each([&](float x, float dy, float weight, float& dweight, float& dbias) {
+      const float h = (x - s.mean) * s.rstd, m = dy * gain(a, weight);
+      sums[0] += m, sums[1] = fmaf(m, h, sums[1]);
+      dweight = fmaf(dy, h, dweight), dbias += dy;
+    }, x, dy, weight, dweight, dbias);
+    if constexpr (PRESENT(a.dx)) sums = row.reduce(sums);
   }
+  const float level = sums[0] * a.inverse_cols, slope = sums[1] * a.inverse_cols * s.rstd;
+  row.each([&](float x, float dy, float weight, float& dx) {
+    dx = s.rstd * fmaf(s.mean - x, slope, fmaf(dy, gain(a, weight), -level));
+  }, x, dy, weight, row.write(a.dx));
 }
