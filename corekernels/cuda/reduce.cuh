@@ -1,6 +1,7 @@
 // Reductions over a warp, a block or a cluster. The order is fixed, so every run gives the same
 // bits, and every thread gets the result.
 #include "numbers.cuh"
+#include "ptx/cluster.cuh"
 
 // Any struct of whole words, as held by another lane.
 template <class V, class Move>
@@ -96,7 +97,12 @@ struct Reducer {
 
   // A block may write to another's shared memory only once that one runs.
   DEVICE Reducer() {
-    if constexpr (CLUSTER > 1) cluster_arrive();
+    if constexpr (CLUSTER > 1) Mailbox::open(mailbox(0), mailbox(1));
+  }
+
+  // In a cluster, each of the two buffers ends in a mailbox.
+  static DEVICE Mailbox& mailbox(int buffer) {
+    return shared_memory<Mailbox>()[(buffer + 1) * (BYTES / 2) / sizeof(Mailbox) - 1];
   }
 
   template <class V, class Combine = Add>
@@ -111,10 +117,12 @@ struct Reducer {
       V* slots = reinterpret_cast<V*>(shared_memory<u8>() + round % 2 * (BYTES / 2));
       const int lane = threadIdx.x % 32, warp = threadIdx.x / 32;
       if constexpr (CLUSTER > 1) {
+        static_assert(sizeof(V) < SLOT, "in a cluster, a reduced value has at most 28 bytes");
+        u32 words[sizeof(V) / 4];
+        memcpy(words, &value, sizeof(V));
         if (round == 0) cluster_wait();
-        if (lane < CLUSTER) *in_block(slots + blockIdx.x % CLUSTER * WARPS + warp, lane) = value;
-        cluster_arrive();
-        cluster_wait();
+        mailbox(round % 2).send(words, slots + blockIdx.x % CLUSTER * WARPS + warp, CLUSTER);
+        mailbox(round % 2).receive(sizeof(V) * WARPS * CLUSTER, round / 2 % 2);
       } else {
         if (lane == 0) slots[warp] = value;
         __syncthreads();
