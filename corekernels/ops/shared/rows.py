@@ -97,6 +97,7 @@ def launch_rows(
     parameters: Mapping[str, View | None] | None = None,
     totals: Mapping[str, View | None] | None = None,
     held: int | None = None,
+    layout: Layout | None = None,
     **arguments: Any,
 ) -> None:
     """Run a kernel over the rows of `like`, which is its last axis.
@@ -107,6 +108,7 @@ def launch_rows(
         parameters: Inputs with one value for each column, by argument name.
         totals: Outputs that are sums down the columns (`Row::total`), by argument name.
         held: Registers that the kernel keeps for each vector. By default, those of its inputs.
+        layout: Replaces that of `choose_layout`. It too must not depend on the number of rows.
         arguments: The kernel's. It also gets `rows` and `cols`.
     """
     rows, cols = math.prod(like.shape[:-1]), like.shape[-1]
@@ -122,7 +124,7 @@ def launch_rows(
 
     vectors = max(1, ceil_div(cols, vec))
     ragged, largest = cols % vec > 0, p.device.max_cluster
-    layout = choose_layout(vectors, mode, held, bool(wanted), largest, per_column, ragged)
+    layout = layout or choose_layout(vectors, mode, held, bool(wanted), largest, per_column, ragged)
     cluster = 1 if mode == "split" else layout.parts
     per_block = layout.threads // layout.lanes
     groups = ceil_div(rows, per_block)
