@@ -42,14 +42,16 @@ struct PerChannel : Tile {
   }
 };
 
-// Sums over pieces of GRAIN vectors, into partials[sample, piece of the run, channel].
+// Sums over pieces of GRAIN vectors, into the dense partials[sample, channel, piece of its run].
 template <class A, class Target>
 struct PieceSums : Tile {
-  using Index = typename A::INDEX;
+  static constexpr u32 PIECE = larger(A::GRAIN, 1) * A::VEC;
 
-  const Row<A>& row;
-  const Target& partials;
+  float* pieces;  // of this row
   float sum;
+
+  DEVICE PieceSums(const Row<A>& row, const Target& partials)
+      : pieces(partials.data + row.index * (u64(row.a.cols) / PIECE)) {}
 
   DEVICE float& at(int, int) { return sum; }
   DEVICE void open(const Window<A>&, int) { sum = 0.0f; }
@@ -58,12 +60,8 @@ struct PieceSums : Tile {
     if constexpr (Target::access != Access::absent) {
       static_assert(A::GRAIN <= A::LANES, "a piece must lie in one row");
       sum = warp_reduce<A::GRAIN>(sum);
-      if (threadIdx.x % A::GRAIN != 0 || window.offset(k) >= window.count) return;
-      const Index groups = row.a.groups, sample = Index(row.index) / groups;
-      const Index pieces = partials.shape[1];
-      const Index piece = Index(window.start + window.offset(k)) / (A::GRAIN * A::VEC);
-      const Index channel = (Index(row.index) - sample * groups) * Index(row.a.channels);
-      *partials.at(sample, piece % pieces, channel + piece / pieces) = sum;
+      if (threadIdx.x % A::GRAIN == 0 && window.offset(k) < window.count)
+        pieces[u32(window.start + window.offset(k)) / PIECE] = sum;
     }
   }
 };
@@ -71,7 +69,9 @@ struct PieceSums : Tile {
 KERNEL(group_norm_forward) {
   for (Row<A> row(a); row.more(); row.next()) {
     auto x = row.read(a.x);
-    standardize(row, x, PerChannel(row, a.weight), PerChannel(row, a.bias));
+    const PerChannel weight(row, a.weight);
+    const PerChannel bias(row, a.bias);
+    standardize(row, x, find_scaling(row, x), weight, bias);
   }
 }
 
@@ -79,35 +79,46 @@ KERNEL(group_norm_backward) {
   for (Row<A> row(a); row.more(); row.next()) {
     auto x = row.read(a.x);
     auto dy = row.read(a.dy);
-    PieceSums<A, decltype(a.dweight)> dweight{{}, row, a.dweight, 0.0f};
-    PieceSums<A, decltype(a.dbias)> dbias{{}, row, a.dbias, 0.0f};
+    PieceSums dweight(row, a.dweight);
+    PieceSums dbias(row, a.dbias);
     standardize_backward(row, x, dy, PerChannel(row, a.weight), dweight, dbias);
   }
 }
 
-// Here a row is one run, which may be split: partials[sample, part, channel] get each part's sums.
+// Here a row is one run, which may be split: partials[sample, channel, part] get each part's sums.
 KERNEL(group_norm_run_sums) {
   for (Row<A> row(a); row.more(); row.next()) {
-    const i64 group = row.exists() ? row.index / a.channels : 0, width = a.groups * a.channels;
+    const i64 group = row.exists() ? row.index / a.channels : 0;
     const float mean = *a.mean.at(group), rstd = *a.rstd.at(group);
     Sums<2> sums = row.sum([&](float x, float dy) { return Sums<2>{{dy * (x - mean), dy}}; },
                            row.read(a.x), row.read(a.dy));
     if (!row.exists() || threadIdx.x % A::LANES != 0) continue;
-    const i64 sample = row.index / width, part = row.window.start / row.SPAN;
-    *a.dweight.at(sample, part, row.index % width) = sums[0] * rstd;
-    *a.dbias.at(sample, part, row.index % width) = sums[1];
+    const i64 part = row.window.start / row.SPAN;
+    a.dweight.row(row.index)[part] = sums[0] * rstd;
+    a.dbias.row(row.index)[part] = sums[1];
   }
+}
+
+// out[channel] = the sum of partials[:, channel, :]. One block for each channel.
+KERNEL(group_norm_channel_totals) {
+  const i64 pieces = a.partials.shape[2];
+  float sum = 0.0f;
+  _Pragma("unroll 4")
+  for (i64 i = threadIdx.x; i < a.partials.shape[0] * pieces; i += A::THREADS)
+    sum += *a.partials.at(i / pieces, blockIdx.x, i % pieces);
+  sum = Reducer<A::THREADS>()(sum);
+  if (threadIdx.x == 0) store_float(a.out.at(blockIdx.x), sum);
 }
 
 // For each group, a block turns the sums of its runs into those of m and m * h.
 KERNEL(group_norm_merge_sums) {
   const i64 sample = blockIdx.x / a.groups, first = blockIdx.x % a.groups * a.channels;
   Sums<2> sums{};
-  for (i64 i = threadIdx.x; i < a.dbias.shape[1] * a.channels; i += A::THREADS) {
-    const i64 part = i / a.channels, channel = first + i % a.channels;
+  for (i64 i = threadIdx.x; i < a.dbias.shape[2] * a.channels; i += A::THREADS) {
+    const i64 channel = first + i / a.dbias.shape[2], part = i % a.dbias.shape[2];
     const float weight = value_or(a.weight, channel, 1.0f);
-    sums[0] = fmaf(weight, *a.dbias.at(sample, part, channel), sums[0]);
-    sums[1] = fmaf(weight, *a.dweight.at(sample, part, channel), sums[1]);
+    sums[0] = fmaf(weight, *a.dbias.at(sample, channel, part), sums[0]);
+    sums[1] = fmaf(weight, *a.dweight.at(sample, channel, part), sums[1]);
   }
   sums = Reducer<A::THREADS>()(sums);
   if (threadIdx.x == 0) UNROLL for (int i = 0; i < 2; ++i) *a.sums.at(2 * blockIdx.x + i) = sums[i];

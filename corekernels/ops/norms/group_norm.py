@@ -10,14 +10,14 @@ import numpy as np
 
 from corekernels.ops.shared.copy import copy
 from corekernels.ops.shared.host import Floats, f32, put
-from corekernels.ops.shared.rows import column_sum, launch_rows, split_parts
+from corekernels.ops.shared.rows import Layout, column_sum, launch_rows, split_parts
 from corekernels.runtime import checks
 from corekernels.runtime.backend import call
 from corekernels.runtime.gradients import explicit
 from corekernels.runtime.op import Arrays, Outputs
 from corekernels.runtime.plan import Plan
 from corekernels.runtime.source import kernels
-from corekernels.runtime.views import VECTOR_BYTES, Array, Spec, View
+from corekernels.runtime.views import VECTOR_BYTES, Array, Spec, View, ceil_div
 
 from .standardize import Standardizing, standardized, standardized_backward
 
@@ -26,6 +26,21 @@ _kernel = kernels(__file__, "group_norm.cu")
 _TOTALS = ("dweight", "dbias")
 _HELD = 8
 _MOST_HELD_BYTES = 2**19  # of one group: what the registers of Hopper's largest cluster take
+
+_CLUSTERS = {"forward": (256, 8, 3), "backward": (256, 4, 4)}
+"""Threads in a block, vectors in a thread and blocks on a multiprocessor, for a group in a cluster.
+
+Small blocks that fill the registers with data keep memory busy while others wait for their sums.
+"""
+
+
+def _layout(p: Plan, x: View, direction: str) -> Layout | None:
+    threads, items, occupancy = _CLUSTERS[direction]
+    vectors = ceil_div(x.shape[2] * x.itemsize, VECTOR_BYTES)
+    parts = ceil_div(vectors, threads * items)
+    if parts > p.device.max_cluster or vectors <= threads:
+        return None
+    return Layout(threads, threads, ceil_div(vectors, threads * parts), parts, occupancy=occupancy)
 
 
 def _merge(p: Plan, kernel: str, rows: int, **arguments: Any) -> None:
@@ -72,15 +87,17 @@ class GroupNorm(Standardizing):
         copy(p, x, dense)
         return self._input_rows(p, dense.read_only())
 
-    def _common(self, t: Arrays, x: View) -> dict[str, Any]:
+    def _common(self, p: Plan, t: Arrays, x: View, direction: str) -> dict[str, Any]:
         positions, vec = math.prod(t.x.shape[2:]), VECTOR_BYTES // x.itemsize
         # The lanes whose vectors always lie in one run. A thread holds under 16 vectors of a row.
         grain = math.gcd(positions // vec, 32) if positions % vec == 0 else 0
         while grain > 1 and 16 * grain > x.shape[2] // vec:
             grain //= 2
+        split = x.shape[2] * x.itemsize > _MOST_HELD_BYTES
         return {
             "x": x,
-            "mode": "split" if x.shape[2] * x.itemsize > _MOST_HELD_BYTES else "hold",
+            "mode": "split" if split else "hold",
+            "layout": None if split else _layout(p, x, direction),
             "held": _HELD,
             "parameters": {"weight": t.weight},
             "mean": t.mean and t.mean.merged(),
@@ -97,7 +114,7 @@ class GroupNorm(Standardizing):
         if not t.x.size:
             return
         x = self._input_rows(p, t.x)
-        common = self._common(t, x)
+        common = self._common(p, t, x, "forward")
         common["parameters"]["bias"] = t.bias
         if common["mode"] == "split":
             common |= self._split_moments(p, x, common)
@@ -124,13 +141,13 @@ class GroupNorm(Standardizing):
                 copy(p, None, out)
             return
         x, dy = self._input_rows(p, t.x), self._input_rows(p, t.dy)
-        common = self._common(t, x)
+        common = self._common(p, t, x, "backward")
         # As parameters, the partials are not taken for rows if they happen to have x's shape.
         parameters = common["parameters"] = common["parameters"] | dict.fromkeys(_TOTALS)
         split, piece = common["mode"] == "split", common["GRAIN"] * VECTOR_BYTES // x.itemsize
         fused = piece > 0 and not split
         if fused:
-            shape = (x.shape[0], common["positions"] // piece, t.x.shape[1])
+            shape = (x.shape[0], t.x.shape[1], common["positions"] // piece)
             partials = {name: p.empty(shape, "float32") for name in wanted}
             parameters |= partials
         elif wanted or split:
@@ -146,14 +163,17 @@ class GroupNorm(Standardizing):
             dx = t.dx and self._rows(t.dx)
             launch_rows(p, _kernel("group_norm_backward"), x, dy=dy, dx=dx, **common)
         for name, out in wanted.items():
-            column_sum(p, partials[name].merged(keep=1), out)
+            if partials[name].shape[2] == 1:
+                column_sum(p, partials[name][..., 0], out)
+            else:
+                _merge(p, "group_norm_channel_totals", out.size, partials=partials[name], out=out)
 
     def _run_sums(self, p: Plan, x: View, dy: View, common: dict[str, Any]) -> dict[str, View]:
-        """The partial dweight and dbias, as (sample, part, channel), in a pass of their own."""
+        """The partial dweight and dbias, as (sample, channel, part), in a pass of their own."""
         x, dy = (rows.split(2, common["channels"], common["positions"]) for rows in (x, dy))
-        shape = (x.shape[0], split_parts(x, _HELD), self.groups * common["channels"])
+        shape = (x.shape[0], self.groups * common["channels"], split_parts(x, _HELD))
         partials = {name: p.empty(shape, "float32") for name in _TOTALS}
-        rest = {name: common[name] for name in ("mean", "rstd", "groups", "channels", "held")}
+        rest = {name: common[name] for name in ("mean", "rstd", "channels", "held")}
         kernel = _kernel("group_norm_run_sums")
         launch_rows(p, kernel, x, mode="split", parameters=partials, x=x, dy=dy, **rest)
         return partials

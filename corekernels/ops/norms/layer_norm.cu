@@ -7,7 +7,9 @@
 KERNEL(layer_norm_forward) {
   for (Row<A> row(a); row.more(); row.next()) {
     auto x = row.read(a.x);
-    standardize(row, x, row.read(a.weight), row.read(a.bias));
+    // The parameters are read late, from the cache, so that more rows fit in the registers.
+    const Scaling scaling = find_scaling(row, x);
+    standardize(row, x, scaling, row.read(a.weight), row.read(a.bias));
   }
 }
 

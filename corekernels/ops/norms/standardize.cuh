@@ -41,17 +41,21 @@ DEVICE Scaling saved_scaling(const Row<A>& row) {
   return {row.get(row.a.mean), row.get(row.a.rstd)};
 }
 
-// A row that is split among blocks comes with its mean and rstd.
-template <class A, class X, class Weight, class Bias>
-DEVICE void standardize(Row<A>& row, X& x, Weight weight, Bias bias) {
-  const A& a = row.a;
-  Scaling s;
-  if constexpr (A::SPLIT) s = saved_scaling(row);
+// Finds and saves a row's scaling. A row that is split among blocks comes with it.
+template <class A, class X>
+DEVICE Scaling find_scaling(Row<A>& row, X& x) {
+  if constexpr (A::SPLIT) return saved_scaling(row);
   else {
-    s = moments(row, x, a.inverse_cols).scaling(a.eps);
-    row.put(a.mean, s.mean);
-    row.put(a.rstd, s.rstd);
+    const Scaling s = moments(row, x, row.a.inverse_cols).scaling(row.a.eps);
+    row.put(row.a.mean, s.mean);
+    row.put(row.a.rstd, s.rstd);
+    return s;
   }
+}
+
+template <class A, class X, class Weight, class Bias>
+DEVICE void standardize(Row<A>& row, X& x, Scaling s, Weight weight, Bias bias) {
+  const A& a = row.a;
   row.each([&](float x, float weight, float bias, float& y) {
     y = fmaf((x - s.mean) * s.rstd, gain(a, weight), bias);
   }, x, weight, bias, row.write(a.y));
