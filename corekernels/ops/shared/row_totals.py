@@ -13,5 +13,5 @@ _THREADS = 1024
 def row_totals(p: Plan, x: View, out: View | None) -> None:
     """Sum each row of the float32 matrix `x` into an element of `out`, if that is wanted."""
     if out is not None:
-        arrays = {"x": x.read_only(), "out": out.merged()}
-        p.launch(_kernel("row_totals"), x.shape[0], _THREADS, shared=2 * _THREADS, **arrays)
+        x, out = x.read_only(), out.merged()
+        p.launch(_kernel("row_totals"), x.shape[0], _THREADS, shared=2 * _THREADS, x=x, out=out)
