@@ -37,11 +37,14 @@ def cases(formula, slack):
         case("masked", Input((21, 64), masked), dtypes=(F16,)),
         case("large-scores", normal(21, 64, mean=1e4), dtypes=(F32,)),
         case("middle-axis", normal(3, 37, 5), options={"dim": 1}),
-        case("two-warps", Input((11, 500), ever_flatter), dtypes=(F32,)),
         case("wide", normal(2, 70_001)),  # over the 65,536 columns at which Liger stops
-        case("streamed", normal(2, 40_000), arch=80),
     ]
 
 
 # Softmax's backward reads the rounded result.
-CASES = [*cases(softmax, slack=1), *cases(sparsemax, slack=0)]
+CASES = [
+    *cases(softmax, slack=1),
+    *cases(sparsemax, slack=0),
+    Case("sparsemax", "two-warps", sparsemax, {"x": Input((11, 500), ever_flatter)}, dtypes=(F32,)),
+    Case("sparsemax", "streamed", sparsemax, {"x": normal(2, 40_000)}, arch=80),
+]

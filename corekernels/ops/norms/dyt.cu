@@ -38,12 +38,9 @@ KERNEL(dyt_backward) {
     dx = m * alpha;
     dalpha = fmaf(m, x, dalpha), dgamma = fmaf(dy, t.value, dgamma), dbeta += dy;
   };
-  for (; row.more(); row.next()) {
+  for (; row.more(); row.next())
     row.each(step, row.read(a.x), row.read(a.dy), row.read(a.gamma), row.write(a.dx), dalpha,
              dgamma, dbeta);
-    // Warps that drifted apart would prefetch rows that the others have already left.
-    if constexpr (A::PREFETCH) __syncthreads();
-  }
   row.finish(dalpha);
   row.finish(dgamma);
   row.finish(dbeta);

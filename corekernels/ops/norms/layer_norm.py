@@ -45,7 +45,7 @@ class LayerNorm(Standardizing):
     def forward(self, p: Plan, t: Arrays) -> None:
         kernel, parameters = _kernel("layer_norm_forward"), {"weight": t.weight, "bias": t.bias}
         common = self._common(t)
-        launch_rows(p, kernel, t.x, parameters=parameters, held=4, y=t.y, eps=self.eps, **common)
+        launch_rows(p, kernel, t.x, parameters=parameters, y=t.y, eps=self.eps, **common)
 
     def backward(self, p: Plan, t: Arrays) -> None:
         launch_rows(
