@@ -18,6 +18,12 @@ struct Window {
     const int lane = threadIdx.x % A::LANES;
     return ((lane / GROUP * A::ITEMS + k) * GROUP + lane % GROUP) * A::VEC;
   }
+
+  // Written as one address plus a constant, or the compiler keeps two registers for each vector.
+  template <class T>
+  DEVICE T* address(T* row, i64 step, int k) const {
+    return row + (start + offset(0)) * step + k * GROUP * A::VEC * step;
+  }
 };
 
 // What Row::each asks of a tile, beside at(k, j): element j of vector k.
@@ -81,8 +87,8 @@ struct Input : Tile {
 
  private:
   DEVICE P load(const Window<A>& window, int k) const {
-    const int offset = window.offset(k), left = (wanted ? window.count : 0) - offset;
-    const T* from = row + (window.start + offset) * step;
+    const int left = (wanted ? window.count : 0) - window.offset(k);
+    const T* from = window.address(row, step, k);
     if (Source::access == Access::aligned && left >= A::VEC) return P::load(from);
     return Source::access == Access::aligned && A::WHOLE ? P{} : P::gather(from, step, left);
   }
@@ -127,7 +133,7 @@ struct Output : Tile {
     if constexpr (Target::access != Access::absent) {
       const P pack = P::of(values);
       const int left = window.count - window.offset(k);
-      T* to = row + (window.start + window.offset(k)) * step;
+      T* to = window.address(row, step, k);
       if constexpr (Target::access == Access::dense && P::BYTES == 16) store_pieces(pack, to, left, k);
       else if (Target::access == Access::aligned && left >= A::VEC) pack.store(to);
       else if (Target::access != Access::aligned || !A::WHOLE) pack.scatter(to, step, 0, left);

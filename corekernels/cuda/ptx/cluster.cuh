@@ -36,7 +36,7 @@ struct Mailbox {
                    "r"(bytes) : "memory");
     if (arrived(parity)) return;
     for (const i64 start = clock64(); !arrived(parity);)
-      if (clock64() - start > (1ll << 33)) __trap();  // so that a mistake can't hang the GPU
+      if (clock64() - start > (1ll << 37)) __trap();  // a minute: a mistake can't hang the GPU
   }
 
  private:
