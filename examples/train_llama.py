@@ -170,7 +170,7 @@ def main() -> None:
     print(f"{'':12} {'first loss':>10} {'last loss':>10} {'tokens/s':>10} {'peak MiB':>10}")
     for label, (losses, speed, peak) in runs.items():
         print(f"{label:12} {losses[0]:10.4f} {losses[-1]:10.4f} {speed:10,.0f} {peak:10,.0f}")
-    gaps = np.abs(np.divide(*(run[0] for run in runs.values())) - 1)
+    gaps = np.abs(np.divide(runs["corekernels"][0], runs["plain torch"][0]) - 1)
     print(f"The loss curves differ by {gaps.mean():.4%} on average and {gaps.max():.4%} at most.")
 
 

@@ -60,7 +60,7 @@ class TorchBackend(Backend):
         if index == HOST:
             return anywhere
         # Inductor's allocator takes half the time, but knows only the current device.
-        here, current = torch._C._dynamo.guards._empty_strided_cuda, self.current_device
+        here, current = torch._C._dynamo.guards._empty_strided_cuda, self.current_device  # type: ignore[attr-defined]
         return lambda: here(shape, strides, dtype) if current() == index else anywhere()
 
     address = staticmethod(torch.Tensor.data_ptr)  # type: ignore[assignment]

@@ -88,7 +88,8 @@ def _prefill(name: str, kind: str, peer: Function, *more: str, limit: float = 1.
 
 def _causal_conv(x: Tensor, weight: Tensor) -> Tensor:
     padded = F.pad(x, (0, 0, 3, 0))
-    return F.silu(sum(padded[:, j : j + x.shape[1]] * weight[:, j] for j in range(4)))
+    first, *rest = (padded[:, j : j + x.shape[1]] * weight[:, j] for j in range(4))
+    return F.silu(sum(rest, first))
 
 
 BENCHMARKS = [

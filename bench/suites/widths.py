@@ -47,7 +47,8 @@ class Widths(Benchmark):
         """A step for each contender and width that runs, and one that restores their input."""
         with torch.device("cuda"):
             fresh, incoming = randn(ELEMENTS), randn(ELEMENTS)
-        data, steps = fresh.clone(), {}
+        data = fresh.clone()
+        steps: dict[str, timing.Step] = {}
         for width in WIDTHS:
             rows = ELEMENTS // width
             x, g = (t[: rows * width].view(rows, width) for t in (data, incoming))
