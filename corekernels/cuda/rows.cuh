@@ -179,17 +179,10 @@ struct Row {
   // Starts the block's next row on its way to L2, so that memory stays busy during this one.
   template <class T>
   DEVICE void prefetch(const T* next_row) const {
-    constexpr int LINE = 128 / sizeof(T);
-    if constexpr (A::PREFETCH == 2) {
-      const u64 start = reinterpret_cast<u64>(next_row + window.start);
-      const u64 first = (start + 15) / 16 * 16, end = (start + window.count * sizeof(T)) / 16 * 16;
-      if (index + leap() < a.rows && threadIdx.x % A::LANES == 0 && end > first)
-        prefetch_range(reinterpret_cast<const void*>(first), u32(end - first));
-    } else if (index + leap() < a.rows)
-      UNROLL for (int line = 0; line * LINE < SPAN; line += A::LANES) {
-        const int offset = (line + threadIdx.x % A::LANES) * LINE;
-        if (offset < window.count) prefetch_l2(next_row + window.start + offset);
-      }
+    const u64 start = reinterpret_cast<u64>(next_row + window.start);
+    const u64 first = (start + 15) / 16 * 16, end = (start + window.count * sizeof(T)) / 16 * 16;
+    if (index + leap() < a.rows && threadIdx.x % A::LANES == 0 && end > first)
+      prefetch_range(reinterpret_cast<const void*>(first), u32(end - first));
   }
 
   // Leaves, in the threads of the block's first row, the sum over all of its rows.

@@ -78,8 +78,7 @@ KERNEL(scatter_live_rows) {
 //
 // Work   A persistent cluster of two blocks takes a square, and each block half of its rows. One
 //        thread fills a ring with boxes of 64 x 64, and sends its half of `right` to both blocks.
-//        Two warpgroups multiply 64 rows each. The second starts later and stays behind, so that
-//        one keeps the tensor cores busy while the other stores.
+//        Two warpgroups multiply 64 rows each.
 enum { LOGITS, DX, DWEIGHT };
 
 template <class A>
@@ -155,7 +154,6 @@ DEVICE void consume(const A& a, Stages<A>& s, int warp) {
           before[run][h] = inside(h, 32 * run) ? Pack<T, 8>::load(place(h, 32 * run)) : Pack<T, 8>{};
     }
 
-    if (A::LAG && turn == 0 && half_block == 1) sync_at(1, 256);
     for (int term = first; term < end; term += TERMS, ++turn) {
       const int stage = turn % STAGES;
       s.ring.wait(turn);
@@ -167,8 +165,6 @@ DEVICE void consume(const A& a, Stages<A>& s, int warp) {
       commit_products();
       wait_products<1>();
       if (term > first) release(turn - 1);
-      if (A::LAG && half_block == 0 && turn == u32(smaller(A::LAG, (end - first) / TERMS - 1)) && term - first == int(turn) * TERMS)
-        arrive_at(1, 256);
     }
     wait_products<0>();
     pin(sums);

@@ -17,7 +17,6 @@ _kernel = kernels(__file__, "live_rows.cu")
 # As in live_rows.cu.
 _TILE, _SHARED = 256, 4 * (128 + 256) * 64 * 2 + 64
 _LOGITS, _DX, _DWEIGHT = range(3)
-_LAG = 1
 
 
 class LiveRows:
@@ -63,7 +62,6 @@ class LiveRows:
             T=left.dtype,
             ROLE=role,
             ADD=add,
-            LAG=_LAG,
             **self._of(rows),
             **self._sizes(sums, left.shape[1]),
         )

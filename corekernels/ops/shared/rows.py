@@ -28,7 +28,7 @@ class Layout(NamedTuple):
     """Blocks that share a row."""
     stream: bool = False
     occupancy: int = 1
-    prefetch: int = 0
+    prefetch: bool = False
     lazy: bool = False
     """Whether the parameters are read anew in each pass, to leave the registers to the row."""
 
@@ -52,6 +52,8 @@ def choose_layout(
     held = max(4, held - parameters * lazy)
     most = max(1, min(8, budget // held))
     # Each warp's stretch of a ragged row has two slow ends, so make the stretches long.
+    if ragged and vectors <= 256 * 4 and held <= (20 if totals else 8):
+        most = max(most, 4)
     usual = min(most, 4 if ragged else 2)
     if mode == "split" and vectors > 256 * usual:
         layout = Layout(256, 256, usual, ceil_div(vectors, 256 * usual))
@@ -66,14 +68,11 @@ def choose_layout(
     else:
         layout = Layout(_MAX_LANES, _MAX_LANES, min(most, 4), stream=True)
 
-    kept = held * layout.items + 8 * ragged
+    kept = held * layout.items + ragged * (16 if layout.threads == 256 else 8)
     registers = 128 if kept > 48 else 80 if kept > 40 or (totals and layout.threads == 256) else 64
     occupancy = max(1, _REGISTERS // (registers * layout.threads))
-    # Blocks that walk rows do best with about 48 KiB in flight on each multiprocessor. With less
-    # they wait for memory, and prefetching helps; with more they drift apart and end unevenly.
-    starved = occupancy * layout.threads * layout.items <= 1024
-    prefetch = totals and mode == "hold" and starved and not layout.stream
-    return layout._replace(occupancy=occupancy, prefetch=int(prefetch), lazy=lazy)
+    prefetch = totals and mode == "hold" and not layout.stream and not ragged
+    return layout._replace(occupancy=occupancy, prefetch=prefetch, lazy=lazy)
 
 
 def split_parts(like: View, held: int) -> int:
