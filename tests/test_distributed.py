@@ -49,7 +49,7 @@ def ddp(mesh, folder):
 
 
 def fsdp_after_the_patch(mesh, folder):
-    sizes = {"vocab_size": 128, "num_key_value_heads": 1}  # few tokens for the head, narrow keys
+    sizes = {"vocab_size": 128, "num_key_value_heads": 1}  # few tokens for the tied head
     model, stock = (build("llama", mesh.device_type, **sizes) for _ in range(2))
     patch(model)
     for module in (*model.model.layers, model):

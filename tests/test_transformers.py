@@ -144,7 +144,7 @@ def test_backward_keeps_neither_norm_outputs_nor_the_gated_product():
 
 
 @pytest.mark.parametrize("bias", [False, True])
-def test_a_tied_head_and_narrow_keys_with_repeated_and_padding_ids(bias, device):
+def test_a_tied_head_with_repeated_and_padding_ids(bias, device):
     patched, stock = twins("llama", device, num_key_value_heads=1, attention_bias=bias)
     ids = torch.tensor([[5, 0, 5, 95, 7, 5, 0, 7]], device=device)
     compare(patched, stock, {"input_ids": ids, "labels": ids})

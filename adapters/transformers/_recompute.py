@@ -21,8 +21,6 @@ from corekernels.runtime.op import OPS
 
 from ._binding import bare, supported
 
-_NARROW = 0.5  # of the hidden size
-
 
 def plain_linear(module: Any, usable: Callable[..., bool] = supported) -> bool:
     return type(module) is nn.Linear and bare(module) and usable(module.weight, module.bias)
@@ -87,22 +85,11 @@ class _NormProject(torch.autograd.Function):
     @once_differentiable
     def backward(ctx: Any, ds: Any, direct: Any, *grads: Any) -> tuple[Any, ...]:
         s, gain, rstd, *weights = ctx.saved_tensors
-        needs, sizes = list(ctx.needs_input_grad), [len(weight) for weight in weights[1:]]
-        # Grouped keys and values are too narrow to fill the GPU, so they share their products.
-        joined = len(grads) == 3 and sum(sizes) <= _NARROW * s.shape[-1] and needs[6:8] == needs[8:]
-        joined = joined and all(g is not None for g in grads)
-        if joined:
-            grads = (grads[0], torch.cat(grads[1:], dim=-1))
-            weights, needs = [weights[0], torch.cat(weights[1:])], needs[:8]
-        dy = _input_gradient(s, grads, weights)
+        dy, needs = _input_gradient(s, grads, weights), ctx.needs_input_grad
         if direct is not None:
             dy += direct
         y, dx, dgain = _rms_norm_replay(s, gain, rstd, dy, ds, **ctx.options)
-        found = _parameter_gradients(y, grads, needs[4:])
-        if joined:
-            halves = [(None, None) if g is None else g.split(sizes) for g in found[2:]]
-            found[2:] = [half[at] for at in range(2) for half in halves]
-        return None, dx, dx if needs[2] else None, dgain, *found
+        return None, dx, dx if needs[2] else None, dgain, *_parameter_gradients(y, grads, needs[4:])
 
 
 def normalise_and_project(
