@@ -23,7 +23,7 @@ from .skinny import BAND, MAX_ROWS, MAX_WIDTH, skinny_launch
 _kernel = kernels(__file__, "linear.cu")
 _add_bias = kernels(__file__, "bias.cu")("linear_add_bias")
 
-_PREFETCHED_BYTES = 1024  # of each row of the weight
+_PREFETCHED_BYTES = 512  # of each row of the weight
 
 
 def affine(x: Floats, weight: Floats, bias: Floats | None) -> Floats:
