@@ -38,7 +38,7 @@ def project(p: Plan, x: View, phi: View) -> View:
     tokens, pieces = math.prod(x.shape[:-1]), _PIECES[phi.dtype]
     chunks = ceil_div(outputs, 8 * _TILES)
     tiles = ceil_div(outputs, 8 * chunks)
-    rows = 16 * max(1, min(_TILES // tiles, 8 // x.itemsize))
+    rows = 16 * max(1, min(_TILES // tiles, 2))
     steps = round_up(ceil_div(cols, 32), _STEPS)
     packed = p.empty((pieces, steps, 8 * tiles * chunks, 32), "bfloat16")
     partials = p.empty((ceil_div(cols, _SLICE), tokens, chunks, 8 * tiles + 1), "float32")

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from corekernels.ops.shared.host import column_sum, f32, put
-from corekernels.ops.shared.rows import launch_rows
+from corekernels.ops.shared.rows import Layout, launch_rows
 from corekernels.runtime import checks
 from corekernels.runtime.backend import call
 from corekernels.runtime.gradients import explicit
@@ -45,6 +45,8 @@ class LayerNorm(Standardizing):
     def forward(self, p: Plan, t: Arrays) -> None:
         kernel, parameters = _kernel("layer_norm_forward"), {"weight": t.weight, "bias": t.bias}
         common = self._common(t)
+        if 4096 < t.x.shape[-1] * t.x.itemsize <= 8192 and t.x.shape[-1] % 8 == 0:
+            common["layout"] = Layout(128, 128, 4, occupancy=8, lazy=True)
         launch_rows(p, kernel, t.x, parameters=parameters, y=t.y, eps=self.eps, **common)
 
     def backward(self, p: Plan, t: Arrays) -> None:
