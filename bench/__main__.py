@@ -19,7 +19,7 @@ from typing import Any
 import torch
 
 from . import report
-from .benchmark import RESULTS, Benchmark
+from .benchmark import Benchmark
 from .suites import BENCHMARKS
 
 _PACKAGES = (
@@ -56,13 +56,10 @@ def _measure(benchmark: Benchmark, environment: dict[str, Any]) -> bool:
         torch.cuda.empty_cache()
     stored = {"source": benchmark.source_hash(), **environment, **result}
     rounded = json.loads(json.dumps(stored), parse_float=lambda text: float(f"{float(text):.4g}"))
-    partial = RESULTS / f"{benchmark.name}.partial"
-    partial.write_text(json.dumps(rounded, indent=1) + "\n")
-    partial.replace(partial.with_suffix(".json"))
-    print(
-        f"{report.summary(benchmark.name, rounded)} [{time.monotonic() - started:.0f} s]",
-        flush=True,
-    )
+    seconds = time.monotonic() - started
+    # Printed first, so that the figures survive a folder that can't be written.
+    print(f"{report.summary(benchmark.name, rounded)} [{seconds:.0f} s]", flush=True)
+    benchmark.store(rounded)
     return True
 
 

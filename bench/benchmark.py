@@ -70,6 +70,12 @@ class Benchmark:
                     files.update(included_files(source))
         return hashlib.sha256(b"".join(sorted(f.read_bytes() for f in files))).hexdigest()[:16]
 
+    def store(self, result: dict[str, Any]) -> None:
+        RESULTS.mkdir(exist_ok=True)
+        partial = RESULTS / f"{self.name}.partial"
+        partial.write_text(json.dumps(result, indent=1) + "\n")
+        partial.replace(partial.with_suffix(".json"))
+
     def stored(self) -> dict[str, Any] | None:
         path = RESULTS / f"{self.name}.json"
         return json.loads(path.read_text()) if path.exists() else None

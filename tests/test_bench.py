@@ -1,6 +1,9 @@
 """Every op is benchmarked, and the performance page shows what is stored."""
 
-from bench import report, timing
+import pytest
+
+from bench import benchmark, report, timing
+from bench.__main__ import _measure
 from bench.benchmark import RESULTS
 from bench.suites import BENCHMARKS
 
@@ -27,3 +30,22 @@ def test_overlapping_kernels_count_once_and_gaps_not_at_all():
         )
         == 6
     )
+
+
+@pytest.mark.parametrize("writable", [True, False])
+def test_a_measurement_is_never_lost(writable, tmp_path, monkeypatch, capsys):
+    class Fixed(benchmark.Benchmark):
+        def measure(self):
+            return benchmark.Result({"ms": {benchmark.OURS: 0.125}})
+
+    fixed, folder = Fixed(name="fixed", shape="", ops=("rms_norm",)), tmp_path / "results"
+    monkeypatch.setattr(benchmark, "RESULTS", folder)  # a clone has no folder that is empty
+    if writable:
+        assert _measure(fixed, {})
+        assert fixed.stored()["figures"] == {"ms": {benchmark.OURS: 0.125}}
+        assert not fixed.stale()
+    else:
+        folder.touch()
+        with pytest.raises(FileExistsError):
+            _measure(fixed, {})
+    assert "fixed: ms: 0.125" in capsys.readouterr().out
