@@ -13,14 +13,33 @@ from tests.cases import CASES, FIRST
 from tests.harness import run
 from tests.targets import TARGETS
 
-# cuBLAS is not ours to check, but initcheck must see its writes.
-OURS_ONLY = ["--kernel-name", "kns=ck_"]
-TOOLS = {"memcheck": OURS_ONLY, "racecheck": OURS_ONLY, "initcheck": [], "synccheck": OURS_ONLY}
+TOOLS = ("memcheck", "racecheck", "initcheck", "synccheck")
+
+
+def plain_product(product, index):
+    """Stands in for cuBLAS, whose Hopper kernels upset the tools.
+
+    racecheck reports hazards inside them, or crashes if told to skip them, and initcheck takes
+    their results for unwritten memory.
+    """
+
+    def window(buffers, view):
+        return TARGETS["cupy"].window(buffers[view.slot], view.shape, view.offset, view.strides)
+
+    def multiply(buffers, stream):
+        a, b, out = (window(buffers, view) for view in (product.a, product.b, product.out))
+        result = product.alpha * (a.astype("float32")[:, :, None] * b.astype("float32")).sum(1)
+        if product.beta:
+            result += product.beta * out.astype("float32")
+        out[...] = result.astype(out.dtype)
+
+    return multiply
 
 
 def run_cases(ops, part, parts):
-    import cupy
+    from corekernels.adapters._cupy import BACKEND, cupy
 
+    BACKEND.product = plain_product
     cupy.cuda.set_allocator(None)
     sweep = [(case, dtype) for case in CASES if case.op in ops for dtype in case.dtypes]
     for case, dtype in sweep[part::parts]:
@@ -41,7 +60,7 @@ def sanitize(tool, ops, part, parts):
         "--parts",
         str(parts),
     ]
-    done = subprocess.run([*command, *TOOLS[tool], *program], text=True, capture_output=True)
+    done = subprocess.run([*command, *program], text=True, capture_output=True)
     lines = (done.stdout + done.stderr).splitlines()
     cases = sum(line.startswith("case ") for line in lines)
     print(f"{tool} {part + 1}/{parts}: {cases} cases, {'FAILED' if done.returncode else 'clean'}")
