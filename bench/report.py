@@ -54,7 +54,7 @@ def summary(name: str, stored: Stored) -> str:
 def _rows(benchmark: Benchmark) -> list[str]:
     stored, label = benchmark.stored(), f"`{benchmark.name}`<br>{benchmark.shape}"
     if stored is None:
-        return [f"| {label} | not measured | | | |"]
+        return [f"| {label} | no stored result | | | |"]
     label += " (stale)" * benchmark.stale()
     failed = [f"{peer} failed" for peer in stored["failed"]]
     goals, rows = "<br>".join(_goals(stored) + failed), []
@@ -75,7 +75,9 @@ def page() -> str:
         listed = ", ".join(f"{name} {version}" for name, version in versions.items())
         lines += [
             textwrap.fill(
-                f"{len(own)} of {len(found)} results are from one {card}, with {listed}.", 100
+                f"{len(own)} of the {len(BENCHMARKS)} benchmarks have a result from an {card}, "
+                f"with {listed}.",
+                100,
             ),
             "",
         ]
