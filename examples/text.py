@@ -5,6 +5,7 @@ from __future__ import annotations
 import codecs
 import collections
 import re
+import unicodedata
 from collections.abc import Iterator
 from pathlib import Path
 from pydoc_data.topics import topics
@@ -28,7 +29,7 @@ def read_text(path: Path) -> str:
         raise ValueError(f"{path} is not UTF-8 at byte {error.start}; save it as UTF-8") from None
     if "\0" in text:
         raise ValueError(f"{path} holds NUL bytes; save it as UTF-8 text")
-    return text
+    return unicodedata.normalize("NFC", text)
 
 
 def load_tokens(path: Path | None, vocabulary: int, least: int) -> np.ndarray:

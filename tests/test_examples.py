@@ -58,7 +58,7 @@ def test_two_libraries_share_a_buffer(_):
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-32"])
 def test_text_gives_the_same_tokens_however_it_was_saved(tmp_path, encoding):
-    (path := tmp_path / "text").write_bytes("thé café,\r\nthé fin".encode(encoding))
+    (path := tmp_path / "text").write_bytes("thé café,\r\nthe\u0301 fin".encode(encoding))
     assert text.load_tokens(path, vocabulary=4, least=5).tolist() == [1, 2, 3, 1, 0]
 
 
