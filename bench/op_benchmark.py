@@ -135,8 +135,7 @@ class OpBenchmark(Benchmark):
         result = Result()
         working, grads = self._checked(result)
         tensors = self._make()
-        source = torch.empty(2**27, device="cuda").normal_()
-        copy = functools.partial(torch.empty_like(source).copy_, source)
+        copy = timing.floor_copy()
         pairs = [(t, t.clone()) for t in (*tensors.values(), *grads)]
 
         def reset() -> None:  # some peers overwrite their inputs
@@ -150,8 +149,8 @@ class OpBenchmark(Benchmark):
                 steps | ({"floor": copy} if moved else {}), self.calls, reset
             )
             if moved:
-                result.details["copy, TB/s"] = 2 * source.nbytes / times["floor"] / 1e9
-                times["floor"] *= moved / (2 * source.nbytes)
+                result.details["copy, TB/s"] = timing.COPY_BYTES / times["floor"] / 1e9
+                times["floor"] *= moved / timing.COPY_BYTES
             result.figures[quantity] = times
             result.details[f"our kernels, {quantity}"] = kernels[OURS]
 

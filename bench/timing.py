@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import statistics
 import time
 from collections.abc import Callable, Mapping
@@ -12,6 +13,14 @@ from torch.profiler import ProfilerActivity, profile
 
 Step = Callable[[], Any]
 ROUNDS = 3
+COPY_BYTES = 2 * 2**29
+"""What `floor_copy` reads and writes."""
+
+
+def floor_copy() -> Step:
+    """The large device copy whose bandwidth sets every floor."""
+    source = torch.empty(COPY_BYTES // 8, dtype=torch.float32, device="cuda").normal_()
+    return functools.partial(torch.empty_like(source).copy_, source)
 
 
 def _busy_ms(intervals: list[tuple[int, int]]) -> float:

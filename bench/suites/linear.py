@@ -28,9 +28,8 @@ _ROTATED_BYTES = 2**28  # five times L2
 
 def copy_bandwidth() -> float:
     """Bytes a second that a large copy on the device reads and writes."""
-    source = torch.empty(2**27, device="cuda").normal_()
-    copy = functools.partial(torch.empty_like(source).copy_, source)
-    return 2e3 * source.nbytes / timing.gpu_ms({"copy": copy}, 5)[0]["copy"]
+    copy = timing.floor_copy()
+    return 1e3 * timing.COPY_BYTES / timing.gpu_ms({"copy": copy}, 5)[0]["copy"]
 
 
 def _step(linear: Function, x: torch.Tensor, weights: Iterator[torch.Tensor]) -> None:

@@ -76,10 +76,9 @@ class Widths(Benchmark):
     def measure(self) -> Result:
         result = Result()
         steps, reset = self._steps(result)
-        source = torch.empty(2**27, device="cuda").normal_()
-        copy = functools.partial(torch.empty_like(source).copy_, source)
+        copy = timing.floor_copy()
         times = timing.gpu_ms({"copy": copy, **steps}, 3, reset)[0]
-        floor = 2 * source.nbytes / times.pop("copy") / 1e9
+        floor = timing.COPY_BYTES / times.pop("copy") / 1e9
         curves: dict[str, dict[int, float]] = {}
         for key, ms in times.items():
             name, width = key.split("@")
