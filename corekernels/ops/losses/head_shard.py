@@ -15,17 +15,15 @@ from corekernels.ops.shared.host import Floats, f32, rounded, row_sum
 from corekernels.ops.shared.rows import launch_rows
 from corekernels.runtime.backend import call
 from corekernels.runtime.gradients import explicit
-from corekernels.runtime.index_errors import OutOfBoundsError
 from corekernels.runtime.op import Arrays, Outputs
 from corekernels.runtime.plan import Plan
 from corekernels.runtime.source import kernels
 from corekernels.runtime.views import Array, Spec, View, numpy_dtype
 
 from .fused_linear import FusedLinear
+from .label_loss import BAD_TARGET, live_targets
 
 _kernel = kernels(__file__, "head_shard.cu")
-
-_BAD_TARGET = "target {} is out of bounds for the number of classes"
 
 
 @dataclass(frozen=True)
@@ -87,7 +85,7 @@ class HeadShard(FusedLinear):
             parameters={name: view and view[columns] for name, view in per_class.items()},
             logits=window.read_only(),
             dlogits=window if gradient else None,
-            flag=p.error_flag(_BAD_TARGET),
+            flag=p.error_flag(BAD_TARGET),
             first_row=corner[0],
             first_class=self.first_class + corner[1],
             classes=self.classes,
@@ -100,9 +98,7 @@ class HeadShard(FusedLinear):
         )
 
     def forward_numpy(self, t: Arrays) -> None:
-        live = t.target[t.target != self.ignore_index]
-        if (bad := live[(live < 0) | (live >= self.classes)]).size:
-            raise OutOfBoundsError(_BAD_TARGET.format(bad[0]))
+        live_targets(t.target, self.ignore_index, self.classes)
         self.walk_numpy(self._without_early_gradients(t), "early_")
 
     def logits_numpy(self, t: Arrays, logits: list[Floats], rows: slice, gradient: bool) -> Floats:

@@ -24,7 +24,7 @@ from .total import total
 _kernel = kernels(__file__, "cross_entropy.cu")
 
 MAX_CLASSES = 2**32 - 1
-_BAD_TARGET = "target {} is out of bounds for the number of classes"
+BAD_TARGET = "target {} is out of bounds for the number of classes"
 _OVER_D, _OVER_D_PRIME, _WEIGHT_SUM, _LIVE_ROWS, _PRESCALE = range(5)  # as in cross_entropy.cu
 _TERMS = ("loss", "z_loss", "token_accuracy")
 
@@ -45,6 +45,14 @@ def loss_or_result(found: Sequence[Array]) -> Array | CrossEntropyResult:
     if found[1] is None and found[2] is None and found[3] is None:
         return found[0]
     return CrossEntropyResult(*found[:4])
+
+
+def live_targets(target: Array, ignore_index: int, classes: int) -> Array:
+    """The host's targets that are not ignored. Raises if one is out of range."""
+    live = target[target != ignore_index]
+    if (bad := live[(live < 0) | (live >= classes)]).size:
+        raise OutOfBoundsError(BAD_TARGET.format(bad[0]))
+    return live
 
 
 def split_divisor(divisor: float | Array | None) -> tuple[Array | None, float | None]:
@@ -113,7 +121,7 @@ class LabelLoss(Op):
             divisor=t.divisor and t.divisor.merged(),
             norms=t.norms,
             unscale=getattr(t, "unscale", None),
-            flag=p.error_flag(_BAD_TARGET),
+            flag=p.error_flag(BAD_TARGET),
             rows=t.target.size,
             classes=classes,
             ignore_index=self.ignore_index,
@@ -193,9 +201,7 @@ class LabelLoss(Op):
         )
 
     def begin_numpy(self, t: Arrays, classes: int) -> None:
-        live = t.target[t.target != self.ignore_index]
-        if (bad := live[(live < 0) | (live >= classes)]).size:
-            raise OutOfBoundsError(_BAD_TARGET.format(bad[0]))
+        live = live_targets(t.target, self.ignore_index, classes)
         weights = np.broadcast_to(f32(t.class_weight, 1), classes)
         divisors = f32([weights[live].sum(dtype=np.float64), live.size])
         if not self._counts_divisor(t):
