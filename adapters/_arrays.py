@@ -43,11 +43,4 @@ def register(kind: type, backend: Backend) -> None:
         foreign = importlib.import_module("corekernels.adapters._dlpack")
         return foreign.run(stage, arrays, options, wants)
 
-    def caller(op: type[Op], arrays: Sequence[Array], options: Any) -> Sequence[Array]:
-        try:  # `run` again, for one Python call less
-            return execute(backend, op.forward_stage, arrays, options)
-        except OtherKind:
-            pass
-        return run(op.forward_stage, arrays, options)
-
-    RUNNERS[kind], CALLERS[kind] = run, caller
+    register_runner(kind, run)

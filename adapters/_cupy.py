@@ -5,10 +5,15 @@ from __future__ import annotations
 import functools
 import operator
 from collections.abc import Callable, Hashable, Sequence
+from typing import Any
 
-from corekernels.runtime.backend import Backend, OtherKind
+from corekernels.runtime.backend import CALLERS, Backend, OtherKind
 from corekernels.runtime.driver import capturing
+from corekernels.runtime.execute import program_for, recall, remember
+from corekernels.runtime.gradients import RUNNERS
+from corekernels.runtime.op import Op
 from corekernels.runtime.plan import Product
+from corekernels.runtime.shortcuts import Shortcut, first_occurrences, has_room, shortcut
 from corekernels.runtime.toolchain import load_cupy
 from corekernels.runtime.views import Array, Spec, View, numpy_dtype
 
@@ -83,4 +88,36 @@ class CupyBackend(Backend):
 
 
 BACKEND = CupyBackend()
+
+
+def _call(op: type[Op], arrays: tuple[Array, ...], options: tuple[Any, ...]) -> Sequence[Array]:
+    key = (op, options, len(arrays), arrays[0].shape)
+    try:
+        shortcuts = recall(key, ())
+    except TypeError:  # an option that can't be hashed
+        return RUNNERS[_ndarray](op.forward_stage, arrays, options)
+    for each in shortcuts:
+        if (outputs := each(arrays)) is not None:
+            return outputs
+    outputs = RUNNERS[_ndarray](op.forward_stage, arrays, options)
+    plain = all(a is None or type(a) is _ndarray for a in arrays)
+    if plain and has_room(shortcuts, BACKEND, arrays):
+        remember(key, (*shortcuts, _shortcut(op, arrays, options)))
+    return outputs
+
+
+def _shortcut(op: type[Op], arrays: Sequence[Array], options: tuple[Any, ...]) -> Shortcut:
+    conditions, scope = [], {"ndarray": _ndarray}
+    for at in first_occurrences(arrays):
+        a, t = arrays[at], f"t{at}"
+        scope[f"dtype{at}"] = a.dtype
+        conditions += [f"type({t}) is ndarray", f"{t}.dtype is dtype{at}"]
+        conditions += [f"{t}.shape == {a.shape}"] * (at > 0)  # the first is in the key
+        conditions += [f"{t}._c_contiguous" if a._c_contiguous else f"{t}.strides == {a.strides}"]
+        conditions += [f"{t}.data.device_id == {a.data.device_id}"]
+    program = program_for(BACKEND, op.forward_stage, arrays, options)
+    return shortcut(program, arrays, conditions, "{}.data.ptr", scope)
+
+
 register(_ndarray, BACKEND)
+CALLERS[_ndarray] = _call

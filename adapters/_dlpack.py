@@ -102,7 +102,7 @@ def run(stage: Stage, arrays: Sequence[Array], options: Any, wants: Any = ()) ->
     with stage.named_errors():
         converted, index = _convert(stage, arrays)
     adapter = _numpy if index == HOST else importlib.import_module("corekernels.adapters._cupy")
-    outputs = execute(adapter.BACKEND, stage, converted, options, wants)
+    outputs = list(execute(adapter.BACKEND, stage, converted, options, wants))
     if index != HOST:
         _hold(converted, index)
     for at, out in enumerate(arrays[len(stage.inputs) :]):

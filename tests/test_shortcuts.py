@@ -1,4 +1,4 @@
-"""A repeated torch call skips work, but no check: what differs from the first call is noticed."""
+"""A repeated call skips work, but no check: what differs from the first call is noticed."""
 
 from concurrent.futures import ThreadPoolExecutor
 
@@ -10,6 +10,9 @@ from torch.autograd import forward_ad
 import corekernels.adapters.torch as ck
 from corekernels.adapters.torch import _eager
 from corekernels.runtime import execute
+from corekernels.runtime.gradients import RUNNERS
+from corekernels.runtime.op import OPS
+from corekernels.runtime.shortcuts import shortcut
 from tests.emulator import BACKEND
 from tests.targets import NEEDS_X86, TARGETS
 from tests.test_torch import Recorder
@@ -97,10 +100,10 @@ def test_a_repeated_call_with_autograd_has_the_first_ones_gradients(arrays, monk
         ck.rms_norm(*leaves, out=dy)
 
 
-@NEEDS_X86
-@pytest.mark.parametrize("status", [0, 201])
-def test_a_bound_launch_is_checked_once_and_falls_back_if_refused(monkeypatch, status):
-    bound, device = [], BACKEND.devices[90]
+@pytest.fixture(params=[0, 201])
+def bound(request, monkeypatch):
+    """The addresses that the emulator binds, as a driver would that accepts or refuses launches."""
+    bound, device, status = [], BACKEND.devices[90], request.param
 
     def binder(launch):
         def bind(addresses, stream):
@@ -113,6 +116,11 @@ def test_a_bound_launch_is_checked_once_and_falls_back_if_refused(monkeypatch, s
     monkeypatch.setattr(execute, "recall", execute._programs.get)
     monkeypatch.setattr(device, "binder", binder, raising=False)
     monkeypatch.setattr(BACKEND, "current_device", lambda: 90, raising=False)
+    return bound
+
+
+@NEEDS_X86
+def test_a_bound_launch_is_checked_once_and_falls_back_if_refused(bound):
     values = np.random.default_rng(0).standard_normal((9, 256), "float32")
     x, outs = TARGETS["emulator"].put(values), TARGETS["emulator"].put(values.reshape(2, 9, 128))
     for out in (outs[0], outs[1], outs[0], None):
@@ -122,6 +130,44 @@ def test_a_bound_launch_is_checked_once_and_falls_back_if_refused(monkeypatch, s
     for _ in range(2):
         with pytest.raises(ValueError, match="overlaps x"):
             ck.silu_and_mul(x, out=x.reshape(2, 9, 128)[1])
+
+
+@NEEDS_X86
+def test_a_written_out_call_fills_what_is_given_and_allocates_the_rest(bound):
+    values = np.random.default_rng(0).standard_normal((2, 9, 256), "float32")
+    stage, options, ran = OPS["fused_add_rms_norm"].forward_stage, (1e-6, 0.0, False, True), []
+    x, residual = map(TARGETS["emulator"].put, values)
+    arrays = (x, residual, None, None, residual)
+    program = execute.program_for(BACKEND, stage, arrays, options)
+    address, scope = "address({})", {"ran": ran}
+    call = shortcut(program, arrays, ["t0.ndim == 2"], address, scope, after="ran.append(1)")
+    for other in [(x[0], *arrays[1:]), (*arrays[:4], x), (x, residual, x, None, residual)]:
+        assert call(other) is None
+    assert call((x[:, 1:], *arrays[1:])) is None
+    y, s, rstd = call(arrays)
+    assert s is residual
+    assert (rstd, ran, len(bound)) == (None, [1], 1)
+    np.testing.assert_allclose([y, s], ck.fused_add_rms_norm(*values), 1e-5)
+
+
+@pytest.mark.gpu
+def test_a_repeated_cupy_call_notices_every_change(monkeypatch):
+    import cupy
+
+    x, weight = cupy.asarray(np.random.default_rng(0).standard_normal((2, 8, 8), "float32"))
+    shifted = cupy.arange(65, dtype="float32")[1:].reshape(8, 8)
+    calls = [(x, weight[0]), (x.T, weight[0]), (x, weight[:, 0]), (shifted, weight[0]), (x, None)]
+    for pair in 2 * [*calls, (x.astype("float16"), weight[0])]:
+        expected = ck.rms_norm(*(a if a is None else a.get() for a in pair))
+        np.testing.assert_allclose(ck.rms_norm(*pair).get(), expected, 2e-3)
+    with pytest.raises(ValueError, match="weight must have shape"):
+        ck.rms_norm(x, weight[0, :4])
+    with pytest.raises(ValueError, match="is on the CPU"):
+        ck.rms_norm(x, weight[0].get())
+    execute._programs.clear()
+    expected = ck.rms_norm(x, weight[1], out=cupy.empty_like(x))
+    monkeypatch.delitem(RUNNERS, cupy.ndarray)
+    assert ck.rms_norm(x, weight[1], out=shifted.copy()).tolist() == expected.tolist()
 
 
 @pytest.mark.gpu

@@ -25,6 +25,10 @@ def name_of(dtype: torch.dtype) -> str:
     return NAMES[dtype]
 
 
+def _layout(spec: Spec) -> tuple[tuple[int, ...], tuple[int, ...], torch.dtype]:
+    return tuple(map(int, spec.shape)), tuple(map(int, spec.strides)), DTYPES[spec.dtype]
+
+
 def _window(buffer: torch.Tensor, view: View) -> torch.Tensor:
     return buffer.as_strided(view.shape, view.strides, buffer.storage_offset() + view.offset)
 
@@ -52,16 +56,18 @@ class TorchBackend(Backend):
 
     def allocator(self, spec: Spec, index: int) -> Callable[[], Array]:
         device = torch.device("cpu") if index == HOST else torch.device("cuda", index)
-        shape, strides = tuple(map(int, spec.shape)), tuple(map(int, spec.strides))
-        dtype = DTYPES[spec.dtype]
+        shape, strides, dtype = _layout(spec)
         anywhere = functools.partial(
             torch.empty_strided, shape, strides, dtype=dtype, device=device
         )
         if index == HOST:
             return anywhere
-        # Inductor's allocator takes half the time, but knows only the current device.
-        here, current = torch._C._dynamo.guards._empty_strided_cuda, self.current_device  # type: ignore[attr-defined]
-        return lambda: here(shape, strides, dtype) if current() == index else anywhere()
+        here, current = self.allocator_if_current(spec, index), self.current_device
+        return lambda: here() if current() == index else anywhere()
+
+    def allocator_if_current(self, spec: Spec, index: int) -> Callable[[], Array]:
+        # Inductor's allocator takes half the time.
+        return functools.partial(torch._C._dynamo.guards._empty_strided_cuda, *_layout(spec))  # type: ignore[attr-defined]
 
     address = staticmethod(torch.Tensor.data_ptr)  # type: ignore[assignment]
 

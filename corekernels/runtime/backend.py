@@ -42,6 +42,10 @@ class Backend:
         """Return a function that makes an uninitialised array."""
         raise NotImplementedError
 
+    def allocator_if_current(self, spec: Spec, index: int) -> Callable[[], Array]:
+        """The same, to be called only while `index` is the current device."""
+        return self.allocator(spec, index)
+
     def address(self, array: Array) -> int:
         raise NotImplementedError
 

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 import logging
 import os
 import threading
@@ -16,13 +15,11 @@ import numpy as np
 from . import overlap
 from .backend import HOST, Backend
 from .op import Op, Stage
-from .plan import Binder, Launch, Plan
+from .plan import Launch, Plan
+from .shortcuts import OneLaunch, Program
 from .views import VECTOR_BYTES, Array, Spec, View
 
 MAX_PROGRAMS = 4096
-MAX_BOUND = 8192
-
-Program = Callable[[Sequence[Array], list[int]], list[Array]]
 
 _programs: dict[Any, Any] = {}
 recall = _programs.get
@@ -41,7 +38,7 @@ def execute(
     arrays: Sequence[Array],
     options: tuple[Any, ...],
     wants: tuple[Any, ...] = (),
-) -> list[Array]:
+) -> Sequence[Array]:
     """Return the stage's outputs. `arrays` are its inputs, then any `out` arrays."""
     key: list[Hashable] = [backend, stage, options, wants]
     addresses = backend.fingerprint(arrays, key)
@@ -134,21 +131,21 @@ def prepare(
         for n, v in zip(names, views, strict=False)
     ]
     views += [None] * (len(names) - len(views))
-    allocations = []
+    made = {}
     for slot, spec in enumerate(specs, count):
         if spec is not None and views[slot] is None:
             views[slot] = View(spec.shape, spec.dtype, spec.strides, slot)
-            allocations.append((slot, backend.allocator(spec, index)))
+            made[slot] = spec
 
     if index == HOST:
-        program, route = _on_host(backend, stage, op, wants, allocations, guard), ["NumPy"]
+        program, route = _on_host(backend, stage, op, wants, made, guard), ["NumPy"]
     else:
         for name, view in given.items():
             if view.size and view.phase % view.itemsize:
                 raise ValueError(f"{name} must start at a multiple of {view.itemsize} bytes")
         plan = Plan(backend.device(index), op.name, len(names))
         (op.backward if stage.backward else op.forward)(plan, stage.names(views, wants))
-        program = _on_device(backend, stage, plan, index, passed, allocations, guard)
+        program = _on_device(backend, stage, plan, index, passed, made, guard)
         route = [s.variant.kernel.name if isinstance(s, Launch) else "cuBLAS" for s in plan.steps]
     if not _LOGGING:
         return program
@@ -159,22 +156,24 @@ def prepare(
 
 
 def _logged(program: Program, line: str) -> Program:
-    def run(arrays: Sequence[Array], addresses: list[int]) -> list[Array]:
+    def run(arrays: Sequence[Array], addresses: list[int]) -> Sequence[Array]:
         _log.info("%s", line)
         return program(arrays, addresses)
 
     return run
 
 
-_Allocations = list[tuple[int, Callable[[], Array]]]
+_Made = dict[int, Spec]
+"""The outputs to allocate, by slot."""
 _Guard = Callable[[Sequence[int]], None] | None
 
 
 def _on_host(
-    backend: Backend, stage: Stage, op: Op, wants: Any, allocations: _Allocations, guard: _Guard
+    backend: Backend, stage: Stage, op: Op, wants: Any, made: _Made, guard: _Guard
 ) -> Program:
     compute = op.backward_numpy if stage.backward else op.forward_numpy
     count, slots = len(stage.inputs), len(stage.inputs + stage.outputs)
+    allocations = [(slot, backend.allocator(spec, HOST)) for slot, spec in made.items()]
 
     def run(arrays: Sequence[Array], addresses: list[int]) -> list[Array]:
         if guard:
@@ -195,13 +194,13 @@ def _on_device(
     plan: Plan,
     index: int,
     passed: int,
-    allocations: _Allocations,
+    made: _Made,
     guard: _Guard,
 ) -> Program:
     device, name = plan.device, stage.op.name
     count, slots = len(stage.inputs), len(stage.inputs + stage.outputs)
-    scratch = [(at, backend.allocator(s, index)) for at, s in enumerate(plan.scratch, slots + 1)]
-    allocations = allocations + scratch
+    scratch = dict(enumerate(plan.scratch, slots + 1))
+    allocations = [(at, backend.allocator(spec, index)) for at, spec in (made | scratch).items()]
     no_buffers: list[Array] = [None] * (slots - passed + 1 + len(scratch))
     no_addresses = [0] * (slots - passed) + [device.errors.address] + [0] * len(scratch)
     steps: list[tuple[bool, Callable[[Any, int], None]]] = [
@@ -234,56 +233,17 @@ def _on_device(
         return buffers[count:slots]
 
     only = plan.steps[0] if len(plan.steps) == 1 and not scratch and not reports else None
-    if isinstance(only, Launch) and (binder := device.binder(only)):
-        return _one_launch(backend, stage, index, passed, allocations, guard, binder, run)
-    return run
-
-
-@functools.lru_cache(maxsize=MAX_BOUND)
-def _bound(bind: Callable[..., Callable[[], int]], *stream_and_addresses: int) -> Callable[[], int]:
-    return bind(*stream_and_addresses)
-
-
-def _one_launch(
-    backend: Backend,
-    stage: Stage,
-    index: int,
-    passed: int,
-    allocations: _Allocations,
-    guard: _Guard,
-    binder: Binder,
-    general: Program,
-) -> Program:
-    """The same program for less. A model's addresses recur at each step, so the overlap check and
-    the packing are done once for each set of them. If the driver refuses, `general` takes over.
-    """
-    count, slots = len(stage.inputs), len(stage.inputs + stage.outputs)
-    absent, made = [None] * (slots - passed), [(at - count, make) for at, make in allocations]
-    places = [*range(passed), *(slot for slot, _ in allocations)]
-    address, current_stream, current_device = (
-        backend.address,
-        backend.stream,
-        backend.current_device,
-    )
-
-    flags = backend.device(index).errors.address
+    if not (isinstance(only, Launch) and (binder := device.binder(only))):
+        return run
+    places = [*range(passed), *made]
 
     def bind(stream: int, *known: int) -> Callable[[], int]:
-        addresses = [0] * slots + [flags]
+        addresses = [0] * slots + [device.errors.address]
         for slot, value in zip(places, known):  # noqa: B905 (the keyword costs time)
             addresses[slot] = value
         if guard:
             guard(addresses)
         return binder(addresses, stream)
 
-    def run(arrays: Sequence[Array], addresses: list[int]) -> list[Array]:
-        if current_device() == index:
-            outputs = [*arrays[count:], *absent]
-            for at, allocate in made:
-                outputs[at] = output = allocate()
-                addresses.append(address(output))
-            if not _bound(bind, current_stream(index), *addresses)():
-                return outputs
-        return general(arrays, addresses[:passed])
-
-    return run
+    allocators = {slot: backend.allocator_if_current(spec, index) for slot, spec in made.items()}
+    return OneLaunch(backend, index, range(count, slots), allocators, bind, run).program(passed)

@@ -1,0 +1,155 @@
+"""Writes out a repeated call as straight code: its loops and calls would cost as much as a launch.
+
+A shortcut takes a call's arrays, and returns its outputs, or None if their signature is not the
+one that it was written for.
+"""
+
+from __future__ import annotations
+
+import functools
+import textwrap
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from .backend import Backend
+from .views import VECTOR_BYTES, Array
+
+MAX_BOUND = 8192
+MAX_PER_KEY = 8
+
+Program = Callable[[Sequence[Array], list[int]], Sequence[Array]]
+"""Takes a call's arrays and their addresses, and returns its outputs."""
+Shortcut = Callable[[Sequence[Array]], Sequence[Array] | None]
+
+_LAUNCH = """
+if current_device() == {index}:
+    {allocate}
+    if not bound(bind, stream({index}), {addresses})():
+        {after}
+        return {outputs},
+"""
+_SHORTCUT = """
+{names}, = arrays
+if not ({conditions}):
+    return None
+{read}
+if not ({nonzero}) or ({bits}) % {alignment}:
+    return None
+{launch}
+outputs = program({arguments})
+{after}
+return outputs
+"""
+
+
+@functools.lru_cache(maxsize=MAX_BOUND)
+def _bound(bind: Callable[..., Callable[[], int]], *stream_and_addresses: int) -> Callable[[], int]:
+    return bind(*stream_and_addresses)
+
+
+def _function(parameters: str, body: str, scope: Mapping[str, Any]) -> Any:
+    names = dict(scope)
+    exec(f"def written_out({parameters}):\n{textwrap.indent(body, '    ')}", names)
+    return names.pop("written_out")
+
+
+@dataclass(frozen=True)
+class OneLaunch:
+    """A program that is one launch. A model's addresses recur at each step, so the overlap check
+    and the packing are done once for each set of them.
+    """
+
+    backend: Backend
+    index: int
+    outputs: range
+    """Their slots."""
+    allocators: Mapping[int, Callable[[], Array]]
+    """By slot, for the current device."""
+    bind: Callable[..., Callable[[], int]]
+    """Takes the stream, then the addresses of the arrays passed and of those allocated."""
+    general: Program
+    """Takes over if another device is current, or the driver refuses."""
+
+    def code(self, addresses: Sequence[str], after: str = "") -> tuple[str, dict[str, Any]]:
+        """Statements that launch and return, given arrays t0, t1..., and the names they use."""
+        backend, made = self.backend, self.allocators
+        source = _LAUNCH.format(
+            index=self.index,
+            allocate="; ".join(f"t{at} = allocate{at}()" for at in made),
+            addresses=", ".join([*addresses, *(f"address(t{at})" for at in made)]),
+            after=after,
+            outputs=", ".join(
+                f"t{at}" if at < len(addresses) or at in made else "None" for at in self.outputs
+            ),
+        )
+        scope = {name: getattr(backend, name) for name in ("current_device", "stream", "address")}
+        scope |= {f"allocate{at}": allocate for at, allocate in made.items()}
+        return source, scope | {"bound": _bound, "bind": self.bind, "program": self.general}
+
+    def program(self, passed: int) -> Program:
+        names, addresses = ([f"{letter}{at}" for at in range(passed)] for letter in "ta")
+        launch, scope = self.code(addresses)
+        unpack = f"{', '.join(names)}, = arrays; {', '.join(addresses)}, = addresses"
+        body = f"{unpack}{launch}return program(arrays, addresses)"
+        program = _function("arrays, addresses", body, scope)
+        program.one_launch = self
+        return program
+
+
+def first_occurrences(arrays: Sequence[Array]) -> list[int]:
+    """Where each distinct array first occurs."""
+    firsts = {id(a): at for at, a in reversed(list(enumerate(arrays))) if a is not None}
+    return sorted(firsts.values())
+
+
+def shortcut(
+    program: Callable[..., Sequence[Array]],
+    arrays: Sequence[Array],
+    conditions: Sequence[str],
+    address: str,
+    scope: Mapping[str, Any],
+    *,
+    after: str = "",
+    spread: bool = False,
+) -> Shortcut:
+    """Write the shortcut for arrays like these, all of which start on 16 bytes.
+
+    Args:
+        conditions: Expressions in `scope` that test the signatures of the `first_occurrences`,
+            which are named t0, t1 and so on.
+        address: The expression for the address of the array `{}`.
+        after: A statement to run once the call has.
+        spread: Whether `program` takes the addresses and then each array.
+    """
+    distinct = first_occurrences(arrays)
+    firsts = [next((at for at in distinct if arrays[at] is a), None) for a in arrays]
+    names = [f"t{at}" for at in range(len(arrays))]
+    addresses = ["0" if first is None else f"a{first}" for first in firsts]
+    repeats = [
+        f"t{at} is {'None' if first is None else names[first]}"
+        for at, first in enumerate(firsts)
+        if first != at
+    ]
+    launch, used = "", {"program": program}
+    if one := getattr(program, "one_launch", None):
+        launch, used = one.code(addresses, after)
+    listed = f"[{', '.join(addresses)}]"
+    body = _SHORTCUT.format(
+        names=", ".join(names),
+        conditions=" and ".join([*repeats, *conditions]),
+        read="; ".join(f"a{at} = {address.format(names[at])}" for at in distinct),
+        nonzero=" and ".join(addresses[at] for at in distinct),
+        bits=" | ".join(addresses[at] for at in distinct),
+        alignment=VECTOR_BYTES,
+        launch=launch,
+        arguments=", ".join([listed, *names] if spread else ["arrays", listed]),
+        after=after,
+    )
+    return _function("arrays", body, {**scope, **used})
+
+
+def has_room(shortcuts: Sequence[Shortcut], backend: Backend, arrays: Sequence[Array]) -> bool:
+    """Whether to add a shortcut for these arrays to the others under their key."""
+    addresses = (backend.address(a) for a in arrays if a is not None)
+    return len(shortcuts) < MAX_PER_KEY and all(a and not a % VECTOR_BYTES for a in addresses)
