@@ -123,6 +123,7 @@ CASES = [
     ),
     plain("all-ignored", (9,), 96, IGNORED),
     plain("no-rows", (0,), 96),
+    plain("many-rows", (33000,), 8, {"class_weight": weights(8)}, options=METRICS),
     plain("one-row", (), 96),
     plain("masked", (9,), 96, {"logits": Input((9, 96), masked), "target": integers(9, below=40)}),
     plain("large-logits", (9,), 96, {"logits": normal(9, 96, mean=1e5)}, dtypes=(F32,)),

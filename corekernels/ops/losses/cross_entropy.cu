@@ -13,17 +13,36 @@ enum { OVER_D, OVER_D_PRIME, WEIGHT_SUM, LIVE_ROWS, PRESCALE };
 // The entries of a row's `stats`, from which backward can work on any slice of the classes.
 enum { PEAK, LOG2_SUM, TOKEN_SCALE };
 
-KERNEL(cross_entropy_norms) {
-  Sums<3> sums{};  // live rows, their class weights, all class weights
-  float heaviest = PRESENT(a.class_weight) ? 0.0f : 1.0f;
-  _Pragma("unroll 4")
-  for (i64 row = threadIdx.x; row < a.rows; row += A::THREADS) {
+// This thread's part of the live rows in [start, end), and of their class weights.
+template <class A>
+DEVICE Sums<2> count_live(const A& a, i64 start, i64 end) {
+  Sums<2> live{};
+  _Pragma("unroll 8")
+  for (i64 row = start + threadIdx.x; row < end; row += A::THREADS) {
     const i64 y = *a.target.element(row);
     if (y == a.ignore_index) continue;
-    sums[0] += 1.0f;
-    if (u64(y) < u64(a.classes)) sums[1] += value_or(a.class_weight, y, 1.0f);
-    else sums[1] += 1.0f, report(a.flag, y);
+    live[0] += 1.0f;
+    if (u64(y) < u64(a.classes)) live[1] += value_or(a.class_weight, y, 1.0f);
+    else live[1] += 1.0f, report(a.flag, y);
   }
+  return live;
+}
+
+// Many rows are counted by many blocks first.
+KERNEL(cross_entropy_counts) {
+  const i64 start = blockIdx.x * a.span;
+  Sums<2> live = Reducer<A::THREADS>()(count_live(a, start, smaller(start + a.span, a.rows)));
+  if (threadIdx.x < 2) *a.counts.at(blockIdx.x, threadIdx.x) = threadIdx.x ? live[1] : live[0];
+}
+
+KERNEL(cross_entropy_norms) {
+  Sums<2> live{};
+  if constexpr (PRESENT(a.counts))
+    for (i64 part = threadIdx.x; part < a.counts.shape[0]; part += A::THREADS)
+      live = live + Sums<2>{*a.counts.at(part, 0), *a.counts.at(part, 1)};
+  else live = count_live(a, 0, a.rows);
+  Sums<3> sums{live[0], live[1], 0.0f};  // the last is of all class weights
+  float heaviest = PRESENT(a.class_weight) ? 0.0f : 1.0f;
   if constexpr (PRESENT(a.class_weight))
     for (i64 j = threadIdx.x; j < a.classes; j += A::THREADS) {
       const float w = value_or(a.class_weight, j, 1.0f);

@@ -9,6 +9,7 @@ from typing import Any, ClassVar
 import numpy as np
 
 from corekernels.ops.shared.host import Floats, f32, put
+from corekernels.ops.shared.row_totals import total
 from corekernels.ops.shared.rows import column_sum, launch_rows, split_parts
 from corekernels.runtime import checks
 from corekernels.runtime.backend import call
@@ -20,7 +21,6 @@ from corekernels.runtime.views import Array, Spec, View
 
 from .distribution_loss import SCALES, DistributionLoss, jsd_numpy, jsd_weights, relative_entropy
 from .label_loss import split_divisor
-from .total import total
 
 _kernel = kernels(__file__, "divergence.cu")
 

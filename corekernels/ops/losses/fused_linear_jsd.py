@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from corekernels.ops.shared.host import Floats, f32, put, row_sum
+from corekernels.ops.shared.row_totals import total
 from corekernels.ops.shared.rows import launch_rows
 from corekernels.runtime import checks
 from corekernels.runtime.backend import call
@@ -21,7 +22,6 @@ from corekernels.runtime.views import Array, Spec, View, dtype_name
 from .distribution_loss import SCALES, DistributionLoss, jsd_numpy, jsd_weights
 from .fused_linear import FusedLinear
 from .label_loss import split_divisor
-from .total import total
 
 _kernel = kernels(__file__, "fused_linear_jsd.cu")
 

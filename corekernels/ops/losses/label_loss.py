@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from corekernels.ops.shared.host import Floats, f32, put, rounded, row_sum
+from corekernels.ops.shared.row_totals import spans, total
 from corekernels.ops.shared.rows import Mode, launch_rows
 from corekernels.runtime import checks
 from corekernels.runtime.index_errors import OutOfBoundsError
@@ -18,8 +19,6 @@ from corekernels.runtime.op import Arrays, Op
 from corekernels.runtime.plan import Plan
 from corekernels.runtime.source import kernels
 from corekernels.runtime.views import FLOATS, INDICES, Array, Spec, View
-
-from .total import total
 
 _kernel = kernels(__file__, "cross_entropy.cu")
 
@@ -111,20 +110,27 @@ class LabelLoss(Op):
     def begin(self, p: Plan, t: Arrays, classes: int, prescale: bool = False) -> None:
         """Find the batch's divisors, and make room for the rows' terms."""
         t.norms = t.norms or p.empty((5,), "float32")
+        parts, span = spans(t.target.size)
+        counting: dict[str, Any] = {
+            "shared": 2048,
+            "target": t.target.merged(),
+            "class_weight": t.class_weight,
+            "counts": p.empty((parts, 2), "float32") if parts > 1 else None,
+            "flag": p.error_flag(BAD_TARGET),
+            "rows": t.target.size,
+            "classes": classes,
+            "ignore_index": self.ignore_index,
+        }
+        if parts > 1:
+            p.launch(_kernel("cross_entropy_counts"), parts, 1024, span=span, **counting)
         p.launch(
             _kernel("cross_entropy_norms"),
             1,
             1024,
-            shared=2048,
-            target=t.target.merged(),
-            class_weight=t.class_weight,
+            **counting,
             divisor=t.divisor and t.divisor.merged(),
             norms=t.norms,
             unscale=getattr(t, "unscale", None),
-            flag=p.error_flag(BAD_TARGET),
-            rows=t.target.size,
-            classes=classes,
-            ignore_index=self.ignore_index,
             fixed_divisor=self._divisor(),
             scale=self.logit_scale,
             MEAN=self._counts_divisor(t),
