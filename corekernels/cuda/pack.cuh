@@ -68,6 +68,17 @@ struct Pack {
     }
   }
 
+  // The same at an aligned address, in whole words where it can: each store is a write to L2.
+  DEVICE void store_part(T* to, int first, int last) const {
+    if constexpr (sizeof(T) == 4) scatter(to, 1, first, last);
+    else UNROLL for (int w = 0; w < WORDS; ++w) {
+      const bool low = first <= 2 * w && 2 * w < last, high = first <= 2 * w + 1 && 2 * w + 1 < last;
+      if (low && high) reinterpret_cast<u32*>(to)[w] = word[w];
+      if (low && !high) to[2 * w].bits = u16(word[w]);
+      if (high && !low) to[2 * w + 1].bits = u16(word[w] >> 16);
+    }
+  }
+
   // The 16 bytes that start `bytes` (even, below 16) into the pair low, high.
   static DEVICE Pack splice(const Pack& low, const Pack& high, int bytes) {
     u32 w[8];

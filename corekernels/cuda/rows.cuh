@@ -163,9 +163,11 @@ struct Row {
     UNROLL for (int k = 0; k < A::ITEMS; ++k) {
       const int left = window.count - window.offset(k);
       (tiles.open(window, k), ...);
+      // Tests of single bits compile to one instruction for all of them.
+      const u32 present = (1u << smaller<u32>(left, A::VEC)) - 1;
       if (left > 0)
         UNROLL for (int j = 0; j < A::VEC; ++j)
-          if (A::WHOLE || j < left) f(tiles.at(k, j)...);
+          if (A::WHOLE || j == 0 || present >> j & 1) f(tiles.at(k, j)...);
       (tiles.close(window, k), ...);
     }
   }

@@ -2,7 +2,7 @@
 //
 // Each warp takes one stretch of the current window, and its lanes take that stretch's vectors in
 // turn, whatever the row's address. That fixes the order of every sum. A row that is not aligned is
-// still moved in aligned 16-byte pieces, which are shifted into place in registers.
+// read in words, which L1 merges, and written in aligned 16-byte pieces, which it would not.
 #include "pack.cuh"
 #include "reduce.cuh"
 
@@ -37,7 +37,6 @@ template <class A, class Source>
 struct Input : Tile {
   using T = typename Source::Item;
   using P = Pack<T, A::VEC>;
-  static constexpr int GROUP = Window<A>::GROUP;
   static constexpr bool SHIFTED = Source::access == Access::dense && P::BYTES == 16;
   // A wide row leaves its parameters in the cache, and fetches them one vector ahead in each pass.
   static constexpr bool LAZY = A::LAZY && Source::rank == 1 && Source::access == Access::aligned;
@@ -47,7 +46,9 @@ struct Input : Tile {
   bool wanted;
   bool enclosed = false;  // the 16 bytes on either side of the row belong to its array
   bool unsettled = false;
-  P packs[A::ITEMS + SHIFTED];
+  int shift;  // in bits, which `settle` removes
+  P packs[A::ITEMS];
+  u32 fifth[A::ITEMS];  // the word in which a vector ends, if it starts in the middle of one
 
   DEVICE float at(int k, int j) const {
     if constexpr (Source::access == Access::absent) return 0.0f;
@@ -59,29 +60,27 @@ struct Input : Tile {
       if (k == 0) packs[0] = load(window, 0);
       if (k + 1 < A::ITEMS) packs[k + 1] = load(window, k + 1);
     } else if constexpr (Source::access != Access::absent) {
-      if (k == 0) settle(window);
+      if (k == 0) settle();
       if constexpr (sizeof(T) == 2) UNROLL for (u32& word : packs[k].word) forget(word);
     }
   }
 
   // Only starts the loads, so that those of all tiles are in flight together.
   DEVICE void fetch(const Window<A>& window) {
-    if constexpr (SHIFTED) fetch_pieces(window);
+    if constexpr (SHIFTED) fetch_words(window);
     else if constexpr (Source::access != Access::absent && !LAZY)
       UNROLL for (int k = 0; k < A::ITEMS; ++k) packs[k] = load(window, k);
   }
 
-  // Completes each vector with the start of the next piece, which the next lane holds.
-  DEVICE void settle(const Window<A>& window) {
-    if constexpr (SHIFTED) {
+  // Moves 16-bit values that were read in words to where they belong.
+  DEVICE void settle() {
+    if constexpr (SHIFTED && sizeof(T) == 2) {
       if (!unsettled) return;
       unsettled = false;
-      const int lane = threadIdx.x % GROUP, bytes = reinterpret_cast<u64>(row + window.start) % 16;
-      UNROLL for (int k = 0; k < A::ITEMS; ++k) {
-        const P offered = lane == 0 ? packs[k + 1] : packs[k];
-        const P next = shuffle(offered, threadIdx.x - lane + (lane + 1) % GROUP);
-        packs[k] = P::splice(packs[k], next, bytes);
-      }
+      UNROLL for (int k = 0; k < A::ITEMS; ++k)
+        UNROLL for (int w = 0; w < 4; ++w)
+          packs[k].word[w] =
+              __funnelshift_r(packs[k].word[w], w < 3 ? packs[k].word[w + 1] : fifth[k], shift);
     }
   }
 
@@ -90,29 +89,26 @@ struct Input : Tile {
     const int left = (wanted ? window.count : 0) - window.offset(k);
     const T* from = window.address(row, step, k);
     if (Source::access == Access::aligned && left >= A::VEC) return P::load(from);
-    return Source::access == Access::aligned && A::WHOLE ? P{} : P::gather(from, step, left);
+    const bool none = (Source::access == Access::aligned && A::WHOLE) || left <= 0;
+    return none ? P{} : P::gather(from, step, left);
   }
 
-  // The aligned piece in which each vector starts, and one more after the group's last.
-  DEVICE void fetch_pieces(const Window<A>& window) {
-    const T* from = row + window.start;
-    const int lead = reinterpret_cast<u64>(from) % 16 / sizeof(T);
-    const int count = wanted && window.count > 0 ? window.count : -A::VEC;
-    const auto needed = [&](int k) {
-      return window.offset(k) - lead < count && (k < A::ITEMS || threadIdx.x % GROUP == 0);
-    };
-    const auto whole = [&](int offset) {
-      return enclosed || (window.start + offset >= 0 && offset + A::VEC <= count);
-    };
-    UNROLL for (int k = 0; k <= A::ITEMS; ++k) {
-      const int offset = window.offset(k) - lead;
-      packs[k] = needed(k) && whole(offset) ? P::load(from + offset) : P{};
-    }
-    if (!enclosed) UNROLL for (int k = 0; k <= A::ITEMS; ++k) {
-      const int offset = window.offset(k) - lead;
-      if (needed(k) && !whole(offset)) packs[k] = P::gather(from + offset, 1, count - offset, -offset);
-    }
+  // Whether this thread may read two bytes before its vectors, and up to 16 after the row.
+  DEVICE bool in_words(const Window<A>& window) const {
+    const bool inner = window.start + window.offset(0) > 0;
+    return enclosed || (inner && window.offset(A::ITEMS - 1) + A::VEC < window.count);
+  }
+
+  DEVICE void fetch_words(const Window<A>& window) {
     unsettled = true;
+    const bool odd = sizeof(T) == 2 && reinterpret_cast<u64>(row) % 4;
+    shift = odd && in_words(window) ? 16 : 0;
+    if (in_words(window)) UNROLL for (int k = 0; k < A::ITEMS; ++k) {
+      const u32* from = reinterpret_cast<const u32*>(window.address(row - odd, 1, k));
+      const bool needed = window.offset(k) < (wanted ? window.count : 0);
+      UNROLL for (int w = 0; w < 4; ++w) packs[k].word[w] = needed ? from[w] : 0;
+      fifth[k] = needed && odd ? from[4] : 0;
+    } else UNROLL for (int k = 0; k < A::ITEMS; ++k) packs[k] = load(window, k), fifth[k] = 0;
   }
 };
 
@@ -134,24 +130,27 @@ struct Output : Tile {
       const P pack = P::of(values);
       const int left = window.count - window.offset(k);
       T* to = window.address(row, step, k);
-      if constexpr (Target::access == Access::dense && P::BYTES == 16) store_pieces(pack, to, left, k);
+      if constexpr (Target::access == Access::dense && P::BYTES == 16) store_pieces(window, pack, k);
       else if (Target::access == Access::aligned && left >= A::VEC) pack.store(to);
       else if (Target::access != Access::aligned || !A::WHOLE) pack.scatter(to, step, 0, left);
     }
   }
 
   // The `head` of a vector goes out with the rest of the vector before it, as one aligned piece.
-  // What has no such neighbour in the group goes element by element.
-  DEVICE void store_pieces(const P& pack, T* to, int left, int k) {
-    const int lane = threadIdx.x % GROUP;
-    const int bytes = -reinterpret_cast<u64>(to) % 16, head = bytes / sizeof(T);
-    const P offered = lane == GROUP - 1 ? previous : pack;
+  // The group's stretch starts and ends in pieces that it fills only in part.
+  DEVICE void store_pieces(const Window<A>& window, const P& pack, int k) {
+    const int lane = threadIdx.x % GROUP, left = window.count - window.offset(k);
+    const int bytes = -reinterpret_cast<u64>(row) % 16, head = bytes / sizeof(T);
+    const P offered = k > 0 && lane == GROUP - 1 ? previous : pack;
     const P before = shuffle(offered, threadIdx.x - lane + (lane + GROUP - 1) % GROUP);
+    const P piece = P::splice(before, pack, bytes);
     previous = pack;
-    const bool joins = (k > 0 || lane > 0) && head <= left && left > 0;
-    const bool joined = (k < A::ITEMS - 1 || lane < GROUP - 1) && head + A::VEC <= left && left > A::VEC;
-    if (joins) P::splice(before, pack, bytes).store(to + head - A::VEC);
-    if (left > 0 && !(joins && joined)) pack.scatter(to, 1, joins ? head : 0, joined ? head : left);
+    T* to = window.address(reinterpret_cast<T*>(reinterpret_cast<u8*>(row) + bytes), 1, k);
+    const int first = k == 0 && lane == 0 ? A::VEC - head : 0, last = left + A::VEC - head;
+    if (first == 0 && last >= A::VEC) piece.store(to - A::VEC);
+    else if (last > 0) piece.store_part(to - A::VEC, first, last);
+    if (k == A::ITEMS - 1 && lane == GROUP - 1 && left > head)
+      P::splice(pack, pack, bytes).store_part(to, 0, smaller(left, A::VEC) - head);
   }
 };
 

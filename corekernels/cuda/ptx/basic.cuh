@@ -108,16 +108,7 @@ DEVICE void forget(u32& word) { asm volatile("" : "+r"(word)); }
 // The two halves of a barrier over all threads of a cluster.
 DEVICE void cluster_arrive() { asm volatile("barrier.cluster.arrive;" ::: "memory"); }
 DEVICE void cluster_wait() { asm volatile("barrier.cluster.wait;" ::: "memory"); }
-
-// The same place in the shared memory of the cluster's block `rank`.
-template <class T>
-DEVICE T* in_block(T* address, int rank) {
-  asm("mapa.u64 %0, %0, %1;" : "+l"(address) : "r"(rank));
-  return address;
-}
 #else
 DEVICE void cluster_arrive() {}
 DEVICE void cluster_wait() { __syncthreads(); }
-template <class T>
-DEVICE T* in_block(T* address, int) { return address; }
 #endif

@@ -42,7 +42,7 @@ struct Input<A, Prefixes<Source, Cut>> : Input<A, Source> {
     const int count = row.count_in(window);
     Whole::row = row.data;
     Whole::fetch({window.start, smaller((count + A::VEC - 1) / A::VEC * A::VEC, window.count)});
-    Whole::settle(window);
+    Whole::settle();
     UNROLL for (int k = 0; k < A::ITEMS; ++k) {
       const int left = count - window.offset(k);
       if (left >= A::VEC) continue;
