@@ -167,14 +167,7 @@ struct Softmax {
       float values[2 * TILES];
       UNROLL for (int j = 0; j < 2 * TILES; ++j) values[j] = o[n + j / 2][2 * r + j % 2] * factor;
       auto pack = Pack<T, 2 * TILES>::of(values);
-      if constexpr (TILES == 4) UNROLL for (int bit = 1; bit <= 2; ++bit) {
-        UNROLL for (int w = 0; w < 4; ++w) {
-          if (w & bit) continue;
-          u32 &low = pack.word[w], &high = pack.word[w + bit];
-          const u32 got = shuffle_xor_word(lane & bit ? low : high, bit);
-          low = lane & bit ? got : low, high = lane & bit ? high : got;
-        }
-      }
+      if constexpr (TILES == 4) transpose_in_fours(pack.word);
       const int column = 8 * n + 2 * TILES * lane;
       if constexpr (A::VECTORS) {
         if (column < dim) pack.store(to + column);
