@@ -30,6 +30,7 @@ _PACKAGES = (
     "liger-kernel",
     "flashinfer-python",
     "fla-core",
+    "cut-cross-entropy",
     "transformers",
 )
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import importlib
 from dataclasses import fields
 from typing import Any
 
@@ -21,6 +22,11 @@ def cross_entropy(logits: Tensor, target: Tensor, reduction: str = "mean") -> Te
 def _three_products(x: Tensor, weight: Tensor, target: Tensor) -> tuple[Tensor, Tensor]:
     logits = x @ weight.T
     return logits @ weight, logits.T @ x
+
+
+def _cut(x: Tensor, weight: Tensor, target: Tensor) -> Tensor:
+    """With its default filter, which drops small terms of the gradient."""
+    return importlib.import_module("cut_cross_entropy").linear_cross_entropy(x, weight, target)
 
 
 def fused(
@@ -46,7 +52,7 @@ def fused(
         options=options,
         formula=lambda x, weight, target: cross_entropy(x @ weight.T, target, reduction),
         formula_peers=() if options else ("eager", "torch.compile"),
-        peers={"Liger": peer},
+        peers={"Liger": peer} | ({} if options else {"Cut Cross-Entropy": _cut}),
         baselines={} if options else {"three products": _three_products},
         limits=limits,
         beat_peers=False,

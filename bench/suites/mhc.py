@@ -58,8 +58,6 @@ def _benchmark(
         shape=f"{_TOKENS} x {_STREAMS} x {_HIDDEN}",
         inputs=lambda: {"x": randn(_TOKENS, _STREAMS, _HIDDEN), **rest()},
         formula=formula,
-        # torch.compile would unroll Sinkhorn's 39 steps into one graph, forward and backward.
-        formula_peers=("eager",) if name == "mhc_coeffs" else ("eager", "torch.compile"),
         peers={"Liger": lambda **tensors: liger(name)(*tensors.values())},
         forward_bytes=moved[0] * _STREAM_BYTES,
         total_bytes=moved[1] * _STREAM_BYTES,
