@@ -43,7 +43,10 @@ def dtype_name(dtype: Any) -> Any:
 
 
 _ITEMSIZES = {name: numpy_dtype(name).itemsize for name in CUDA_TYPES}
-itemsize = _ITEMSIZES.__getitem__
+
+
+def itemsize(dtype: str) -> int:
+    return _ITEMSIZES[dtype]
 
 
 def ceil_div(a: int, b: int) -> int:
