@@ -48,8 +48,19 @@ def run_cases(ops, part, parts):
     cupy.cuda.Device().synchronize()
 
 
+def first_reports(lines):
+    """Each case's first lines of output, so that a loud case can't hide the others."""
+    sections = [[]]
+    for line in lines:
+        if line.startswith("case "):
+            sections.append([])
+        sections[-1].append(line)
+    return [line for section in sections if len(section) > 1 for line in section[:40]]
+
+
 def sanitize(tool, ops, part, parts):
-    command = ["compute-sanitizer", "--tool", tool, "--error-exitcode", "1", "--print-limit", "10"]
+    command = ["compute-sanitizer", "--tool", tool, "--error-exitcode", "1"]
+    command += ["--print-limit", "100000", "--show-backtrace", "device"]
     program = [
         sys.executable,
         "-m",
@@ -65,11 +76,7 @@ def sanitize(tool, ops, part, parts):
     cases = sum(line.startswith("case ") for line in lines)
     print(f"{tool} {part + 1}/{parts}: {cases} cases, {'FAILED' if done.returncode else 'clean'}")
     if done.returncode:
-        for line, after in zip(lines, [*lines[1:], ""], strict=True):
-            if "Host Frame" not in line and not (
-                line.startswith("case ") and after.startswith("case ")
-            ):
-                print(line)
+        print(*first_reports(lines), sep="\n")
     return done.returncode
 
 

@@ -20,8 +20,13 @@ def copy(
 
 
 def padded(p: Plan, shape: tuple[int, ...], dtype: str) -> View:
-    """Scratch whose rows all start on 16 bytes."""
-    return p.empty((*shape[:-1], round_up(shape[-1], VECTOR_BYTES // 2)), dtype)[..., : shape[-1]]
+    """Scratch whose rows all start on 16 bytes.
+
+    The padding is zeroed: compute-sanitizer takes a copy of a row's last bytes for one of all 16.
+    """
+    whole = p.empty((*shape[:-1], round_up(shape[-1], VECTOR_BYTES // 2)), dtype)
+    copy(p, None, whole[..., shape[-1] :])
+    return whole[..., : shape[-1]]
 
 
 def aligned(p: Plan, x: View, dtype: str | None = None) -> View:
