@@ -52,13 +52,19 @@ def choose_layout(
     held = max(4, held - parameters * lazy)
     most = max(1, min(8, budget // held))
     # Each warp's stretch of a ragged row has two slow ends, so make the stretches long.
-    if ragged and vectors <= 256 * 4 and held <= (20 if totals else 8):
+    if ragged and held <= (20 if totals else 8):
         most = max(most, 4)
-    usual = min(most, 4 if ragged else 2)
-    if mode == "split" and vectors > 256 * usual:
+    # A kernel that only reads has nothing else in flight, so it too wants more vectors a thread.
+    usual = min(most, 4 if ragged or mode == "stream" else 2)
+    if mode == "split" and vectors > 256 * min(most, 4):
         layout = Layout(256, 256, usual, ceil_div(vectors, 256 * usual))
     elif vectors <= _MAX_LANES * most:
-        lanes = min(next_power_of_two(ceil_div(vectors, usual)), _MAX_LANES)
+        lanes = next_power_of_two(ceil_div(vectors, usual))
+        if not totals and most >= 3 and 2 * vectors <= 3 * lanes:  # too many would be idle
+            lanes //= 2
+        if not totals and mode == "hold" and vectors >= 16:  # the lanes must fill a cache line
+            lanes = max(lanes, 8)
+        lanes = min(max(lanes, 1), 256 if mode == "split" else _MAX_LANES)
         layout = Layout(max(lanes, 256), lanes, ceil_div(vectors, lanes))
     elif mode == "hold" and vectors <= max_cluster * _MAX_LANES * most:
         # Small blocks overlap each other's phases best, but clusters over 8 leave room unused.
@@ -66,7 +72,8 @@ def choose_layout(
         parts = ceil_div(vectors, lanes * most)
         layout = Layout(lanes, lanes, ceil_div(vectors, lanes * parts), parts)
     else:
-        layout = Layout(_MAX_LANES, _MAX_LANES, min(most, 4), stream=True)
+        items = 8 if mode == "stream" and most == 8 else min(most, 4)
+        layout = Layout(_MAX_LANES, _MAX_LANES, items, stream=True)
 
     kept = held * layout.items + ragged * (16 if layout.threads == 256 else 8)
     registers = 128 if kept > 48 else 80 if kept > 40 or (totals and layout.threads == 256) else 64
