@@ -145,6 +145,39 @@ def test_ignored_rows_may_hold_anything(target):
     np.testing.assert_allclose(target.get(gradient), [[-0.5, 0.5], [0, 0]], rtol=1e-6)
 
 
+@pytest.mark.parametrize(
+    ("logits", "loss"),
+    [
+        ((20, 0), np.log1p(np.exp(-20))),
+        ((0, 69), 69),
+        ((0, 71), 71),
+        ((-(2.0**100), 2.0**100), 2.0**101),
+        ((2.0**100, 2.0**100), np.log(2)),
+        ((-4992, -4992), np.log(2)),
+        ((0, np.inf), np.nan),
+        ((0, np.nan), np.nan),
+    ],
+)
+def test_one_extreme_row_among_many_has_its_loss_and_disturbs_no_other(target, logits, loss):
+    x, labels = np.zeros((512, 8), ml_dtypes.bfloat16), np.zeros(512, "int64")
+    x[300, :2] = logits
+    weight = np.zeros((2, 8), ml_dtypes.bfloat16)
+    weight[0, 0] = weight[1, 1] = 1
+    found = ck.fused_linear_cross_entropy(*map(target.put, (x, weight, labels)), reduction="none")
+    expected = np.full(512, np.log(2))
+    expected[300] = loss
+    np.testing.assert_allclose(target.get(found), expected, rtol=1e-6, atol=1e-7)
+
+
+def test_a_bad_target_among_many_rows_is_reported(target):
+    x, weight = (target.put(np.zeros((n, 8), ml_dtypes.bfloat16)) for n in (512, 8))
+    labels = target.put(np.where(np.arange(512) == 7, 8, 0))
+    with pytest.raises(ck.OutOfBoundsError, match="target 8 is out of bounds"):
+        losses = target.get(ck.fused_linear_cross_entropy(x, weight, labels, reduction="none"))
+        assert np.flatnonzero(np.isnan(losses)).tolist() == [7]
+        ck.check_errors()
+
+
 def test_ties_predict_the_lowest_class(target):
     logits = np.zeros((2, 5000), "float32")
     logits[1, [4001, 700, 4000]] = 1

@@ -57,7 +57,7 @@ def fused(
         limits=limits,
         beat_peers=False,
         scratch_mib=None if options else 600,
-        calls=2,
+        calls=5,
     )
 
 

@@ -92,6 +92,11 @@ def sparse_labels(rng, shape):
     return np.where(rng.random(shape) < 0.4, rng.integers(0, 70, shape), -100)
 
 
+def whole_numbers(rng, shape):
+    """Their products are exact in any order, so every target rounds the same logits."""
+    return rng.integers(-8, 9, shape)
+
+
 METRICS = {"return_z_loss": True, "return_token_accuracy": True, "return_predicted_tokens": True}
 ALL = METRICS | {
     "label_smoothing": 0.1,
@@ -176,6 +181,29 @@ CASES = [
         hidden=8,
         dtypes=(F16,),
         options={"max_scratch_bytes": 512 * 264 * 2, **METRICS},
+    ),
+    fused("live-rows-smoothed", (512,), 24, hidden=8, options={"label_smoothing": 0.1}),
+    fused("live-rows-none", (520,), 24, hidden=8, options={"reduction": "none"}),
+    fused(
+        "live-rows-weighed",
+        (520,),
+        300,
+        {"class_weight": weights(300)},
+        hidden=8,
+        options={
+            "lse_square_scale": 0.01,
+            "logit_scale": 0.7,
+            "token_scaling": True,
+            "return_z_loss": True,
+        },
+    ),
+    # Losses from 0 to several hundred, on both sides of what the first reference can reach.
+    fused(
+        "live-rows-hopeless",
+        (512,),
+        24,
+        {"x": Input((512, 8), whole_numbers), "weight": Input((24, 8), whole_numbers)},
+        hidden=8,
     ),
     fused(
         "no-live-rows", (512,), 8, {"target": replace(IGNORED["target"], shape=(512,))}, hidden=8

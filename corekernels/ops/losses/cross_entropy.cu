@@ -6,12 +6,8 @@
 //
 // Bytes  With B the size of the logits: forward B, backward 2B, and both at once 2B, which is how
 //        the fused linear loss turns a chunk of logits into its gradient. Ignored rows are not read.
+#include "label_terms.cuh"
 #include "rows.cuh"
-
-// The entries of `norms`, which hold for a whole batch.
-enum { OVER_D, OVER_D_PRIME, WEIGHT_SUM, LIVE_ROWS, PRESCALE };
-// The entries of a row's `stats`, from which backward can work on any slice of the classes.
-enum { PEAK, LOG2_SUM, TOKEN_SCALE };
 
 // This thread's part of the live rows in [start, end), and of their class weights.
 template <class A>
@@ -86,8 +82,7 @@ KERNEL(cross_entropy) {
     if (A::SCALED) x *= a.scale;
     return A::SOFTCAP ? a.softcap * tanhf(x * a.inverse_softcap) : x;
   };
-  const float over_d = *a.norms.at(OVER_D), over_d_prime = *a.norms.at(OVER_D_PRIME);
-  const float weight_sum = *a.norms.at(WEIGHT_SUM);
+  const Terms<A> terms(a);
 
   for (Row<A> row(a); row.more(); row.next()) {
     i64 token = a.first_row + row.index;
@@ -98,7 +93,7 @@ KERNEL(cross_entropy) {
     auto x = row.read(a.logits, live);
     auto bias = row.read(a.bias);
     auto weight = row.read(a.smoothing_weight);
-    const float on_target = (1.0f - a.smoothing) * (valid ? value_or(a.class_weight, y, 1.0f) : not_a_number());
+    const float on_target = terms.on_target(y);
     const auto weight_of = [](float w) { return PRESENT(a.smoothing_weight) ? w : 1.0f; };
     float peak = 0.0f, log2_sum = 0.0f, token_scale = 1.0f;
 
@@ -121,16 +116,11 @@ KERNEL(cross_entropy) {
 
       if (row.leads()) {
         const float lse = peak + log_sum;
-        const float spread = A::SMOOTH ? a.smoothing_each * (weight_sum * lse - weighted) : 0.0f;
-        const float z_loss = a.z_scale == 0 ? 0.0f : a.z_scale * lse * lse * over_d_prime * token_scale;
-        *a.loss.element(token) = live ? (on_target * surprise + spread) * over_d * token_scale + z_loss : 0.0f;
-        if constexpr (PRESENT(a.z_loss)) *a.z_loss.element(token) = live ? z_loss : 0.0f;
+        const float spread = A::SMOOTH ? a.smoothing_each * (terms.weight_sum * lse - weighted) : 0;
+        terms.write(token, live, on_target * surprise + spread, peak, log_sum, token_scale);
         if constexpr (PRESENT(a.hit)) *a.hit.element(token) = live && best.column == y;
-        if constexpr (PRESENT(a.predicted)) *a.predicted.element(token) = live ? i64(best.column) : -1;
-        if constexpr (PRESENT(a.stats)) {
-          float* stats = a.stats.at(token);
-          stats[PEAK] = peak, stats[LOG2_SUM] = log2_sum, stats[TOKEN_SCALE] = token_scale;
-        }
+        if constexpr (PRESENT(a.predicted))
+          *a.predicted.element(token) = live ? i64(best.column) : -1;
       }
     } else if (row.exists()) {
       const float* stats = a.stats.at(token);
@@ -139,13 +129,11 @@ KERNEL(cross_entropy) {
 
     if constexpr (PRESENT(a.dlogits)) {
       const float incoming = live ? value_or(a.dloss, token, *a.norms.at(PRESCALE)) : 0.0f;
-      const float g = incoming * token_scale * a.scale;
-      const float hard = g * on_target * over_d, soft = g * a.smoothing_each * over_d;
-      const float on_p = hard + soft * weight_sum + g * 2 * a.z_scale * over_d_prime * (peak + log2_sum * LN_2);
+      const Slopes slopes = terms.slopes(incoming * token_scale, on_target, peak + log2_sum * LN_2);
       row.each([&](float x, float bias, float w, bool is_target, float& dx) {
         const float z = z_of(x, bias), p = fast_exp2(fmaf(z - peak, LOG2_E, -log2_sum));
-        dx = fmaf(p, on_p, is_target ? -hard : 0.0f);
-        if (A::SMOOTH) dx = fmaf(-soft, weight_of(w), dx);
+        dx = fmaf(p, slopes.on_p, is_target ? -slopes.hard : 0.0f);
+        if (A::SMOOTH) dx = fmaf(-slopes.soft, weight_of(w), dx);
         if (A::SOFTCAP) dx *= fmaf(z * a.inverse_softcap, -z * a.inverse_softcap, 1.0f);
         if (!live) dx = 0.0f;
       }, x, bias, weight, row.marker(y - a.first_class), row.write(a.dlogits));

@@ -56,18 +56,32 @@ class FusedLinearCrossEntropy(FusedLinear, LabelLoss):
         if not LiveRows.suits(p, x, weight, height):
             return super().walk_rows(p, t, pairs, chunks, *gradients)
         live = LiveRows(p, x, weight, t.target, self.ignore_index, height)
+        plain = x.dtype == "bfloat16" and self._plain(t)
+        if plain and not any(gradients):
+            for rows in chunks:
+                live.losses(rows, None, self.term_arguments(t, classes))
+            return
         scratch = padded(p, (height, classes), x.dtype)
         for rows in chunks:
             logits = scratch[: rows.stop - rows.start]
-            live.logits(rows, logits)
-            dlogits = logits if any(gradients) else None
-            self.launch_window(p, t, logits, dlogits, classes, (rows.start, 0), live.order)
+            if plain:
+                live.losses(rows, logits, self.term_arguments(t, classes))
+            else:
+                live.logits(rows, logits)
+                dlogits = logits if any(gradients) else None
+                self.launch_window(p, t, logits, dlogits, classes, (rows.start, 0), live.order)
             if dx:
                 live.dx(rows, logits, dx.reshape(*x.shape))
             if dweight:
                 live.dweight(rows, logits, dweight)
             if dbias:
                 column_sum(p, logits, dbias, accumulate=rows.start > 0)
+
+    def _plain(self, t: Arrays) -> bool:
+        """Whether the loss needs no more of a row than its log-sum-exp and its target's logit."""
+        argmax = self.return_token_accuracy or self.return_predicted_tokens
+        bent = t.bias is not None or self.softcap is not None or not 1e-6 <= self.logit_scale <= 1e6
+        return not (argmax or bent or self.label_smoothing)
 
     def launch_logits(
         self, p: Plan, t: Arrays, logits: list[View], gradient: bool, corner: tuple[int, int]

@@ -24,7 +24,7 @@ _kernel = kernels(__file__, "cross_entropy.cu")
 
 MAX_CLASSES = 2**32 - 1
 BAD_TARGET = "target {} is out of bounds for the number of classes"
-_OVER_D, _OVER_D_PRIME, _WEIGHT_SUM, _LIVE_ROWS, _PRESCALE = range(5)  # as in cross_entropy.cu
+_OVER_D, _OVER_D_PRIME, _WEIGHT_SUM, _LIVE_ROWS, _PRESCALE = range(5)  # as in label_terms.cuh
 _TERMS = ("loss", "z_loss", "token_accuracy")
 
 
@@ -160,8 +160,8 @@ class LabelLoss(Op):
     ) -> None:
         """Work on the logits that start at `corner`: forward whole rows, backward any window."""
         forward = hasattr(t, "loss")
-        outputs = [*t.terms, t.predicted_tokens] if forward else [None] * 4
-        loss, z_loss, hit, predicted = (out and out.merged() for out in outputs)
+        outputs = (t.terms[2], t.predicted_tokens) if forward else (None, None)
+        hit, predicted = (out and out.merged() for out in outputs)
         columns = slice(corner[1], corner[1] + logits.shape[-1])
         bias = getattr(t, "bias", None)
         mode: Mode = "split" if not forward else "hold" if dlogits else "stream"
@@ -178,33 +178,40 @@ class LabelLoss(Op):
             logits=logits.read_only(),
             dlogits=dlogits,
             target=t.target.merged(),
-            class_weight=t.class_weight,
-            norms=t.norms,
-            stats=t.stats and t.stats[:, 0],
             dloss=None if forward else t.dloss.broadcast_to(t.target.shape).merged(),
-            loss=loss,
-            z_loss=z_loss,
             hit=hit,
             predicted=predicted,
             order=order,
             first_row=corner[0],
             first_class=corner[1],
-            classes=classes,
-            ignore_index=self.ignore_index,
-            scale=self.logit_scale,
             softcap=self.softcap or 0.0,
             inverse_softcap=1 / (self.softcap or 1),
-            smoothing=self.label_smoothing,
-            smoothing_each=self.label_smoothing / classes,
             LOSS=forward,
             LIVE_ONLY=bool(order and not t.early_bias),
             SCALED=self.logit_scale != 1,
             SOFTCAP=self.softcap is not None,
             SMOOTH=self.label_smoothing > 0,
             ARGMAX=bool(hit or predicted),
-            TOKEN_SCALING=self.token_scaling,
-            z_scale=self.lse_square_scale,
+            **self.term_arguments(t, classes),
         )
+
+    def term_arguments(self, t: Arrays, classes: int) -> dict[str, Any]:
+        """Those of a kernel that uses label_terms.cuh."""
+        loss, z_loss = t.terms[:2] if hasattr(t, "loss") else (None, None)
+        return {
+            "loss": loss and loss.merged(),
+            "z_loss": z_loss and z_loss.merged(),
+            "stats": t.stats and t.stats[:, 0],
+            "norms": t.norms,
+            "class_weight": t.class_weight,
+            "classes": classes,
+            "ignore_index": self.ignore_index,
+            "scale": self.logit_scale,
+            "smoothing": self.label_smoothing,
+            "smoothing_each": self.label_smoothing / classes,
+            "z_scale": self.lse_square_scale,
+            "TOKEN_SCALING": self.token_scaling,
+        }
 
     def begin_numpy(self, t: Arrays, classes: int) -> None:
         live = live_targets(t.target, self.ignore_index, classes)

@@ -1,0 +1,161 @@
+// The plain cross entropy of a chunk of live rows, with no pass over its logits z = round(x w^T).
+//
+// The product itself stores E = exp(scale (z - reference)) and sums it. The gradient of a row's
+// logits is then a factor times its E, but for one entry at the target. The factor goes into the
+// row of x for dweight, and onto the row of dx.
+//
+// bfloat16 has the range of float32, so the reference need only be within REACH of the row's peak.
+// The first guess is the target's logit plus HEADROOM, which holds up to a loss of about their sum.
+// If a row's guess fails, its peak takes over and the chunk's product runs again.
+#include "label_terms.cuh"
+#include "live_products.cuh"
+
+constexpr float REACH = 40.0f, HEADROOM = 30.0f;
+
+// Of a row, or of its part in one square. The peak is a logit's, before the scale.
+struct Summary {
+  float peak, sum;
+  static DEVICE Summary none() { return {-infinity(), 0.0f}; }
+  DEVICE Summary operator+(Summary other) const { return {fmaxf(peak, other.peak), sum + other.sum}; }
+};
+
+template <class A>
+DEVICE float exponential(const A& a, float z, float reference) {
+  return fast_exp2((z - reference) * (a.scale * LOG2_E));
+}
+
+// All threads get the summary of the block's row.
+template <class A>
+DEVICE Summary summarize(const A& a) {
+  Summary own = Summary::none();
+  for (int square = threadIdx.x; square < a.summaries.shape[1]; square += A::THREADS) {
+    const auto part = Pack<float, 2>::load(a.summaries.at(blockIdx.x, square));
+    own = own + Summary{part[0], part[1]};
+  }
+  return Reducer<A::THREADS>()(own);
+}
+
+// Each row's first reference, and its target as a column, or -1.
+KERNEL(guess_references) {
+  using P = Pack<ITEM(a.chunk), 8>;
+  const i64 y = *a.target.element(*a.order.at(a.first_row + blockIdx.x));
+  const bool valid = blockIdx.x < u32(live_rows(a)) && u64(y) < u64(a.weight.shape[0]);
+  float z = 0.0f;
+  if (valid) for (int column = 8 * threadIdx.x; column < a.chunk.shape[1]; column += 8 * A::THREADS) {
+    const P x = P::load(a.chunk.at(blockIdx.x, column)), w = P::load(a.weight.at(y, column));
+    UNROLL for (int j = 0; j < 8; ++j) z = fmaf(x[j], w[j], z);
+  }
+  z = Reducer<A::THREADS>()(z);
+  if (threadIdx.x > 0) return;
+  *a.references.at(blockIdx.x) = z + HEADROOM / a.scale;
+  *a.labels.at(blockIdx.x) = valid ? int(y) : -1;
+  if (blockIdx.x == 0) *a.count_again.data = 0;
+}
+
+template <class A>
+struct Exponentiating {
+  using T = typename A::T;
+
+  const A& a;
+  int row, left;
+  float reference[2];
+  int label[2];
+
+  DEVICE Exponentiating(const A& a, int row, int left) : a(a), row(row), left(left) {
+    UNROLL for (int h = 0; h < 2; ++h) {
+      reference[h] = exists(h) ? *a.references.at(row + 8 * h) : 0.0f;
+      label[h] = exists(h) ? *a.labels.at(row + 8 * h) : -1;
+    }
+  }
+
+  DEVICE bool exists(int h) const { return row + 8 * h < a.rows; }
+
+  DEVICE void finish(Square& z) const {
+    const int lane = threadIdx.x % 4, first = left + 2 * lane, columns = a.columns;
+    if (left + TILE > columns)
+      UNROLL for (int i = 0; i < TILE / 8; ++i) UNROLL for (int e = 0; e < 4; ++e)
+        if (first + 8 * i + e % 2 >= columns) z[i][e] = -infinity();
+
+    UNROLL for (int h = 0; h < 2; ++h) {
+      const int at = label[h] - first;
+      if (u32(at) >= TILE || at % 8 > 1) continue;
+      float found = 0.0f;
+      UNROLL for (int i = 0; i < TILE / 8; ++i) UNROLL for (int e = 0; e < 2; ++e)
+        if (at == 8 * i + e) found = z[i][2 * h + e];
+      *a.target_logits.at(row + 8 * h) = rounded<T>(found);
+    }
+
+    UNROLL for (int h = 0; h < 2; ++h) {
+      auto* const to = a.out.row(row + 8 * h) + left + 8 * lane;
+      const int room = exists(h) ? columns - left - 8 * lane : 0;
+      Summary own = Summary::none();
+      UNROLL for (int run = 0; run < TILE / 32; ++run) {
+        Pack<T, 8> pack;
+        UNROLL for (int i = 0; i < 4; ++i) {
+          const float* pair = &z[4 * run + i][2 * h];
+          const Pack<T, 2> logits{{round_pair(T{}, pair[0], pair[1])}};
+          const float low = exponential(a, logits[0], reference[h]);
+          const float high = exponential(a, logits[1], reference[h]);
+          own = own + Summary{fmaxf(logits[0], logits[1]), low + high};
+          pack.word[i] = round_pair(T{}, low, high);
+        }
+        if constexpr (PRESENT(a.out)) {
+          transpose_in_fours(pack.word);
+          if (32 * run < room) pack.store(to + 32 * run);
+        }
+      }
+      own = warp_reduce<4>(own);
+      const float pair[] = {own.peak, own.sum};
+      if (exists(h) && lane == 0)
+        Pack<float, 2>::of(pair).store(a.summaries.at(row + 8 * h, left / TILE));
+    }
+  }
+};
+
+KERNEL(exponentials_of_live_rows) { multiply_live_rows<Exponentiating<A>>(a); }
+
+// *count_again = the count of live rows for the second product, if any reference failed.
+KERNEL(check_references) {
+  if (blockIdx.x >= u32(live_rows(a))) return;
+  const float peak = summarize(a).peak;
+  if (threadIdx.x > 0 || fabsf(peak - *a.references.at(blockIdx.x)) * a.scale <= REACH) return;
+  *a.references.at(blockIdx.x) = peak;
+  *a.count_again.data = *a.count.data;
+}
+
+// Writes each row's terms. If there is an `out`, also its factor, its entry at the target, and its
+// row of `chunk` times the factor.
+KERNEL(terms_of_exponentials) {
+  using P = Pack<ITEM(a.chunk), 8>;
+  const Terms<A> terms(a);
+  const int row = blockIdx.x, token = *a.order.at(a.first_row + row);
+  if (row >= live_rows(a)) {
+    if (threadIdx.x == 0) terms.write(token, false, 0.0f, 0.0f, 0.0f, 0.0f), *a.factors.at(row) = 0;
+    return;
+  }
+  const Summary all = summarize(a);
+  const int y = *a.labels.at(row);
+  const float reference = *a.references.at(row), z_y = y < 0 ? 0.0f : *a.target_logits.at(row);
+  // The peak's own exponential has the rounding of the largest term, which so cancels.
+  const float peak = all.peak * a.scale, log_sum = logf(all.sum / exponential(a, all.peak, reference));
+  const float surprise = (all.peak - z_y) * a.scale + log_sum, on_target = terms.on_target(y);
+  const float token_scale = A::TOKEN_SCALING ? expf(-surprise) : 1.0f;
+  if (threadIdx.x == 0) terms.write(token, true, on_target * surprise, peak, log_sum, token_scale);
+
+  if constexpr (PRESENT(a.out)) {
+    const Slopes slopes = terms.slopes(token_scale, on_target, peak + log_sum);
+    // The term in L^2 can cancel the rest. A factor of zero would then lose the target's entry.
+    const float on_p = slopes.on_p == 0.0f ? slopes.hard * 0x1p-24f : slopes.on_p;
+    const float factor = on_p / all.sum, share = on_p == 0.0f ? 0.0f : slopes.hard / on_p;
+    if (threadIdx.x == 0) {
+      *a.factors.at(row) = factor;
+      if (y >= 0) store_float(a.out.at(row, y), fmaf(-share, all.sum, exponential(a, z_y, reference)));
+    }
+    for (int column = 8 * threadIdx.x; column < a.chunk.shape[1]; column += 8 * A::THREADS) {
+      const P x = P::load(a.chunk.at(row, column));
+      float scaled[8];
+      UNROLL for (int j = 0; j < 8; ++j) scaled[j] = x[j] * factor;
+      P::of(scaled).store(a.chunk.at(row, column));
+    }
+  }
+}
