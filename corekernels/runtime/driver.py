@@ -11,7 +11,8 @@ import functools
 import struct
 import threading
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager, suppress
 from ctypes import byref, c_char_p, c_int, c_size_t, c_void_p
 from typing import Any
 
@@ -127,6 +128,13 @@ class CudaDevice(Device):
                     driver("cuFuncSetAttribute", function, _FUNCTION_LARGE_CLUSTERS, 1)
             self._functions.setdefault(variant, kernel)
         return c_void_p(self._functions[variant].ptr)
+
+    def compile_together(self, launches: Sequence[Launch]) -> None:
+        new = {each.variant: each for each in launches if each.variant not in self._functions}
+        if len(new) > 1:  # NVRTC runs without the interpreter's lock
+            with suppress(RuntimeError), ThreadPoolExecutor() as pool:  # it refuses during exit
+                for launch in new.values():
+                    pool.submit(self._function, launch)
 
     def _config(self, launch: Launch) -> Callable[[int], bytes]:
         """Return a function that makes the launch's CUlaunchConfig for a stream."""

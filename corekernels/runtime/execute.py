@@ -203,6 +203,7 @@ def _on_device(
     allocations = [(at, backend.allocator(spec, index)) for at, spec in (made | scratch).items()]
     no_buffers: list[Array] = [None] * (slots - passed + 1 + len(scratch))
     no_addresses = [0] * (slots - passed) + [device.errors.address] + [0] * len(scratch)
+    device.compile_together([step for step in plan.steps if isinstance(step, Launch)])
     steps: list[tuple[bool, Callable[[Any, int], None]]] = [
         (True, device.launcher(s)) if isinstance(s, Launch) else (False, backend.product(s, index))
         for s in plan.steps

@@ -67,6 +67,9 @@ class Device(ABC):
     def launcher(self, launch: Launch) -> Callable[[Sequence[int], int], None]:
         """Compile, and return a function that launches, given addresses and a stream."""
 
+    def compile_together(self, launches: Sequence[Launch]) -> None:  # noqa: B027
+        """Save time by compiling these at once. Any failure is left for `launcher` to report."""
+
     def map_encoder(self, tensor_map: TensorMap) -> Callable[[int], bytes]:
         """Return the function that encodes a tensor map for the address of its first element."""
         raise NotImplementedError
