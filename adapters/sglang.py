@@ -13,6 +13,8 @@ from torch import Tensor
 
 from corekernels.adapters import torch as ck
 from corekernels.adapters.torch._inference import overwritten, read
+from corekernels.ops.norms.rms_norm import FusedAddRmsNorm
+from corekernels.runtime.backend import CALLERS, find_caller
 from corekernels.runtime.views import FLOATS, dtype_name
 
 __all__ = [
@@ -39,9 +41,9 @@ def fused_add_rmsnorm(input: Tensor, residual: Tensor, weight: Tensor, eps: floa
     """Overwrite `residual` with `input + residual`, and `input` with the norm of that sum."""
     if _grad_enabled():
         input, residual, weight = overwritten(input), overwritten(residual), read(weight)
-    ck.fused_add_rms_norm(
-        input, residual, weight, eps=eps, round_before_mean=False, out=(input, residual)
-    )
+    # This is `ck.fused_add_rms_norm` without its two frames, which cost a tenth of the call.
+    caller = CALLERS.get(type(input)) or find_caller(type(input))
+    caller(FusedAddRmsNorm, (input, residual, weight, input, residual), (eps, 0.0, False, False))
 
 
 def fused_inplace_qknorm(

@@ -8,7 +8,7 @@ import torch
 from torch.autograd import forward_ad
 
 import corekernels.adapters.torch as ck
-from corekernels.adapters.torch import _eager
+from corekernels.adapters.torch import _dispatch, _eager
 from corekernels.runtime import execute
 from corekernels.runtime.gradients import RUNNERS
 from corekernels.runtime.op import OPS
@@ -84,6 +84,17 @@ def test_autograd_and_modes_still_see_the_call(arrays):
         assert ck.rms_norm(x, weight).requires_grad
         with torch.no_grad():
             assert not ck.rms_norm(x, weight).requires_grad
+
+
+@pytest.mark.filterwarnings("ignore::torch.jit.TracerWarning", "ignore::DeprecationWarning")
+def test_a_trace_or_a_transform_takes_no_shortcut(arrays, monkeypatch):
+    x, weight, other = arrays
+    traced = torch.jit.trace(ck.rms_norm, (x, weight), check_trace=False)
+    torch.testing.assert_close(traced(other + 1, weight), ck.rms_norm(other + 1, weight))
+    routed, route = [], _dispatch._route
+    monkeypatch.setattr(_dispatch, "_route", lambda *call: routed.append(1) or route(*call))
+    torch.func.vmap(lambda row: row + ck.rms_norm(x, weight))(other)
+    assert routed == [1]
 
 
 def test_a_repeated_call_with_autograd_has_the_first_ones_gradients(arrays, monkeypatch):

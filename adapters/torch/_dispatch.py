@@ -17,7 +17,7 @@ from corekernels.runtime.views import Array
 from . import _eager, _operators, _shortcuts
 from ._autograd import Differentiation
 from ._backend import NAMES
-from ._eager import _PLAIN, _dispatch_modes, _function_modes, _tracing, _transforms
+from ._eager import _PLAIN, _dispatch_modes, _function_modes
 
 _differentiation: dict[str, Differentiation] = {}
 _autocast_option: dict[str, int] = {}
@@ -25,15 +25,16 @@ _compiling, _grad_enabled = torch.compiler.is_dynamo_compiling, torch.is_grad_en
 
 
 def call(op: type[Op], arrays: tuple[Array, ...], options: tuple[Any, ...]) -> Sequence[Array]:
-    """Take the call's shortcut if it has one. This is the hot path, so it calls no helper."""
+    """Take the call's shortcut if it has one. This is the hot path, so it calls no helper.
+
+    A shortcut itself notices torch.func and jit.trace, which add to the thread's dispatch keys.
+    """
     if not (
         _compiling()
         or type(arrays[0]) not in _PLAIN
         or forward_ad._current_level >= 0
         or _dispatch_modes()
         or _function_modes()
-        or _transforms()
-        or _tracing()
     ):
         try:
             shortcuts = recall((op, options, len(arrays), arrays[0].numel()), ())

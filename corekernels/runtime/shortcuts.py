@@ -9,7 +9,7 @@ from __future__ import annotations
 import functools
 import textwrap
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from .backend import Backend
@@ -34,9 +34,9 @@ _SHORTCUT = """
 if not ({conditions}):
     return None
 {read}
+{launch}
 if not ({nonzero}) or ({bits}) % {alignment}:
     return None
-{launch}
 outputs = program({arguments})
 {after}
 return outputs
@@ -71,7 +71,9 @@ class OneLaunch:
     general: Program
     """Takes over if another device is current, or the driver refuses."""
 
-    def code(self, addresses: Sequence[str], after: str = "") -> tuple[str, dict[str, Any]]:
+    def code(
+        self, passed: int, addresses: Sequence[str], after: str = ""
+    ) -> tuple[str, dict[str, Any]]:
         """Statements that launch and return, given arrays t0, t1..., and the names they use."""
         backend, made = self.backend, self.allocators
         source = _LAUNCH.format(
@@ -80,16 +82,30 @@ class OneLaunch:
             addresses=", ".join([*addresses, *(f"address(t{at})" for at in made)]),
             after=after,
             outputs=", ".join(
-                f"t{at}" if at < len(addresses) or at in made else "None" for at in self.outputs
+                f"t{at}" if at < passed or at in made else "None" for at in self.outputs
             ),
         )
         scope = {name: getattr(backend, name) for name in ("current_device", "stream", "address")}
         scope |= {f"allocate{at}": allocate for at, allocate in made.items()}
         return source, scope | {"bound": _bound, "bind": self.bind, "program": self.general}
 
+    def for_distinct(self, distinct: Sequence[int], firsts: Sequence[int | None]) -> OneLaunch:
+        """The same, bound from the addresses of the `distinct` arrays alone. It gives a status
+        unless those start on 16 bytes, so that this too is checked once for each set of them.
+        """
+
+        def bind(stream: int, *known: int) -> Callable[[], int]:
+            given = dict(zip(distinct, known, strict=False))
+            if not all(a and not a % VECTOR_BYTES for a in given.values()):
+                return lambda: 1
+            passed = [0 if first is None else given[first] for first in firsts]
+            return self.bind(stream, *passed, *known[len(distinct) :])
+
+        return replace(self, bind=bind)
+
     def program(self, passed: int) -> Program:
         names, addresses = ([f"{letter}{at}" for at in range(passed)] for letter in "ta")
-        launch, scope = self.code(addresses)
+        launch, scope = self.code(passed, addresses)
         unpack = f"{', '.join(names)}, = arrays; {', '.join(addresses)}, = addresses"
         body = f"{unpack}{launch}return program(arrays, addresses)"
         program = _function("arrays, addresses", body, scope)
@@ -133,7 +149,8 @@ def shortcut(
     ]
     launch, used = "", {"program": program}
     if one := getattr(program, "one_launch", None):
-        launch, used = one.code(addresses, after)
+        keys = [addresses[at] for at in distinct]
+        launch, used = one.for_distinct(distinct, firsts).code(len(arrays), keys, after)
     listed = f"[{', '.join(addresses)}]"
     body = _SHORTCUT.format(
         names=", ".join(names),
