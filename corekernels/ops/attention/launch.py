@@ -17,7 +17,10 @@ _hopper = kernels(__file__, "prefill_hopper.cu")
 DECODE_ROWS = 64
 """The most rows (tokens times the heads that share keys) that the decode kernel takes."""
 
-_DECODE_KEYS, _DECODE_WARPS, _DECODE_STAGES, _DECODE_BLOCKS = 16, 4, 3, 2
+_DECODE_WARPS = 4
+# Blocks on a multiprocessor, keys in a tile and tiles in a warp's ring. Few sequences are split
+# finely, and then fewer, larger blocks leave less to join.
+_DECODE, _DECODE_FEW = (2, 16, 3), (1, 32, 2)
 _SPLIT_KEYS = 256  # the fewest that are worth a block
 _SECTION_BYTES = 16 * 2**20  # of keys and values, which stay in L2 while their heads are served
 
@@ -109,9 +112,12 @@ def _launch_decode(
 ) -> None:
     out: View = arguments["out"]
     lse, tiles = arguments["lse"], ceil_div(rows, 16)
+    few = 8 * pairs * tiles <= p.device.multiprocessors and arguments["q"].itemsize == 2
+    fits = (16 + _DECODE_WARPS * 2 * math.prod(_DECODE_FEW)) * pitch <= p.device.max_shared
+    blocks, keys, deepest = _DECODE_FEW if few and fits else _DECODE
     if splits is None:
         seen = min(arguments["keys"], arguments["behind"] + arguments["tokens"])
-        room = _DECODE_BLOCKS * p.device.multiprocessors // (pairs * tiles)
+        room = blocks * p.device.multiprocessors // (pairs * tiles)
         splits = max(1, min(room, seen // _SPLIT_KEYS))
     if splits > 1:
         shape = (splits * out.shape[0], *out.shape[1:3])
@@ -120,18 +126,18 @@ def _launch_decode(
         arguments.update(out=parts, lse=stats, SPLIT=True, VECTORS=True)
 
     # Blocks share a multiprocessor if that leaves each four buffers; it keeps 1 KiB for each.
-    buffer = 2 * _DECODE_KEYS * pitch
-    shared = (p.device.max_shared + 1024) // _DECODE_BLOCKS - 1024
+    buffer = 2 * keys * pitch
+    shared = (p.device.max_shared + 1024) // blocks - 1024
     buffers = ((shared if shared > 5 * buffer else p.device.max_shared) - 16 * pitch) // buffer
     warps = _DECODE_WARPS if buffers >= 2 * _DECODE_WARPS else 2 if buffers >= 4 else 1
-    stages = min(buffers // warps, _DECODE_STAGES)
+    stages = min(buffers // warps, deepest)
     p.launch(
         _decode("attention_decode"),
         pairs * tiles * splits,
         32 * warps,
         shared=16 * pitch + warps * stages * buffer,
         ROWS=16,
-        KEYS=_DECODE_KEYS,
+        KEYS=keys,
         STAGES=stages,
         tiles=tiles,
         splits=splits,
