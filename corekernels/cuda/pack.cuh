@@ -72,7 +72,8 @@ struct Pack {
   DEVICE void store_part(T* to, int first, int last) const {
     if constexpr (sizeof(T) == 4) scatter(to, 1, first, last);
     else UNROLL for (int w = 0; w < WORDS; ++w) {
-      const bool low = first <= 2 * w && 2 * w < last, high = first <= 2 * w + 1 && 2 * w + 1 < last;
+      const bool low = first <= 2 * w && 2 * w < last;
+      const bool high = first <= 2 * w + 1 && 2 * w + 1 < last;
       if (low && high) reinterpret_cast<u32*>(to)[w] = word[w];
       if (low && !high) to[2 * w].bits = u16(word[w]);
       if (high && !low) to[2 * w + 1].bits = u16(word[w] >> 16);

@@ -130,7 +130,8 @@ struct Reducer {
       }
       ++round;
       value = slots[lane % WARPS];
-      UNROLL for (int b = 1; b < CLUSTER; ++b) value = combine(value, slots[b * WARPS + lane % WARPS]);
+      UNROLL for (int b = 1; b < CLUSTER; ++b)
+        value = combine(value, slots[b * WARPS + lane % WARPS]);
       return warp_reduce<WARPS>(value, combine);
     }
   }

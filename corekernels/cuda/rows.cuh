@@ -23,6 +23,19 @@ DEVICE bool encloses(const Array<T, 2, Access::dense>& array, i64 row) {
   return row > 0 && row < array.shape[0] - 1 && array.stride[0] * i64(sizeof(T)) >= 16;
 }
 
+// For BEFORE_WAITING: the first blocks ask L2 for their row of `a.x`, if the kernel has that, while
+// the last blocks of the kernel before them leave memory partly idle.
+template <class A>
+DEVICE auto prefetch_x(const A& a, int) -> decltype(a.x, void()) {
+  constexpr bool ONE_ROW = A::LANES == A::THREADS && A::CLUSTER == 1 && !A::SPLIT && !A::STREAM;
+  if constexpr (ONE_ROW && A::WHOLE && decltype(a.x)::access == Access::aligned)
+    if (threadIdx.x == 0 && blockIdx.x < FIRST_BLOCKS && a.cols > 0)
+      prefetch_range(a.x.row(blockIdx.x), u32(a.cols * sizeof(*a.x.data)));
+}
+
+template <class A>
+DEVICE void prefetch_x(const A&, long) {}
+
 template <class A>
 struct Row {
   static constexpr int SPAN = Window<A>::SPAN;

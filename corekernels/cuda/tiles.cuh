@@ -130,7 +130,8 @@ struct Output : Tile {
       const P pack = P::of(values);
       const int left = window.count - window.offset(k);
       T* to = window.address(row, step, k);
-      if constexpr (Target::access == Access::dense && P::BYTES == 16) store_pieces(window, pack, k);
+      if constexpr (Target::access == Access::dense && P::BYTES == 16)
+        store_pieces(window, pack, k);
       else if (Target::access == Access::aligned && left >= A::VEC) pack.store(to);
       else if (Target::access != Access::aligned || !A::WHOLE) pack.scatter(to, step, 0, left);
     }
@@ -188,7 +189,9 @@ struct Total : Tile {
 // The column of each element.
 struct Column : Tile {
   i64 first;
-  template <class W> DEVICE void open(const W& window, int k) { first = window.start + window.offset(k); }
+  template <class W> DEVICE void open(const W& window, int k) {
+    first = window.start + window.offset(k);
+  }
   DEVICE i64 at(int, int j) const { return first + j; }
 };
 

@@ -66,6 +66,9 @@ struct Array {
   DEVICE T* element(i64 index) const { return unravel<N>(index); }
 };
 
+// About as many small blocks as a large card starts at once.
+constexpr u32 FIRST_BLOCKS = 1024;
+
 // An argument that was None.
 using Absent = Array<float, 1, Access::absent>;
 

@@ -3,18 +3,24 @@
 #include "types.cuh"
 
 // Every kernel starts by waiting for the one before it, which makes programmatic dependent
-// launch safe, and then lets the next one begin to load.
+// launch safe. Then it lets the next one begin to load, unless NEXT_STARTS_LATE.
 #define ENTRY(symbol, kernel, threads, blocks)                   \
   extern "C" __global__ void __launch_bounds__(threads, blocks)  \
   symbol(const __grid_constant__ Args a) {                       \
     BEFORE_WAITING(a);                                           \
-    follow_previous_kernel();                                    \
+    wait_for_previous_kernel();                                  \
+    if (!NEXT_STARTS_LATE) start_next_kernel();                  \
     kernel(a);                                                   \
   }
 
 // A .cu file may redefine this to prefetch into L2 while the kernel before it still runs. It must
 // not read or write memory.
 #define BEFORE_WAITING(a)
+
+// A .cu file may redefine this if its kernels end sooner than the next can load, and call
+// start_next_kernel just before their stores. The next then finds nothing to wait for, and saves
+// the time that waking up takes.
+#define NEXT_STARTS_LATE false
 
 // For BEFORE_WAITING: brings the arguments into the constant cache, which saves a small kernel
 // its misses. The assembler would drop loads that decide nothing, so they decide on an empty pause.
@@ -25,12 +31,13 @@ DEVICE void load_arguments(const A& a) {
   asm volatile("{ .reg .pred p; setp.eq.u32 p, %0, 0x7fb1c3d5; @p nanosleep.u32 0; }" ::"r"(mixed));
 }
 
-DEVICE void follow_previous_kernel() {
 #if __CUDA_ARCH__ >= 900
-  asm volatile("griddepcontrol.wait;" ::: "memory");
-  asm volatile("griddepcontrol.launch_dependents;");
+DEVICE void wait_for_previous_kernel() { asm volatile("griddepcontrol.wait;" ::: "memory"); }
+DEVICE void start_next_kernel() { asm volatile("griddepcontrol.launch_dependents;"); }
+#else
+DEVICE void wait_for_previous_kernel() {}
+DEVICE void start_next_kernel() {}
 #endif
-}
 
 // The block's shared memory. The launch says how much; there is no static __shared__.
 template <class T>

@@ -9,24 +9,33 @@
 #include "gates.cuh"
 #include "rows.cuh"
 
-#undef BEFORE_WAITING
-#define BEFORE_WAITING(a) load_arguments(a)
+#undef NEXT_STARTS_LATE
+#define NEXT_STARTS_LATE true
+
+// Goes before the outputs in a pass.
+struct StartNext : Tile {
+  DEVICE int at(int, int) const { return 0; }
+  template <class A> DEVICE void close(const Window<A>&, int k) {
+    if (k == A::ITEMS - 1) start_next_kernel();
+  }
+};
 
 KERNEL(gated_forward) {
   for (Row<A> row(a); row.more(); row.next())
-    row.each([&](float gate, float up, float& y) {
+    row.each([&](float gate, float up, int, float& y) {
       const float f = A::GATE::at(A::SCALED ? gate * a.gate_scale : gate).value;
       y = (A::ROUND_GATE ? rounded<ITEM(a.up)>(f) : f) * up;
       if (A::SCALED) y *= a.out_scale;
-    }, row.read(a.gate), row.read(a.up), row.write(a.y));
+    }, row.read(a.gate), row.read(a.up), StartNext(), row.write(a.y));
 }
 
 KERNEL(gated_backward) {
   for (Row<A> row(a); row.more(); row.next())
-    row.each([&](float gate, float up, float dy, float& dgate, float& dup) {
+    row.each([&](float gate, float up, float dy, int, float& dgate, float& dup) {
       const Activated f = A::GATE::at(A::SCALED ? gate * a.gate_scale : gate);
       const float g = A::SCALED ? dy * a.out_scale : dy;
       dgate = g * up * (A::SCALED ? f.slope * a.gate_scale : f.slope);
       dup = g * (A::ROUND_DUP ? rounded<ITEM(a.up)>(f.value) : f.value);
-    }, row.read(a.gate), row.read(a.up), row.read(a.dy), row.write(a.dgate), row.write(a.dup));
+    }, row.read(a.gate), row.read(a.up), row.read(a.dy), StartNext(), row.write(a.dgate),
+       row.write(a.dup));
 }

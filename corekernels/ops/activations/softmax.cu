@@ -11,6 +11,9 @@
 //        once the set stops shrinking: after about five passes over registers for normal values.
 #include "rows.cuh"
 
+#undef BEFORE_WAITING
+#define BEFORE_WAITING(a) prefetch_x(a, 0)
+
 KERNEL(softmax_forward) {
   for (Row<A> row(a); row.more(); row.next()) {
     auto x = row.read(a.x);

@@ -16,20 +16,46 @@ DEVICE void load_if(bool wanted, P& pack, const T* from) { pack = wanted ? P::lo
 template <class P>
 DEVICE void keep_packed(P& pack) { UNROLL for (u32& word : pack.word) forget(word); }
 
-KERNEL(qk_norm_rope) {
-  using Index = typename A::INDEX;
-  using P = Pack<ITEM(a.q), A::VEC>;
-  const Index slot = (Index(blockIdx.x) * A::THREADS + threadIdx.x) / A::LANES;
-  const Index position = slot / Index(a.groups), batch = position / Index(a.tokens);
-  const Index token = position - batch * Index(a.tokens);
-  const int group = int(slot - position * Index(a.groups)), pairs = a.pairs, dim = a.q.shape[3];
+// This thread's heads. A warp may hold heads of both q and k, so one path serves both.
+template <class A>
+struct Part {
+  typename A::INDEX batch, token;
+  bool is_q;
+  int head, heads;  // the first, and how many there are from it on
+  const ITEM(A::q)* from;
+  i64 from_step;
 
-  // A warp may hold heads of both q and k, so one path serves both.
-  const bool is_q = group < a.q_groups, normed = is_q ? A::NORM_Q : A::NORM_K;
-  const int head = (is_q ? group : group - int(a.q_groups)) * A::HEADS;
-  const int heads = i64(slot) < a.count ? int(is_q ? a.q.shape[2] : a.k.shape[2]) - head : 0;
-  const auto* from = is_q ? a.q.at(batch, token, head) : a.k.at(batch, token, head);
-  const i64 from_step = is_q ? a.q.stride[2] : a.k.stride[2];
+  DEVICE Part(const A& a) {
+    using Index = typename A::INDEX;
+    const Index slot = (Index(blockIdx.x) * A::THREADS + threadIdx.x) / A::LANES;
+    const Index position = slot / Index(a.groups);
+    const int group = int(slot - position * Index(a.groups));
+    batch = position / Index(a.tokens), token = position - batch * Index(a.tokens);
+    is_q = group < a.q_groups, head = (is_q ? group : group - int(a.q_groups)) * A::HEADS;
+    heads = i64(slot) < a.count ? int(is_q ? a.q.shape[2] : a.k.shape[2]) - head : 0;
+    from = is_q ? a.q.at(batch, token, head) : a.k.at(batch, token, head);
+    from_step = is_q ? a.q.stride[2] : a.k.stride[2];
+  }
+};
+
+template <class A>
+DEVICE void prefetch_own_part(const A& a) {
+  if (!A::WHOLE || A::VEC == 1 || blockIdx.x >= FIRST_BLOCKS) return;
+  const Part<A> part(a);
+  const auto* own = part.from + threadIdx.x % A::LANES * 2 * A::VEC;
+  UNROLL for (int h = 0; h < A::HEADS; ++h)
+    if (h < part.heads) prefetch_l2(own + h * part.from_step);
+}
+
+#undef BEFORE_WAITING
+#define BEFORE_WAITING prefetch_own_part
+
+KERNEL(qk_norm_rope) {
+  using P = Pack<ITEM(a.q), A::VEC>;
+  const Part<A> part(a);
+  const bool is_q = part.is_q, normed = is_q ? A::NORM_Q : A::NORM_K;
+  const int heads = part.heads, pairs = a.pairs, dim = a.q.shape[3];
+  const i64 batch = part.batch, token = part.token;
 
   // Side 0 of an item is in the first half of the rotated channels. Side 1 is `pairs` further.
   const auto column = [&](int item, int side) {
@@ -49,7 +75,7 @@ KERNEL(qk_norm_rope) {
   UNROLL for (int item = 0; item < A::ITEMS; ++item) UNROLL for (int side = 0; side < 2; ++side) {
     UNROLL for (int h = 0; h < A::HEADS; ++h)
       load_if(h < heads && live(item, side), x[h][item][side],
-              from + h * from_step + offset(a.q, a.k, item, side));
+              part.from + h * part.from_step + offset(a.q, a.k, item, side));
   }
   UNROLL for (int item = 0; item < A::ITEMS; ++item) UNROLL for (int side = 0; side < 2; ++side) {
     const bool turns = heads > 0 && live(item, 0);
@@ -60,7 +86,7 @@ KERNEL(qk_norm_rope) {
             weights + offset(a.q_weight, a.k_weight, item, side));
   }
 
-  auto* to = is_q ? a.q_out.at(batch, token, head) : a.k_out.at(batch, token, head);
+  auto* to = is_q ? a.q_out.at(batch, token, part.head) : a.k_out.at(batch, token, part.head);
   const i64 to_step = is_q ? a.q_out.stride[2] : a.k_out.stride[2];
   UNROLL for (int h = 0; h < A::HEADS; ++h) {
     float squares = 0;

@@ -19,8 +19,8 @@ from .attention import AXES
 
 _kernel = kernels(__file__, "qk_norm_rope.cu")
 
-_MAX_DIM, _THREADS, _HEADS = 1024, 128, 4
-_OCCUPANCY = 5
+_MAX_DIM, _THREADS, _HEADS = 1024, 128, 2
+_OCCUPANCY = 6
 
 
 @dataclass(frozen=True)

@@ -4,6 +4,9 @@
 // Work   Backward blocks walk many rows, and each writes one partial dweight and dbias.
 #include "standardize.cuh"
 
+#undef BEFORE_WAITING
+#define BEFORE_WAITING(a) prefetch_x(a, 0)
+
 KERNEL(layer_norm_forward) {
   for (Row<A> row(a); row.more(); row.next()) {
     auto x = row.read(a.x);

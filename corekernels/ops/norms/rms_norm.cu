@@ -7,11 +7,12 @@
 // With ROUND_FIRST, h is rounded to x's dtype before it meets the weight, as Llama does.
 // With EXACT_SUM, the mean is of the squares of x + residual before rounding, as in SGLang.
 //
-// Bytes  With B the size of x: forward 2B, backward 3B; with a residual, 4B each.
+// Bytes  With B the size of x: forward 2B, backward 3B; with a residual, 4B each. Backward can
+//        write y again for B more, for a caller that did not keep it.
 #include "rows.cuh"
 
 #undef BEFORE_WAITING
-#define BEFORE_WAITING(a) load_arguments(a)
+#define BEFORE_WAITING(a) load_arguments(a), prefetch_x(a, 0)
 
 template <class A>
 DEVICE float gain(const A& a, float weight) { return PRESENT(a.weight) ? weight + a.offset : 1.0f; }
@@ -56,9 +57,10 @@ KERNEL(rms_norm_backward) {
       dweight = fmaf(dy, A::ROUND_FIRST ? rounded<T>(h) : h, dweight);
     }, s, dy, weight, dweight);
     const float mean = row.reduce(dot) * a.inverse_cols;
-    row.each([&](float s, float dy, float ds, float weight, float& dx, float& dresidual) {
+    row.each([&](float s, float dy, float ds, float weight, float& dx, float& dresidual, float& y) {
+      y = (A::ROUND_FIRST ? rounded<T>(s * rstd) : s * rstd) * gain(a, weight);
       dresidual = dx = fmaf(rstd, fmaf(s * rstd, -mean, dy * gain(a, weight)), ds);
-    }, s, dy, ds, weight, row.write(a.dx), row.write(a.dresidual));
+    }, s, dy, ds, weight, row.write(a.dx), row.write(a.dresidual), row.write(a.y));
   }
   row.finish(dweight);
 }

@@ -14,7 +14,7 @@ from corekernels.runtime.plan import Plan
 from corekernels.runtime.source import kernels
 from corekernels.runtime.views import Array
 
-_kernel = kernels(__file__, "rms_norm_replay.cu")
+_kernel = kernels(__file__, "rms_norm.cu")
 
 
 @dataclass(frozen=True)
@@ -34,11 +34,12 @@ class RmsNormReplay(Op):
         arrays: Any = {name: getattr(t, name) for name in ("s", "dy", "ds", "y", "dx")}
         launch_rows(
             p,
-            _kernel("rms_norm_replay"),
+            _kernel("rms_norm_backward"),
             t.s,
             parameters={"weight": t.weight},
             totals={"dweight": t.dweight},
             rstd=t.rstd.merged(),
+            dresidual=None,
             offset=self.offset,
             inverse_cols=1 / max(t.s.shape[-1], 1),
             ROUND_FIRST=self.round_before_weight,

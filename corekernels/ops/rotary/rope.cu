@@ -1,9 +1,11 @@
 // Rotary position embedding of q and k [batch, heads, tokens, dim], in one launch.
 //
-//   for i < pairs:  y[i] = x[i] cos[i] - x[i + pairs] sin[i],  y[i + pairs] = x[i + pairs] cos[i] + x[i] sin[i]
+//   for i < pairs:  y[i] = x[i] cos[i] - x[i + pairs] sin[i]
+//                   y[i + pairs] = x[i + pairs] cos[i] + x[i] sin[i]
 //
 // Later channels pass through. Backward is the same map with `sign` = -1. The tables are
-// [planes, batch, tokens, >= pairs]; with PLANES, the later two start at columns `second` and `third`.
+// [planes, batch, tokens, >= pairs]; with PLANES, the later two start at the columns `second` and
+// `third`.
 //
 // Bytes  q and k in and out. A token's threads are neighbours, so its tables are read once.
 // Work   A thread takes one vector from each half in HEADS heads, and loads them all first.
@@ -19,7 +21,8 @@ DEVICE void read_table(const A& a, const Table& table, i64 batch, i64 token, int
 }
 
 template <class A, class Source, class Target>
-DEVICE void rotate(const A& a, const Source& x, const Target& y, i64 batch, i64 token, int head, int column) {
+DEVICE void rotate(const A& a, const Source& x, const Target& y, i64 batch, i64 token, int head,
+                   int column) {
   if constexpr (Target::access != Access::absent) {
     using P = Pack<typename Target::Item, A::VEC>;
     using In = Pack<typename Source::Item, A::VEC>;
@@ -32,7 +35,10 @@ DEVICE void rotate(const A& a, const Source& x, const Target& y, i64 batch, i64 
       high[h] = In::load(x.at(batch, head + h, token, second));
     }
     float cos[A::VEC] = {}, sin[A::VEC] = {};
-    if (turns) read_table(a, a.cos, batch, token, column, cos), read_table(a, a.sin, batch, token, column, sin);
+    if (turns) {
+      read_table(a, a.cos, batch, token, column, cos);
+      read_table(a, a.sin, batch, token, column, sin);
+    }
     UNROLL for (int h = 0; h < A::HEADS; ++h) {
       if (head + h >= y.shape[1]) continue;
       float first[A::VEC], last[A::VEC];
@@ -47,7 +53,9 @@ DEVICE void rotate(const A& a, const Source& x, const Target& y, i64 batch, i64 
   }
 }
 
-KERNEL(rope) {
+// Calls work(x, y, batch, token, first head, column) for this thread's part of q or of k.
+template <class A, class Work>
+DEVICE void with_own_part(const A& a, Work work) {
   using Index = typename A::INDEX;
   const Index thread = Index(blockIdx.x) * A::THREADS + threadIdx.x;
   if (i64(thread) >= a.count) return;
@@ -55,6 +63,24 @@ KERNEL(rope) {
   const Index batch = position / Index(a.tokens), token = position - batch * Index(a.tokens);
   const int column = int(thread - slot * Index(a.vectors)) * A::VEC;
   const int group = int(slot - position * Index(a.groups));
-  if (group < a.q_groups) rotate(a, a.q, a.q_out, batch, token, group * A::HEADS, column);
-  else rotate(a, a.k, a.k_out, batch, token, (group - int(a.q_groups)) * A::HEADS, column);
+  if (group < a.q_groups) work(a.q, a.q_out, batch, token, group * A::HEADS, column);
+  else work(a.k, a.k_out, batch, token, (group - int(a.q_groups)) * A::HEADS, column);
+}
+
+template <class A>
+DEVICE void prefetch_own_part(const A& a) {
+  if (blockIdx.x >= FIRST_BLOCKS) return;
+  with_own_part(a, [&](auto x, auto, i64 batch, i64 token, int head, int column) {
+    if constexpr (PRESENT(x))
+      UNROLL for (int h = 0; h < A::HEADS; ++h) UNROLL for (int side = 0; side < 2; ++side)
+        if (head + h < x.shape[1])
+          prefetch_l2(x.at(batch, head + h, token, column + side * a.pairs));
+  });
+}
+
+#undef BEFORE_WAITING
+#define BEFORE_WAITING prefetch_own_part
+
+KERNEL(rope) {
+  with_own_part(a, [&](const auto&... part) { rotate(a, part...); });
 }
