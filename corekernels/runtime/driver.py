@@ -27,6 +27,7 @@ from .views import round_up
 
 # Values and layouts from cuda.h.
 _MULTIPROCESSORS, _MAJOR, _MINOR, _MAX_SHARED = 16, 75, 76, 97
+_MEMORY_KILOHERTZ, _MEMORY_BITS = 36, 37
 _FUNCTION_MAX_SHARED, _FUNCTION_LARGE_CLUSTERS = 8, 14
 _LAUNCH_CLUSTER, _LAUNCH_OVERLAP = 4, 6
 _PORTABLE_AND_MAPPED, _CAPTURE_RELAXED = 3, 2
@@ -65,10 +66,12 @@ class CudaDevice(Device):
         self._cupy, self._index = load_cupy(), index
         driver("cuInit", 0)
         handle = _query(c_int, "cuDeviceGet", index)
+        attribute = functools.partial(_query, c_int, "cuDeviceGetAttribute")
         major, minor, self.multiprocessors, self.max_shared = (
-            _query(c_int, "cuDeviceGetAttribute", attribute, handle)
-            for attribute in (_MAJOR, _MINOR, _MULTIPROCESSORS, _MAX_SHARED)
+            attribute(name, handle) for name in (_MAJOR, _MINOR, _MULTIPROCESSORS, _MAX_SHARED)
         )
+        transfers = 2e3 * attribute(_MEMORY_KILOHERTZ, handle)
+        self.bandwidth = transfers * attribute(_MEMORY_BITS, handle) / 8
         self.arch = 10 * major + minor
         if self.arch < 80:
             raise SetupError(

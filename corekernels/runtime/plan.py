@@ -53,6 +53,8 @@ class Device(ABC):
     multiprocessors: int
     max_shared: int
     """Bytes of shared memory that a block can have."""
+    bandwidth: float = 4e12
+    """The memory's peak, in bytes a second."""
     errors: ErrorFlags
 
     @property

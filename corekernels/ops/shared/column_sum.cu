@@ -11,7 +11,8 @@ KERNEL(column_sum) {
   float sum = 0.0f;
   if (exists) {
     _Pragma("unroll 8")
-    for (i64 row = threadIdx.x / 32; row < a.x.shape[0]; row += WARPS) sum += to_float(*a.x.at(row, column));
+    for (i64 row = threadIdx.x / 32; row < a.x.shape[0]; row += WARPS)
+      sum += to_float(*a.x.at(row, column));
   }
   float* slots = shared_memory<float>() + threadIdx.x;
   *slots = sum;

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any, Literal, NamedTuple
 
 from corekernels.runtime.plan import Plan
@@ -16,6 +16,7 @@ Mode = Literal["hold", "stream", "split"]
 
 _MAX_LANES = 512
 _REGISTERS = 65536  # on a multiprocessor
+_ROW_SECONDS = 1.85e-6  # from a persistent block's loads to its next; fits an H100 and an H200
 
 
 class Layout(NamedTuple):
@@ -49,6 +50,7 @@ def choose_layout(
     """
     budget = (80 if totals else 32) - 8 * ragged
     lazy = mode == "hold" and parameters > 0 and vectors > _MAX_LANES * max(1, budget // held)
+    lazy &= not (ragged and totals)  # those get their four vectors below in any case
     held = max(4, held - parameters * lazy)
     most = max(1, min(8, budget // held))
     # Each warp's stretch of a ragged row has two slow ends, so make the stretches long.
@@ -68,7 +70,7 @@ def choose_layout(
         layout = Layout(max(lanes, 256), lanes, ceil_div(vectors, lanes))
     elif mode == "hold" and vectors <= max_cluster * _MAX_LANES * most:
         # Small blocks overlap each other's phases best, but clusters over 8 leave room unused.
-        lanes = 256 if not totals and vectors <= 8 * 256 * most else _MAX_LANES
+        lanes = 256 if (ragged or not totals) and vectors <= 8 * 256 * most else _MAX_LANES
         parts = ceil_div(vectors, lanes * most)
         layout = Layout(lanes, lanes, ceil_div(vectors, lanes * parts), parts)
     else:
@@ -78,7 +80,8 @@ def choose_layout(
     kept = held * layout.items + ragged * (16 if layout.threads == 256 else 8)
     registers = 128 if kept > 48 else 80 if kept > 40 or (totals and layout.threads == 256) else 64
     occupancy = max(1, _REGISTERS // (registers * layout.threads))
-    prefetch = totals and mode == "hold" and not layout.stream and not ragged
+    long = layout.parts > 2 or (layout.lanes >= 128 and not ragged)
+    prefetch = totals and mode == "hold" and not layout.stream and long
     return layout._replace(occupancy=occupancy, prefetch=prefetch, lazy=lazy)
 
 
@@ -91,6 +94,13 @@ def split_parts(like: View, held: int) -> int:
 
 def _shaped_like(like: View, arguments: Mapping[str, Any]) -> dict[str, View]:
     return {n: v for n, v in arguments.items() if isinstance(v, View) and v.shape == like.shape}
+
+
+def _starved(p: Plan, layout: Layout, tiles: Iterable[View]) -> bool:
+    """Whether the rows in flight leave memory idle. If not, prefetching only slows it down."""
+    read = sum(view.shape[-1] * view.itemsize for view in tiles if not view.writable)
+    rows = p.device.multiprocessors * layout.occupancy * layout.threads // layout.lanes
+    return layout.parts > 2 or rows * read / layout.parts < p.device.bandwidth * _ROW_SECONDS
 
 
 def launch_rows(
@@ -159,7 +169,7 @@ def launch_rows(
         WHOLE=not ragged,
         LAZY=layout.lazy,
         PERSISTENT=bool(wanted),
-        PREFETCH=layout.prefetch,
+        PREFETCH=layout.prefetch and _starved(p, layout, tiles.values()),
         rows=rows,
         cols=cols,
         parts=layout.parts,
