@@ -19,7 +19,7 @@ _CHARTS = {
 }
 _FIRST_SECTIONS = (
     "A whole training step",
-    "Whole models",
+    "Generating text",
     "Bound by memory",
     "Bound by arithmetic",
 )

@@ -5,7 +5,7 @@
 //   dz_j   = ((1 - e) w_y (p_j - [j = y]) + e/V (p_j sum(w) - w_j)) / D + 2 lambda L p_j / D'
 //
 // Bytes  With B the size of the logits: forward B, backward 2B, and both at once 2B, which is how
-//        the fused linear loss turns a chunk of logits into its gradient. Ignored rows are not read.
+//        the fused linear loss turns a chunk of logits into its gradient. It reads no ignored row.
 #include "label_terms.cuh"
 #include "rows.cuh"
 
@@ -53,9 +53,11 @@ KERNEL(cross_entropy_norms) {
   const float over_d_prime = sums[0] > 0 ? 1.0f / (A::MEAN ? sums[0] : given) : 0.0f;
   // A gradient formed before the loss scale is known would vanish in float16. A power of two
   // brings its largest possible entry near 2^10, with L taken as at most 32.
-  const float bound = fabsf(a.scale) * (heaviest * fabsf(over_d) + 64 * a.z_scale * fabsf(over_d_prime));
+  const float bound =
+      fabsf(a.scale) * (heaviest * fabsf(over_d) + 64 * a.z_scale * fabsf(over_d_prime));
   const bool prescaled = A::PRESCALE && bound > 1e-30f && bound < 1e30f;
-  const float prescale = prescaled ? __uint_as_float(__float_as_uint(1024 / bound) & 0x7f800000u) : 1.0f;
+  const float prescale =
+      prescaled ? __uint_as_float(__float_as_uint(1024 / bound) & 0x7f800000u) : 1.0f;
   *a.norms.at(OVER_D) = over_d;
   *a.norms.at(OVER_D_PRIME) = over_d_prime;
   *a.norms.at(WEIGHT_SUM) = PRESENT(a.class_weight) ? sums[2] : float(a.classes);

@@ -16,7 +16,9 @@ constexpr float REACH = 40.0f, HEADROOM = 30.0f;
 struct Summary {
   float peak, sum;
   static DEVICE Summary none() { return {-infinity(), 0.0f}; }
-  DEVICE Summary operator+(Summary other) const { return {fmaxf(peak, other.peak), sum + other.sum}; }
+  DEVICE Summary operator+(Summary other) const {
+    return {fmaxf(peak, other.peak), sum + other.sum};
+  }
 };
 
 template <class A>
@@ -41,7 +43,8 @@ KERNEL(guess_references) {
   const i64 y = *a.target.element(*a.order.at(a.first_row + blockIdx.x));
   const bool valid = blockIdx.x < u32(live_rows(a)) && u64(y) < u64(a.weight.shape[0]);
   float z = 0.0f;
-  if (valid) for (int column = 8 * threadIdx.x; column < a.chunk.shape[1]; column += 8 * A::THREADS) {
+  const int width = valid ? a.chunk.shape[1] : 0;
+  for (int column = 8 * threadIdx.x; column < width; column += 8 * A::THREADS) {
     const P x = P::load(a.chunk.at(blockIdx.x, column)), w = P::load(a.weight.at(y, column));
     UNROLL for (int j = 0; j < 8; ++j) z = fmaf(x[j], w[j], z);
   }
@@ -137,7 +140,8 @@ KERNEL(terms_of_exponentials) {
   const int y = *a.labels.at(row);
   const float reference = *a.references.at(row), z_y = y < 0 ? 0.0f : *a.target_logits.at(row);
   // The peak's own exponential has the rounding of the largest term, which so cancels.
-  const float peak = all.peak * a.scale, log_sum = logf(all.sum / exponential(a, all.peak, reference));
+  const float log_sum = logf(all.sum / exponential(a, all.peak, reference));
+  const float peak = all.peak * a.scale;
   const float surprise = (all.peak - z_y) * a.scale + log_sum, on_target = terms.on_target(y);
   const float token_scale = A::TOKEN_SCALING ? expf(-surprise) : 1.0f;
   if (threadIdx.x == 0) terms.write(token, true, on_target * surprise, peak, log_sum, token_scale);
@@ -149,7 +153,8 @@ KERNEL(terms_of_exponentials) {
     const float factor = on_p / all.sum, share = on_p == 0.0f ? 0.0f : slopes.hard / on_p;
     if (threadIdx.x == 0) {
       *a.factors.at(row) = factor;
-      if (y >= 0) store_float(a.out.at(row, y), fmaf(-share, all.sum, exponential(a, z_y, reference)));
+      const float entry = fmaf(-share, all.sum, exponential(a, z_y, reference));
+      if (y >= 0) store_float(a.out.at(row, y), entry);
     }
     for (int column = 8 * threadIdx.x; column < a.chunk.shape[1]; column += 8 * A::THREADS) {
       const P x = P::load(a.chunk.at(row, column));

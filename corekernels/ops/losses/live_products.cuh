@@ -28,7 +28,7 @@ using Square = float[TILE / 8][4];
 DEVICE int tiles(i64 size, int tile = TILE) { return int((size + tile - 1) / tile); }
 
 // Into how many shares the terms of dx go. It has few squares with very long sums, so a partly
-// live chunk would leave most of the card idle. Each share takes `down` squares' rows of the result.
+// live chunk would leave most of the card idle. Each share takes `down` rows of squares.
 template <class A>
 DEVICE int shares_of_dx(const A& a, int down) {
   const int squares = down * tiles(a.columns), room = tiles(a.rows) / larger(down, 1);
