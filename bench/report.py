@@ -35,8 +35,10 @@ def _goals(stored: Stored) -> list[str]:
     texts = []
     for goal in stored["goals"]:
         value, limit = goal["value"], goal["limit"]
-        text = f"{goal['what']} {_number(value)} (≤ {limit:g})"
-        texts.append(text if value <= limit else f"**missed: {text}**")
+        if value <= limit:
+            texts.append(f"{goal['what']} {_number(value)} (≤ {limit:g})")
+        else:  # with all its digits, or a narrow miss would read as equal
+            texts.append(f"**missed: {goal['what']} {value:g} (≤ {limit:g})**")
     return texts
 
 
@@ -81,6 +83,13 @@ def page() -> str:
             ),
             "",
         ]
+    missing = [
+        f"`{name}`"
+        for name, benchmark in BENCHMARKS.items()
+        if any(not g["value"] <= g["limit"] for g in (benchmark.stored() or {}).get("goals", ()))
+    ]
+    if missing:
+        lines += [textwrap.fill(f"These miss a goal: {', '.join(missing)}.", 100), ""]
     lines += ["![Time over the floor for each op](images/floor.png)", ""]
     for section in dict.fromkeys([*_FIRST_SECTIONS, *(b.section for b in BENCHMARKS.values())]):
         lines += [
@@ -151,7 +160,8 @@ def _chart_widths(pyplot: Any, found: dict[str, Stored]) -> None:
         axes.set_xscale("log", base=2)
         axes.set(title=name.removeprefix("widths_"), xlabel="row width", ylim=0)
     panels[0][0].set(ylabel="TB/s, forward and backward")
-    panels[0][0].legend(frameon=False)
+    keys = panels[0][0].get_legend_handles_labels()
+    figure.legend(*keys, loc="outside upper right", ncols=4, frameon=False)
     figure.savefig(DOCS / "images" / "widths.png", dpi=100)
 
 
