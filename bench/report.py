@@ -31,11 +31,19 @@ def _number(value: float) -> str:
     return f"{value:,.0f}" if abs(value) >= 100 else f"{value:#.3g}"
 
 
+def _results() -> dict[str, Stored]:
+    return {name: stored for name, b in BENCHMARKS.items() if (stored := b.stored())}
+
+
+def _met(goal: dict[str, Any]) -> bool:
+    return bool(goal["value"] <= goal["limit"])
+
+
 def _goals(stored: Stored) -> list[str]:
     texts = []
     for goal in stored["goals"]:
         value, limit = goal["value"], goal["limit"]
-        if value <= limit:
+        if _met(goal):
             texts.append(f"{goal['what']} {_number(value)} (≤ {limit:g})")
         else:  # with all its digits, or a narrow miss would read as equal
             texts.append(f"**missed: {goal['what']} {value:g} (≤ {limit:g})**")
@@ -69,10 +77,10 @@ def _rows(benchmark: Benchmark) -> list[str]:
 
 
 def page() -> str:
-    found = [stored for benchmark in BENCHMARKS.values() if (stored := benchmark.stored())]
+    found = _results()
     lines = [""]
-    for card in sorted({stored["card"] for stored in found}):
-        own = [stored for stored in found if stored["card"] == card]
+    for card in sorted({stored["card"] for stored in found.values()}):
+        own = [stored for stored in found.values() if stored["card"] == card]
         versions = {name: v for stored in own for name, v in stored["versions"].items()}
         listed = ", ".join(f"{name} {version}" for name, version in versions.items())
         lines += [
@@ -83,11 +91,7 @@ def page() -> str:
             ),
             "",
         ]
-    missing = [
-        f"`{name}`"
-        for name, benchmark in BENCHMARKS.items()
-        if any(not g["value"] <= g["limit"] for g in (benchmark.stored() or {}).get("goals", ()))
-    ]
+    missing = [f"`{name}`" for name, stored in found.items() if not all(map(_met, stored["goals"]))]
     if missing:
         lines += [textwrap.fill(f"These miss a goal: {', '.join(missing)}.", 100), ""]
     lines += ["![Time over the floor for each op](images/floor.png)", ""]
@@ -182,7 +186,7 @@ def write() -> None:
     from matplotlib import pyplot
 
     (DOCS / "images").mkdir(exist_ok=True)
-    found = {name: stored for name, b in BENCHMARKS.items() if (stored := b.stored())}
+    found = _results()
     _chart_floor(pyplot, found)
     _chart_widths(pyplot, found)
     _chart_loss(pyplot, found)
