@@ -15,7 +15,6 @@ MODES = [torch.enable_grad, torch.no_grad, torch.inference_mode]
 
 @pytest.fixture
 def randn(device):
-    torch.manual_seed(0)
     return lambda *shape: torch.randn(shape, dtype=torch.bfloat16, device=device)
 
 

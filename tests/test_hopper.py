@@ -65,7 +65,6 @@ def test_nan_beyond_the_length_is_cleared_from_a_box(target):
 def test_hopper_and_portable_prefill_agree(monkeypatch, forget_programs, dim, dtype, options):
     if torch.cuda.get_device_capability() != (9, 0):
         pytest.skip("needs a Hopper GPU")
-    torch.manual_seed(0)
     with torch.device("cuda"):  # several tasks for each block, and ragged ends
         q, k, v = (torch.randn(3, *s, dim, dtype=dtype) for s in [(1100, 20), *[(1500, 4)] * 2])
         k *= torch.linspace(0.5, 5, 1500)[:, None, None]  # the peaks keep rising

@@ -12,7 +12,6 @@ from corekernels.adapters import liger
 
 @pytest.fixture
 def randn(device):
-    torch.manual_seed(0)
     return lambda *shape, dtype=torch.float32: torch.randn(shape).to(device, dtype).requires_grad_()
 
 

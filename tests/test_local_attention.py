@@ -241,7 +241,6 @@ class MixingModel(torch.nn.Module):
 
 @pytest.mark.parametrize("kind", [WindowModel, MixingModel])
 def test_a_model_trains_like_its_plain_twin(kind, device):
-    torch.manual_seed(0)
     start, x = kind().to(device), torch.randn(2, 24, 64, device=device)
 
     def losses(plain, dtype):

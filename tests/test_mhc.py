@@ -42,7 +42,6 @@ def loss_curve(model, run_block, tokens):
 
 
 def test_a_small_model_trains_like_its_plain_twin(device):
-    torch.manual_seed(0)
     mlps = [torch.nn.Sequential(torch.nn.Linear(24, 24), torch.nn.Tanh()) for _ in range(2)]
     blocks = [
         nn.MHC(mlps[0], streams=4, hidden_size=24),
@@ -60,7 +59,6 @@ def test_a_small_model_trains_like_its_plain_twin(device):
 
 
 def test_ligers_module_has_its_parameters_and_casts_for_the_layer():
-    torch.manual_seed(0)
     block = liger.LigerMHC(torch.nn.Linear(8, 8), hc=3, c=8, **formulas.OPTIONS)
     x = torch.randn(5, 3, 8, dtype=torch.bfloat16)
 

@@ -133,7 +133,6 @@ def test_routing_gives_distinct_ids_for_ties_infinities_and_nan(target):
 
 
 def test_the_module_routes_and_mixes(device):
-    torch.manual_seed(0)
     layer, x = nn.MoE(16, 24, experts=4, top_k=2).to(device), torch.randn(5, 16)
     p = {name: value.cpu().double() for name, value in layer.named_parameters()}
     routing = moe_route(None, x.double() @ p.pop("router").T, top_k=2)
@@ -156,7 +155,6 @@ def test_many_blocks_at_once_match_the_formula(tokens):
 
 @pytest.mark.gpu
 def test_the_last_token_is_right_with_more_than_2_to_the_31_partial_results():
-    torch.manual_seed(0)
     layer = nn.MoE(4096, 8, experts=8, top_k=8, device="cuda", dtype=torch.bfloat16)
     x = torch.randn(2**16 + 64, 4096, device="cuda", dtype=torch.bfloat16)
     weights, ids = ck.moe_route(x[:, :8], top_k=8)

@@ -204,7 +204,6 @@ FUNCTIONS = {
 
 @pytest.mark.parametrize("name", FUNCTIONS)
 def test_long_rows_work_and_a_gradient_shared_by_two_branches_is_left_alone(name, device):
-    torch.manual_seed(0)
     x, g = torch.randn(2, 1, 4, 65_544, device=device)
     (ours, plain), given = FUNCTIONS[name], g.clone()
     wide = x.double().requires_grad_()
