@@ -11,7 +11,7 @@ import corekernels as ck
 from corekernels.adapters.torch import nn
 from corekernels.runtime.views import numpy_dtype
 from tests.cases.attention import attention as formula
-from tests.emulator import emulating
+from tests.emulator import Emulator, emulating
 from tests.harness import BF16, F32, STEP, assert_close, assert_same_bits, exact
 
 GOLDEN = Path(__file__).parent / "golden"
@@ -179,6 +179,12 @@ def test_a_sequence_has_the_same_bits_in_any_batch(target, tokens):
     among = ck.attention(*map(target.put, arrays), splits=1)
     alone = ck.attention(*(target.put(x[2:]) for x in arrays), splits=1)
     assert_same_bits([target.get(among)[2:]], [target.get(alone)])
+
+
+def test_one_sequence_is_spread_over_a_larger_card(target, monkeypatch, forget_programs):
+    monkeypatch.setattr(Emulator, "multiprocessors", 16)
+    arrays = qkv(1, 700)
+    assert_attends(target.get(ck.attention(*map(target.put, arrays))), *arrays)
 
 
 def test_out_may_be_strided(target):

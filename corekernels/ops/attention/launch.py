@@ -112,10 +112,12 @@ def _launch_decode(
 ) -> None:
     out: View = arguments["out"]
     lse, tiles = arguments["lse"], ceil_div(rows, 16)
-    few = 8 * pairs * tiles <= p.device.multiprocessors and arguments["q"].itemsize == 2
-    fits = (16 + _DECODE_WARPS * 2 * math.prod(_DECODE_FEW)) * pitch <= p.device.max_shared
-    blocks, keys, deepest = _DECODE_FEW if few and fits else _DECODE
-    if splits is None:
+    blocks, keys, deepest = _DECODE
+    if splits is None:  # only then may the batch decide anything that orders the sums
+        few = 8 * pairs * tiles <= p.device.multiprocessors and arguments["q"].itemsize == 2
+        fits = (16 + _DECODE_WARPS * 2 * math.prod(_DECODE_FEW)) * pitch <= p.device.max_shared
+        if few and fits:
+            blocks, keys, deepest = _DECODE_FEW
         seen = min(arguments["keys"], arguments["behind"] + arguments["tokens"])
         room = blocks * p.device.multiprocessors // (pairs * tiles)
         splits = max(1, min(room, seen // _SPLIT_KEYS))
