@@ -13,8 +13,11 @@ import os
 import subprocess
 import time
 import traceback
+from collections.abc import Sequence
 from importlib import metadata
-from typing import Any
+from multiprocessing import connection
+from multiprocessing.process import BaseProcess
+from typing import Any, cast
 
 import torch
 
@@ -33,6 +36,8 @@ _PACKAGES = (
     "cut-cross-entropy",
     "transformers",
 )
+_SOME_FAILED = 3
+"""The exit code of a worker that did all its work, though a benchmark failed."""
 
 
 def _environment() -> dict[str, Any]:
@@ -79,7 +84,22 @@ def _work(names: list[str], prepared: Any, turn: Any) -> None:
         prepared.wait()
     with turn:
         worked = [_measure(BENCHMARKS[name], environment) for name in names]
-    os._exit(0 if all(worked) else 1)  # at once: tearing torch down would disturb the next worker
+    # At once: tearing torch down would disturb the next worker.
+    os._exit(0 if all(worked) else _SOME_FAILED)
+
+
+def _join(workers: Sequence[BaseProcess]) -> None:
+    """Wait for all. One that dies would leave the rest waiting for it, so they are stopped."""
+    running = {worker.sentinel: worker for worker in workers}
+    while running:
+        ended = running.pop(cast(int, connection.wait(running)[0]))
+        ended.join()
+        if ended.exitcode not in (0, _SOME_FAILED):
+            print(f"A worker died with exit code {ended.exitcode}. The rest were stopped.")
+            for worker in running.values():
+                worker.kill()
+                worker.join()
+            return
 
 
 def run(names: list[str], jobs: int) -> bool:
@@ -90,6 +110,5 @@ def run(names: list[str], jobs: int) -> bool:
     workers = [context.Process(target=_work, args=(names[i::jobs], *shared)) for i in range(jobs)]
     for worker in workers:
         worker.start()
-    for worker in workers:
-        worker.join()
+    _join(workers)
     return not any(worker.exitcode for worker in workers)

@@ -58,13 +58,18 @@ def test_a_measurement_is_never_lost(writable, tmp_path, monkeypatch, capsys):
 
 # Python runs this at the start of the command and of each of its workers.
 WITHOUT_A_GPU = """
-import pathlib, torch
+import os, pathlib, signal, torch
 from bench import benchmark, report, suites, workers
 
 class Fixed(benchmark.Benchmark):
     def measure(self):
         return benchmark.Result({"ms": {benchmark.OURS: float(self.shape)}})
 
+class Killed(benchmark.Benchmark):
+    def prepare(self):
+        os.kill(os.getpid(), signal.SIGKILL)
+
+suites.BENCHMARKS["killed"] = Killed(name="killed", shape="", ops=("rms_norm",))
 torch.cuda.is_available = lambda: True
 workers._environment, report.write = dict, lambda: print("reported")
 benchmark.RESULTS = pathlib.Path(__file__).parent
@@ -73,16 +78,25 @@ for name, shape in (("toy_a", "0.5"), ("toy_broken", "?"), ("toy_b", "2")):
 """
 
 
-def test_the_command_stores_what_its_workers_measure_and_fails_if_one_does(tmp_path):
-    (tmp_path / "sitecustomize.py").write_text(WITHOUT_A_GPU)
-    paths = os.pathsep.join([str(tmp_path), str(report.DOCS.parent), *sys.path])
-
-    done = subprocess.run(
-        [sys.executable, "-m", "bench", "toy_*", "--jobs", "2"],
+def run_command(folder, *names):
+    (folder / "sitecustomize.py").write_text(WITHOUT_A_GPU)
+    paths = os.pathsep.join([str(folder), str(report.DOCS.parent), *sys.path])
+    return subprocess.run(
+        [sys.executable, "-m", "bench", *names, "--jobs", "2"],
         env=os.environ | {"PYTHONPATH": paths},
         capture_output=True,
         text=True,
     )
+
+
+def test_the_command_ends_when_a_worker_is_killed(tmp_path):
+    done = run_command(tmp_path, "killed", "toy_a")
+    assert "A worker died with exit code -9" in done.stdout, done.stderr
+    assert done.returncode == 1
+
+
+def test_the_command_stores_what_its_workers_measure_and_fails_if_one_does(tmp_path):
+    done = run_command(tmp_path, "toy_*")
 
     stored = {p.stem: json.loads(p.read_text())["figures"]["ms"] for p in tmp_path.glob("*.json")}
     assert stored == {"toy_a": {benchmark.OURS: 0.5}, "toy_b": {benchmark.OURS: 2}}, done.stderr
