@@ -10,6 +10,7 @@ can't disagree:
     rows=8          i64 rows;
     ITEMS=2         static constexpr int ITEMS = 2;            upper case: known when compiling
     GATE="Silu"     using GATE = Silu;
+    x=(View, View)  Array<const bf16, 2, Access::dense> x[2];  also of TensorMaps or of ints
 """
 
 from __future__ import annotations
@@ -98,17 +99,23 @@ def declare(arguments: Mapping[str, Any], encoder: Encoder) -> tuple[tuple[str, 
     slots: list[tuple[int, int]] = []
     values: list[Any] = []  # an address, then the bytes up to the next address, and so on
     tail = b""
-    maps = {name: value for name, value in arguments.items() if isinstance(value, TensorMap)}
-    for name, value in arguments.items():
+    maps: list[TensorMap] = []
+    for name, given in arguments.items():
+        many = given if isinstance(given, tuple) else (given,)
+        value = many[0]
+        if isinstance(given, tuple):
+            name += f"[{len(many)}]"
         if name.isupper():
             members.append(_constant(name, value))
-        elif name in maps:
+        elif isinstance(value, TensorMap):
             members.append(f"TensorMap {name}")
+            maps += many
         elif isinstance(value, View):
-            view = value if value.ndim else value[None]
-            arrays.append(f"{_array_type(view)} {name}")
-            slots.append((view.slot, view.offset * view.itemsize))
-            values += [0, struct.pack(f"{2 * view.ndim}q", *view.shape, *view.strides)]
+            views = [view if view.ndim else view[None] for view in many]
+            arrays.append(f"{_array_type(views)} {name}")
+            for view in views:
+                slots.append((view.slot, view.offset * view.itemsize))
+                values += [0, struct.pack(f"{2 * view.ndim}q", *view.shape, *view.strides)]
         elif value is None:
             scalars.append(f"Absent {name}")
             tail += bytes(24)
@@ -117,7 +124,7 @@ def declare(arguments: Mapping[str, Any], encoder: Encoder) -> tuple[tuple[str, 
             tail += struct.pack("f4x", value)
         elif isinstance(value, int) and not isinstance(value, bool):
             scalars.append(f"i64 {name}")
-            tail += struct.pack("q", value)
+            tail += struct.pack(f"{len(many)}q", *many)
         else:
             raise RuntimeError(f"kernel argument {name} can't be a {type(value).__name__}")
     values[-1] += tail
@@ -126,11 +133,11 @@ def declare(arguments: Mapping[str, Any], encoder: Encoder) -> tuple[tuple[str, 
     return (*members, *arrays, *scalars), _after_maps(packer, maps, encoder) if maps else packer
 
 
-def _after_maps(packer: Packer, maps: Mapping[str, TensorMap], encoder: Encoder) -> Packer:
+def _after_maps(packer: Packer, maps: Sequence[TensorMap], encoder: Encoder) -> Packer:
     """Tensor maps come first in the struct, and round its size up to their alignment."""
     parts = [
         (functools.lru_cache(maxsize=128)(encoder(m)), m.view.slot, m.view.offset * m.view.itemsize)
-        for m in maps.values()
+        for m in maps
     ]
 
     def pack(addresses: Sequence[int]) -> bytes:
@@ -158,7 +165,12 @@ def _constant(name: str, value: bool | int | str) -> str:
     return f"static constexpr {type(value).__name__} {name} = {str(value).lower()}"
 
 
-def _array_type(view: View) -> str:
-    access = "aligned" if view.aligned else "dense" if view.dense_rows else "strided"
-    const = "" if view.writable else "const "
-    return f"Array<{const}{CUDA_TYPES[view.dtype]}, {view.ndim}, Access::{access}>"
+def _array_type(views: Sequence[View]) -> str:
+    """One that suits them all."""
+    (dtype, rank), *others = {(view.dtype, view.ndim) for view in views}
+    if others:
+        raise RuntimeError(f"the arrays of one kernel argument differ in dtype or rank: {views}")
+    dense, aligned = all(v.dense_rows for v in views), all(v.aligned for v in views)
+    access = "aligned" if aligned else "dense" if dense else "strided"
+    const = "" if all(view.writable for view in views) else "const "
+    return f"Array<{const}{CUDA_TYPES[dtype]}, {rank}, Access::{access}>"
