@@ -2,18 +2,15 @@
 
 from __future__ import annotations
 
-import hashlib
 import json
-import sys
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from corekernels.runtime.op import OPS
-from corekernels.runtime.source import PACKAGE, included_files
+from . import fingerprint
 
 RESULTS = Path(__file__).parent / "results"
-OURS = "corekernels"
+OURS, COPY = "corekernels", "copy"
 PEER_MARGIN = 1.03
 
 
@@ -43,32 +40,15 @@ class Benchmark:
     name: str
     shape: str
     """The sizes, for a reader."""
-    ops: tuple[str, ...]
-    """The ops measured. A stored result is stale once their source changes."""
     section: str = "Bound by memory"
 
     def prepare(self) -> None:
-        """Compile and tune. It runs beside other benchmarks, so it times nothing."""
+        """Compile and tune, beside other benchmarks. The calls of ours that it makes are those by
+        which the result goes stale.
+        """
 
     def measure(self) -> Result:
         raise NotImplementedError
-
-    def source_hash(self) -> str:
-        """Covers the ops' modules, the modules of `ops` that those use, and their CUDA source."""
-        modules = {OPS[name].__module__ for name in self.ops}
-        pending = list(modules)
-        while pending:
-            for value in vars(sys.modules[pending.pop()]).values():
-                used = str(getattr(value, "__module__", ""))
-                if used.startswith("corekernels.ops.") and used not in modules:
-                    modules.add(used)
-                    pending.append(used)
-        files = {PACKAGE.parent / f"{name.replace('.', '/')}.py" for name in modules}
-        for module in list(files):
-            for source in module.parent.glob("*.cu"):
-                if f'"{source.name}"' in module.read_text():
-                    files.update(included_files(source))
-        return hashlib.sha256(b"".join(sorted(f.read_bytes() for f in files))).hexdigest()[:16]
 
     def store(self, result: dict[str, Any]) -> None:
         RESULTS.mkdir(exist_ok=True)
@@ -82,4 +62,7 @@ class Benchmark:
 
     def stale(self) -> bool:
         stored = self.stored()
-        return stored is None or stored["source"] != self.source_hash()
+        try:
+            return stored is None or stored["code"] != fingerprint.of(stored["calls"])
+        except (LookupError, TypeError, ValueError):  # today's ops refuse one of its calls
+            return True

@@ -1,4 +1,4 @@
-"""An op beside its peers and its floor, forward and backward."""
+"""An op beside its peers and a copy of its bytes, forward and backward."""
 
 from __future__ import annotations
 
@@ -13,7 +13,7 @@ import corekernels.adapters.torch as ck
 from corekernels.runtime.op import OPS
 
 from . import timing
-from .benchmark import OURS, PEER_MARGIN, Benchmark, Result
+from .benchmark import COPY, OURS, PEER_MARGIN, Benchmark, Result
 
 Tensors = dict[str, torch.Tensor]
 Function = Callable[..., Any]
@@ -25,12 +25,6 @@ BOTH, FORWARD = "forward and backward, ms", "forward, ms"
 
 def randn(*shape: int, std: float = 1.0, dtype: torch.dtype = torch.bfloat16) -> torch.Tensor:
     return torch.empty(shape, dtype=dtype).normal_(std=std)
-
-
-def liger(name: str) -> Function:
-    from liger_kernel.transformers import functional
-
-    return getattr(functional, "liger_" + name)
 
 
 def _tensors(found: Any) -> list[torch.Tensor]:
@@ -47,6 +41,7 @@ def _error(found: list[torch.Tensor], expected: list[torch.Tensor]) -> float:
 class OpBenchmark(Benchmark):
     """Every contender is called with the inputs by keyword, and returns what our op does."""
 
+    op: str
     inputs: Callable[[], Tensors]
     """Makes them on torch's default device, which the compile check sets to "meta"."""
     options: Mapping[str, Any] = field(default_factory=dict)
@@ -60,7 +55,7 @@ class OpBenchmark(Benchmark):
     total_bytes: int = 0
     """The fewest bytes that forward and backward must move."""
     limits: Mapping[str, float] = field(default_factory=dict)
-    """The most that our main time may be, as a multiple of "floor", a peer or a baseline."""
+    """The most that our main time may be, as a multiple of "copy", a peer or a baseline."""
     backward: bool = True
     beat_peers: bool = True
     scratch_mib: float | None = None
@@ -68,10 +63,10 @@ class OpBenchmark(Benchmark):
     calls: int = 10
 
     def __post_init__(self) -> None:
-        self.gradients = OPS[self.ops[0]].differentiable if self.backward else ()
+        self.gradients = OPS[self.op].differentiable if self.backward else ()
 
     def ours(self, **tensors: Any) -> Any:
-        return getattr(ck, self.ops[0])(**tensors, **self.options)
+        return getattr(ck, self.op)(**tensors, **self.options)
 
     @functools.cached_property
     def contenders(self) -> dict[str, Function]:
@@ -135,7 +130,7 @@ class OpBenchmark(Benchmark):
         result = Result()
         working, grads = self._checked(result)
         tensors = self._make()
-        copy = timing.floor_copy()
+        copy = timing.large_copy()
         pairs = [(t, t.clone()) for t in (*tensors.values(), *grads)]
 
         def reset() -> None:  # some peers overwrite their inputs
@@ -146,11 +141,11 @@ class OpBenchmark(Benchmark):
             if not result.figures:
                 steps |= {n: functools.partial(f, **tensors) for n, f in self.baselines.items()}
             times, kernels = timing.gpu_ms(
-                steps | ({"floor": copy} if moved else {}), self.calls, reset
+                steps | ({COPY: copy} if moved else {}), self.calls, reset
             )
             if moved:
-                result.details["copy, TB/s"] = timing.COPY_BYTES / times["floor"] / 1e9
-                times["floor"] *= moved / timing.COPY_BYTES
+                result.details["copy, TB/s"] = timing.COPY_BYTES / times[COPY] / 1e9
+                times[COPY] *= moved / timing.COPY_BYTES
             result.figures[quantity] = times
             result.details[f"our kernels, {quantity}"] = kernels[OURS]
 

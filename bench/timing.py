@@ -14,11 +14,11 @@ from torch.profiler import ProfilerActivity, profile
 Step = Callable[[], Any]
 ROUNDS = 3
 COPY_BYTES = 2 * 2**29
-"""What `floor_copy` reads and writes."""
+"""What `large_copy` reads and writes."""
 
 
-def floor_copy() -> Step:
-    """The large device copy whose bandwidth sets every floor."""
+def large_copy() -> Step:
+    """The large device copy whose bandwidth is the yardstick of ops bound by memory."""
     source = torch.empty(COPY_BYTES // 8, dtype=torch.float32, device="cuda").normal_()
     return functools.partial(torch.empty_like(source).copy_, source)
 
@@ -50,33 +50,50 @@ def gpu_ms(
                     step()
                 torch.cuda._sleep(1)
         torch.cuda.synchronize()
-    events = [
+    timed = _between_markers(profiler, ROUNDS * len(steps))
+    times, kernels = {}, {}
+    for at, name in enumerate(steps):
+        own = timed[at :: len(steps)]
+        spans = ([(e.start_ns(), e.end_ns()) for e in turn] for turn in own)
+        times[name] = statistics.median(map(_busy_ms, spans)) / calls
+        kernels[name] = _by_kernel(own[-1], calls, 60)
+    return times, kernels
+
+
+def kernel_ms(step: Step, calls: int) -> dict[str, float]:
+    """Each kernel's time in one call of a step, which runs twice `calls` times in all."""
+    with profile(activities=[ProfilerActivity.CUDA]) as profiler:
+        for _ in range(2):  # the first calls only let the profiler start
+            for _ in range(calls):
+                step()
+            torch.cuda._sleep(1)
+        torch.cuda.synchronize()
+    return _by_kernel(_between_markers(profiler, 1)[0], calls)
+
+
+def _between_markers(profiler: Any, pairs: int) -> list[list[Any]]:
+    """The GPU's events between each pair of markers."""
+    events = (
         e for e in profiler.profiler.kineto_results.events() if e.device_type().name == "CUDA"
-    ]
+    )
     turns: list[list[Any]] = [[]]
     for event in sorted(events, key=lambda e: e.start_ns()):
         if "spin_kernel" in event.name():
             turns.append([])
         else:
             turns[-1].append(event)
-    timed = turns[1::2]
-    if len(timed) != ROUNDS * len(steps):
+    if len(turns[1::2]) != pairs:
         raise RuntimeError("the profiler lost events")
-    times, kernels = {}, {}
-    for at, name in enumerate(steps):
-        own = timed[at :: len(steps)]
-        spans = ([(e.start_ns(), e.end_ns()) for e in turn] for turn in own)
-        times[name] = statistics.median(map(_busy_ms, spans)) / calls
-        kernels[name] = _by_kernel(own[-1], calls)
-    return times, kernels
+    return turns[1::2]
 
 
-def _by_kernel(events: list[Any], calls: int) -> dict[str, float]:
+def _by_kernel(events: list[Any], calls: int, letters: int | None = None) -> dict[str, float]:
     totals: dict[str, float] = {}
     reached = 0
     for event in events:
         added = max(event.end_ns() - max(event.start_ns(), reached), 0) / 1e6 / calls
-        totals[event.name()[:60]] = totals.get(event.name()[:60], 0) + added
+        name = event.name()[:letters]
+        totals[name] = totals.get(name, 0) + added
         reached = max(reached, event.end_ns())
     return totals
 

@@ -6,6 +6,7 @@ This can't live in `__main__.py`, which a spawned process does not import.
 from __future__ import annotations
 
 import dataclasses
+import functools
 import gc
 import json
 import multiprocessing
@@ -13,7 +14,7 @@ import os
 import subprocess
 import time
 import traceback
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from importlib import metadata
 from multiprocessing import connection
 from multiprocessing.process import BaseProcess
@@ -21,8 +22,9 @@ from typing import Any, cast
 
 import torch
 
-from . import report
-from .benchmark import Benchmark
+from . import fingerprint, report
+from .benchmark import Benchmark, Result
+from .jobs.job import Job, Race
 from .suites import BENCHMARKS
 
 _PACKAGES = (
@@ -35,6 +37,7 @@ _PACKAGES = (
     "fla-core",
     "cut-cross-entropy",
     "transformers",
+    "peft",
 )
 _SOME_FAILED = 3
 """The exit code of a worker that did all its work, though a benchmark failed."""
@@ -50,17 +53,21 @@ def _environment() -> dict[str, Any]:
     }
 
 
-def _measure(benchmark: Benchmark, environment: dict[str, Any]) -> bool:
+def _stamp(calls: list[str]) -> dict[str, Any]:
+    return {"code": fingerprint.of(calls), "calls": calls}
+
+
+def _measure(benchmark: Benchmark, measure: Callable[[], Result], about: dict[str, Any]) -> bool:
     started = time.monotonic()
     try:
-        result = dataclasses.asdict(benchmark.measure())
+        result = dataclasses.asdict(measure())
     except Exception:
         print(f"{benchmark.name} FAILED\n{traceback.format_exc(-4)}", flush=True)
         return False
     finally:
         gc.collect()
         torch.cuda.empty_cache()
-    stored = {"source": benchmark.source_hash(), **environment, **result}
+    stored = result | about
     rounded = json.loads(json.dumps(stored), parse_float=lambda text: float(f"{float(text):.4g}"))
     seconds = time.monotonic() - started
     # Printed first, so that the figures survive a folder that can't be written.
@@ -71,10 +78,13 @@ def _measure(benchmark: Benchmark, environment: dict[str, Any]) -> bool:
 
 def _work(names: list[str], prepared: Any, turn: Any) -> None:
     """Compile beside the other workers, then measure alone."""
-    environment = _environment()
-    for name in names:
+    benchmarks = [BENCHMARKS[name] for name in names]
+    about = dict.fromkeys(names, _environment())
+    for benchmark in benchmarks:
         try:
-            BENCHMARKS[name].prepare()
+            with fingerprint.recording() as calls:
+                benchmark.prepare()
+            about[benchmark.name] = about[benchmark.name] | _stamp(calls)
         except Exception:
             traceback.print_exc(-2)
     gc.collect()
@@ -83,7 +93,7 @@ def _work(names: list[str], prepared: Any, turn: Any) -> None:
     finally:
         prepared.wait()
     with turn:
-        worked = [_measure(BENCHMARKS[name], environment) for name in names]
+        worked = [_measure(b, b.measure, about[b.name]) for b in benchmarks]
     # At once: tearing torch down would disturb the next worker.
     os._exit(0 if all(worked) else _SOME_FAILED)
 
@@ -102,8 +112,26 @@ def _join(workers: Sequence[BaseProcess]) -> None:
             return
 
 
+def race(jobs: Sequence[Job], best: bool, limit: float) -> bool:
+    """Measure and store these jobs, and say whether all of them ran."""
+    environment, contest = _environment(), Race(jobs, best, limit)
+    try:
+        contest.compile(torch.cuda.mem_get_info()[0])
+        worked = [
+            _measure(
+                job,
+                functools.partial(contest.measure, job, environment["card"]),
+                environment | _stamp(contest.calls(job)),
+            )
+            for job in jobs
+        ]
+    finally:
+        contest.close()
+    return all(worked)
+
+
 def run(names: list[str], jobs: int) -> bool:
-    """Measure and store these benchmarks, and say whether all of them ran."""
+    """Measure and store these benchmarks of ops, and say whether all of them ran."""
     os.environ.setdefault("TORCHINDUCTOR_COMPILE_THREADS", "1")
     context, jobs = multiprocessing.get_context("spawn"), max(1, min(jobs, len(names)))
     shared = (context.Barrier(jobs), context.Lock())

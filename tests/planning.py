@@ -76,7 +76,7 @@ def benchmark_launches(benchmark, arch=90):
         for n, t in tensors.items()
     }
     for backward in sorted({False, benchmark.backward}):
-        _plan(benchmark.ops[0], arrays, benchmark.options, backward)
+        _plan(benchmark.op, arrays, benchmark.options, backward)
     return list({launch.variant: launch for launch in device.launches}.values())
 
 

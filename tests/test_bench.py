@@ -1,4 +1,4 @@
-"""Every op is benchmarked, and the performance page shows what is stored."""
+"""The benchmarks store what they measure, and the performance page shows what is stored."""
 
 import json
 import os
@@ -10,7 +10,7 @@ import pytest
 from bench import benchmark, report, timing
 from bench.benchmark import RESULTS
 from bench.suites import BENCHMARKS
-from bench.workers import _measure
+from bench.workers import _measure, _stamp
 
 
 def test_the_page_is_up_to_date():
@@ -43,17 +43,17 @@ def test_a_measurement_is_never_lost(writable, tmp_path, monkeypatch, capsys):
         def measure(self):
             return benchmark.Result({"ms": {benchmark.OURS: 0.125}})
 
-    fixed, folder = Fixed(name="fixed", shape="", ops=("rms_norm",)), tmp_path / "results"
+    fixed, folder = Fixed(name="fixed", shape=""), tmp_path / "results"
     monkeypatch.setattr(benchmark, "RESULTS", folder)  # a clone has no folder that is empty
     if writable:
-        assert _measure(fixed, {})
+        assert _measure(fixed, fixed.measure, _stamp([]))
         assert fixed.stored()["figures"] == {"ms": {benchmark.OURS: 0.125}}
         assert not fixed.stale()
     else:
         folder.touch()
         with pytest.raises(FileExistsError):
-            _measure(fixed, {})
-    assert "fixed: ms: 0.125" in capsys.readouterr().out
+            _measure(fixed, fixed.measure, _stamp([]))
+    assert "ms: corekernels 0.125" in capsys.readouterr().out
 
 
 # Python runs this at the start of the command and of each of its workers.
@@ -69,12 +69,12 @@ class Killed(benchmark.Benchmark):
     def prepare(self):
         os.kill(os.getpid(), signal.SIGKILL)
 
-suites.BENCHMARKS["killed"] = Killed(name="killed", shape="", ops=("rms_norm",))
+suites.BENCHMARKS["killed"] = Killed(name="killed", shape="")
 torch.cuda.is_available = lambda: True
 workers._environment, report.write = dict, lambda: print("reported")
 benchmark.RESULTS = pathlib.Path(__file__).parent
 for name, shape in (("toy_a", "0.5"), ("toy_broken", "?"), ("toy_b", "2")):
-    suites.BENCHMARKS[name] = Fixed(name=name, shape=shape, ops=("rms_norm",))
+    suites.BENCHMARKS[name] = Fixed(name=name, shape=shape)
 """
 
 

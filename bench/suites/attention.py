@@ -69,7 +69,7 @@ def _attention(
     kind = "" if decode else ", additive mask" if mask else ", causal"
     return OpBenchmark(
         name=name,
-        ops=("attention",),
+        op="attention",
         section="Bound by memory" if decode else "Bound by arithmetic",
         shape=f"{size}, {_HEADS}/{_KV_HEADS} heads of {dim}{kind}",
         inputs=inputs,
@@ -101,20 +101,20 @@ def _rotary_inputs() -> Tensors:
 
 
 BENCHMARKS = [
-    _attention("attention_decode", 32, 1, 4096, 128, {"floor": 1.05}),
-    _attention("attention_decode_long", 1, 1, 32768, 128, {"floor": 1.15}),
+    _attention("attention_decode", 32, 1, 4096, 128, {"copy": 1.05}),
+    _attention("attention_decode_long", 1, 1, 32768, 128, {"copy": 1.15}),
     _attention("attention_prefill", 4, 4096, 4096, 128, {_FLASH: 1.0, _CUDNN: 1.05}),
-    _attention("attention_prefill_mask", 4, 4096, 4096, 128, {_EFFICIENT: 1.0}, mask=True),
+    _attention("attention_prefill_mask", 4, 4096, 4096, 128, {_CUDNN: 1, _EFFICIENT: 1}, mask=True),
     _attention("attention_prefill_64", 4, 4096, 4096, 64, {_FLASH: 1.0, _EFFICIENT: 1.0}),
     _attention("attention_prefill_256", 4, 4096, 4096, 256, {_FLASH: 1.0, _EFFICIENT: 1.0}),
     OpBenchmark(
         name="qk_norm_rope",
-        ops=("qk_norm_rope",),
+        op="qk_norm_rope",
         shape="16384 x 4096, as 24 + 8 heads of 128",
         inputs=_rotary_inputs,
         formula=_qk_norm_rope,
         forward_bytes=2 * 2 * 16384 * 4096,
-        limits={"floor": 1.05},
+        limits={"copy": 1.05},
         backward=False,
     ),
 ]

@@ -10,7 +10,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from bench.op_benchmark import OpBenchmark, Tensors, liger, randn
+from bench.op_benchmark import OpBenchmark, Tensors, randn
+from bench.peers import liger, liger_fused_loss
 
 TOKENS, CLASSES = 8192, 128256
 
@@ -39,11 +40,12 @@ def fused(
         return {"x": randn(tokens, hidden), "weight": weight, "target": target}
 
     def peer(x: Tensor, weight: Tensor, target: Tensor) -> Tensor:
-        return liger("fused_linear_cross_entropy")(x, weight, target, reduction=reduction)
+        tuned = liger_fused_loss(hidden, options.get("max_scratch_bytes", 512 << 20))
+        return tuned(x, weight, target, reduction=reduction)
 
     return OpBenchmark(
         name=f"fused_linear_cross_entropy_{suffix}",
-        ops=("fused_linear_cross_entropy",),
+        op="fused_linear_cross_entropy",
         section="Bound by arithmetic",
         shape=", ".join(
             [f"{tokens} x {hidden} x {classes}", *(f"{n}={v}" for n, v in options.items())]
@@ -95,14 +97,14 @@ _NARROW = fused("2048", (TOKENS, 2048, CLASSES), {"three products": 1.15, "torch
 BENCHMARKS = [
     OpBenchmark(
         name="cross_entropy",
-        ops=("cross_entropy",),
+        op="cross_entropy",
         shape=f"4096 x {CLASSES}",
         inputs=lambda: {"logits": randn(4096, CLASSES), "target": torch.randint(CLASSES, (4096,))},
         formula=cross_entropy,
         peers={"Liger": lambda logits, target: liger("cross_entropy")(logits, target)},
         forward_bytes=2 * 4096 * CLASSES,
         total_bytes=3 * 2 * 4096 * CLASSES,
-        limits={"floor": 1.1},
+        limits={"copy": 1.1},
         calls=4,
     ),
     _WIDE,

@@ -5,7 +5,8 @@ from __future__ import annotations
 import torch
 from torch import Tensor
 
-from bench.op_benchmark import Function, OpBenchmark, Tensors, liger, randn
+from bench.op_benchmark import Function, OpBenchmark, Tensors, randn
+from bench.peers import liger
 
 TOKENS, CLASSES = 4096, 128256
 PASS = 4 * TOKENS * CLASSES
@@ -43,14 +44,14 @@ def _plain(
 
     return OpBenchmark(
         name=name,
-        ops=(name,),
+        op=name,
         shape=f"{TOKENS} x {CLASSES}, float32",
         inputs=lambda: {"x": distribution(logs[0]), "target": distribution(logs[1])},
         formula=formula,
         peers={"Liger": lambda x, target: liger(name)(x, target, **options)},
         forward_bytes=2 * PASS,
         total_bytes=passes * PASS,
-        limits={"floor": limit},
+        limits={"copy": limit},
         calls=3,
     )
 
@@ -70,7 +71,7 @@ BENCHMARKS = [
     _plain(tvd, (False, False), 3, 1.15, reduction="batchmean"),
     OpBenchmark(
         name="fused_linear_jsd",
-        ops=("fused_linear_jsd",),
+        op="fused_linear_jsd",
         section="Bound by arithmetic",
         shape=f"{TOKENS} tokens, 2048 and 4096 wide, {CLASSES}",
         inputs=_heads,

@@ -13,6 +13,7 @@ from typing import Any
 import torch
 
 from bench.benchmark import OURS, Benchmark, Result
+from bench.jobs.workloads import LLAMA_3_2_1B
 from examples.checkpoint import Config
 from examples.decoder import Decoder
 
@@ -35,11 +36,9 @@ class _Decoding(Benchmark):
     def model(self) -> Any:
         from transformers import AutoConfig, AutoModelForCausalLM
 
-        from bench.trainee import LLAMA_3_2_1B
-
         torch.manual_seed(0)
         with torch.device("cuda"):
-            config = AutoConfig.for_model("llama", **LLAMA_3_2_1B, tie_word_embeddings=True)
+            config = AutoConfig.for_model("llama", **LLAMA_3_2_1B)
             return AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).eval()
 
     @functools.cached_property
@@ -105,8 +104,8 @@ class _Decoding(Benchmark):
             times[_PEER] = _ms_a_token(self.peer)
         except Exception as failure:
             result.fail(_PEER, failure)
-        times["floor"] = 1e3 * sum(p.nbytes for p in self.model.parameters()) / copy_bandwidth()
-        result.against(_QUANTITY, "floor", 1 / 0.65)
+        times["copy"] = 1e3 * sum(p.nbytes for p in self.model.parameters()) / copy_bandwidth()
+        result.against(_QUANTITY, "copy", 1 / 0.65)
         return result
 
 
@@ -114,7 +113,6 @@ BENCHMARKS = [
     _Decoding(
         name="generate",
         shape=f"Llama 3.2 1B, batch 1, {len(_PROMPT)} + {_NEW} tokens",
-        ops=("linear", "attention", "kv_cache_append", "qk_norm_rope", "fused_add_rms_norm"),
         section="Generating text",
     )
 ]

@@ -28,7 +28,7 @@ _ROTATED_BYTES = 2**28  # five times L2
 
 def copy_bandwidth() -> float:
     """Bytes a second that a large copy on the device reads and writes."""
-    copy = timing.floor_copy()
+    copy = timing.large_copy()
     return 1e3 * timing.COPY_BYTES / timing.gpu_ms({"copy": copy}, 5)[0]["copy"]
 
 
@@ -63,14 +63,12 @@ class _Linear(Benchmark):
             }
             quantity = f"{name}, {outs} x {ins}, µs in a graph"
             result.figures[quantity] = timing.graph_us(steps, 4 * copies)
-            result.figures[quantity]["floor"] = weights[0].nbytes / bytes_per_us
+            result.figures[quantity]["copy"] = weights[0].nbytes / bytes_per_us
             result.against(quantity, "cuBLAS", PEER_MARGIN, f"{name} vs cuBLAS")
         return result
 
 
 BENCHMARKS = [
-    _Linear(
-        name=f"linear_{rows}", ops=("linear",), shape=f"{rows} x Llama 3.2 1B's weights", rows=rows
-    )
+    _Linear(name=f"linear_{rows}", shape=f"{rows} x Llama 3.2 1B's weights", rows=rows)
     for rows in (1, 16)
 ]

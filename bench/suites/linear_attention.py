@@ -71,7 +71,7 @@ def _inputs(batch: int, length: int, *more: str) -> Tensors:
 def _prefill(name: str, kind: str, peer: Function, *more: str, limit: float = 1.0) -> OpBenchmark:
     return OpBenchmark(
         name=f"{name}_prefill",
-        ops=("linear_attention",),
+        op="linear_attention",
         section="Bound by arithmetic",
         shape=", ".join(["2 x 8192, 32 heads of 128", *more]),
         inputs=lambda: _inputs(2, 8192, *more),
@@ -95,7 +95,7 @@ def _causal_conv(x: Tensor, weight: Tensor) -> Tensor:
 BENCHMARKS = [
     OpBenchmark(
         name="gated_delta_rule_decode",
-        ops=("linear_attention",),
+        op="linear_attention",
         shape="batch 64, 32 heads of 128 x 128, float32 state",
         inputs=lambda: _inputs(64, 1, "head gate", "beta", "state"),
         formula=functools.partial(_recurrence, DELTA),
@@ -106,7 +106,7 @@ BENCHMARKS = [
             )
         },
         forward_bytes=64 * HEADS * DIM * (2 * 4 * DIM + 4 * 2),
-        limits={"floor": 1.1},
+        limits={"copy": 1.1},
         backward=False,
     ),
     _prefill(
@@ -139,7 +139,7 @@ BENCHMARKS = [
     ),
     OpBenchmark(
         name="causal_conv",
-        ops=("causal_conv",),
+        op="causal_conv",
         shape="2 x 8192 x 8192, 4 taps",
         inputs=lambda: {"x": randn(2, 8192, 8192), "weight": randn(8192, 4)},
         formula=_causal_conv,

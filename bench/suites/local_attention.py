@@ -11,7 +11,8 @@ from torch import Tensor
 
 from bench import timing
 from bench.benchmark import OURS, Result
-from bench.op_benchmark import BOTH, OpBenchmark, Tensors, liger, randn
+from bench.op_benchmark import BOTH, OpBenchmark, Tensors, randn
+from bench.peers import liger
 
 _WINDOW = 7
 _HEADS_BYTES = 2 * 4 * 8 * 4096 * 64
@@ -62,18 +63,18 @@ class _Linear(OpBenchmark):
 BENCHMARKS = [
     _Linear(
         name="fused_neighborhood_attention",
-        ops=("fused_neighborhood_attention",),
+        op="fused_neighborhood_attention",
         shape="4 x 8 x 4096 x 64, window 7",
         inputs=lambda: _heads(4096),
         formula=_neighborhood,
         peers={"Liger": lambda **heads: liger("fused_neighborhood_attention")(**heads)},
         forward_bytes=4 * _HEADS_BYTES,
         total_bytes=11 * _HEADS_BYTES,
-        limits={"floor": 2.5},
+        limits={"copy": 2.5},
     ),
     OpBenchmark(
         name="multi_token_attention",
-        ops=("multi_token_attention",),
+        op="multi_token_attention",
         shape="4 x 8 x 2048 x 2048, 3 x 3, 8 to 8 channels",
         inputs=lambda: {
             "scores": randn(4, 8, 2048, 2048),
@@ -85,7 +86,7 @@ BENCHMARKS = [
         peers={"Liger": lambda **arrays: liger("multi_token_attention")(**arrays, padding=1)},
         forward_bytes=3 * _SCORES_BYTES // 2,
         total_bytes=7 * _SCORES_BYTES // 2,
-        limits={"floor": 8},
+        limits={"copy": 8},
         scratch_mib=2 * _SCORES_BYTES / 2**20 + 1,  # the result, one more array, and partial sums
         calls=3,
     ),

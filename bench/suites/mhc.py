@@ -7,7 +7,8 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from bench.op_benchmark import Function, OpBenchmark, Tensors, liger, randn
+from bench.op_benchmark import Function, OpBenchmark, Tensors, randn
+from bench.peers import liger
 
 _TOKENS, _STREAMS, _HIDDEN = 8192, 4, 4096
 _STREAM_BYTES = 2 * _TOKENS * _HIDDEN
@@ -54,14 +55,14 @@ def _benchmark(
     """`moved` counts the streams that forward, and forward with backward, read and write."""
     return OpBenchmark(
         name=name,
-        ops=(name,),
+        op=name,
         shape=f"{_TOKENS} x {_STREAMS} x {_HIDDEN}",
         inputs=lambda: {"x": randn(_TOKENS, _STREAMS, _HIDDEN), **rest()},
         formula=formula,
         peers={"Liger": lambda **tensors: liger(name)(*tensors.values())},
         forward_bytes=moved[0] * _STREAM_BYTES,
         total_bytes=moved[1] * _STREAM_BYTES,
-        limits={"floor": limit},
+        limits={"copy": limit},
     )
 
 

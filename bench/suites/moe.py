@@ -58,7 +58,7 @@ def _grouped(x: Tensor, routing_weights: Tensor, expert_ids: Tensor, **w: Tensor
 def _moe(name: str, tokens: int, **more: Any) -> OpBenchmark:
     return OpBenchmark(
         name=name,
-        ops=("moe",),
+        op="moe",
         shape=f"{tokens} tokens, top {_TOP_K} of {_EXPERTS} experts, {_HIDDEN} x {_INNER}",
         inputs=functools.partial(_inputs, tokens),
         formula=_by_expert,
@@ -74,7 +74,7 @@ BENCHMARKS = [
         "moe_decode",
         16,
         forward_bytes=2 * 3 * _HIDDEN * _INNER * len(_ids(16).unique()),
-        limits={"floor": 1.25},
+        limits={"copy": 1.25},
     ),
     _moe("moe_prefill", 4096, section="Bound by arithmetic", limits={_GROUPED: 0.6}),
 ]

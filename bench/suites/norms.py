@@ -8,7 +8,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from bench.op_benchmark import Function, OpBenchmark, liger, randn
+from bench.op_benchmark import Function, OpBenchmark, randn
+from bench.peers import liger
 
 _ROWS = (16384, 4096)
 
@@ -37,7 +38,7 @@ def _benchmark(
     size = 2 * math.prod(x)
     return OpBenchmark(
         name=name,
-        ops=(name,),
+        op=name,
         shape=" x ".join(map(str, x)) + f", {groups} groups" * bool(groups),
         inputs=lambda: {"x": randn(*x)} | {n: randn(*shape) for n, shape in parameters.items()},
         options={"groups": groups} if groups else {},
@@ -45,7 +46,7 @@ def _benchmark(
         peers={"Liger": lambda **tensors: liger(name)(*tensors.values(), *peer_options)},
         forward_bytes=2 * size,
         total_bytes=5 * size,
-        limits={"floor": limit},
+        limits={"copy": limit},
     )
 
 

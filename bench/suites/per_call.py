@@ -14,7 +14,8 @@ import torch
 import corekernels.adapters.torch as ck
 from bench import timing
 from bench.benchmark import OURS, Benchmark, Result
-from bench.op_benchmark import TOLERANCE, Function, liger, randn
+from bench.op_benchmark import TOLERANCE, Function, randn
+from bench.peers import liger
 from corekernels.adapters import sglang
 
 from .serving import flashinfer, flashinfer_qk_norm, qkv_slices
@@ -98,7 +99,6 @@ def _beside_flashinfer(ours: Function, name: str) -> Contenders:
 
 def _in_graph(
     name: str,
-    op: str,
     shape: str,
     arguments: Callable[[int], list[Any]],
     contenders: Contenders,
@@ -109,9 +109,7 @@ def _in_graph(
         for tokens in (1, 4, 32, 256)
     }
     shape = f"{shape}, in a CUDA graph"
-    return PerCall(
-        name=f"graph_{name}", ops=(op,), shape=shape, calls=calls, clock=timing.graph_us, limit=1
-    )
+    return PerCall(name=f"graph_{name}", shape=shape, calls=calls, clock=timing.graph_us, limit=1)
 
 
 def _packed_in_graph(op: str, width: int, suffix: str = "") -> PerCall:
@@ -119,7 +117,7 @@ def _packed_in_graph(op: str, width: int, suffix: str = "") -> PerCall:
         return [randn(tokens, width), randn(tokens, width // 2)]
 
     contenders = _beside_flashinfer(getattr(ck, op), op)
-    return _in_graph(op + suffix, op, f"tokens x {width}", arguments, contenders, out=True)
+    return _in_graph(op + suffix, f"tokens x {width}", arguments, contenders, out=True)
 
 
 def _norm_arguments(tokens: int) -> list[Any]:
@@ -141,9 +139,7 @@ def _on_host(name: str, op: str, arguments: Arguments) -> PerCall:
         for out in (False, True)
     }
     shape = f"4 x {_HIDDEN}, host time"
-    return PerCall(
-        name=f"host_{name}", ops=(op,), shape=shape, calls=calls, clock=timing.host_us, limit=1.15
-    )
+    return PerCall(name=f"host_{name}", shape=shape, calls=calls, clock=timing.host_us, limit=1.15)
 
 
 def _with_autograd(
@@ -161,7 +157,6 @@ _QK_NORM = {OURS: lambda: sglang.fused_inplace_qknorm, _FLASHINFER: lambda: flas
 BENCHMARKS = [
     _in_graph(
         "rmsnorm",
-        "rms_norm",
         f"tokens x {_HIDDEN}",
         _norm_arguments,
         _beside_flashinfer(ck.rms_norm, "rmsnorm"),
@@ -169,13 +164,11 @@ BENCHMARKS = [
     ),
     _in_graph(
         "fused_add_rmsnorm",
-        "fused_add_rms_norm",
         f"tokens x {_HIDDEN}",
         _add_norm_arguments,
         _ADD_NORM,
     ),
     _in_graph(
-        "qk_norm",
         "qk_norm",
         "32 + 8 heads of 128",
         lambda tokens: [*qkv_slices(tokens).values()],
@@ -189,7 +182,6 @@ BENCHMARKS = [
     _on_host("silu_and_mul", "silu_and_mul", lambda: [randn(4, _HIDDEN), randn(4, _HIDDEN // 2)]),
     PerCall(
         name="host_in_place",
-        ops=("fused_add_rms_norm", "qk_norm"),
         shape="4 tokens through adapters.sglang, host time",
         calls={
             "fused_add_rmsnorm": Call(partial(_add_norm_arguments, 4), _ADD_NORM),
@@ -200,7 +192,6 @@ BENCHMARKS = [
     ),
     PerCall(
         name="host_autograd",
-        ops=("rms_norm", "swiglu"),
         shape=f"4 x {_HIDDEN}, host time of a forward with autograd",
         calls={
             "rms_norm": _with_autograd(

@@ -12,7 +12,8 @@ from torch import Tensor
 
 import corekernels.adapters.torch as ck
 from bench.benchmark import OURS, Result
-from bench.op_benchmark import TOLERANCE, Function, OpBenchmark, Tensors, liger, randn
+from bench.op_benchmark import TOLERANCE, Function, OpBenchmark, Tensors, randn
+from bench.peers import liger
 from corekernels.adapters import sglang
 
 from .training import rms_norm
@@ -65,27 +66,27 @@ def qkv_slices(tokens: int) -> Tensors:
 def _qk_norm(name: str, shape: str, inputs: Function, ours: Function, width: int) -> Serving:
     return Serving(
         name=name,
-        ops=("qk_norm",),
+        op="qk_norm",
         shape=shape,
         inputs=inputs,
         through=_in_place(ours),
         formula=lambda q, k, q_weight, k_weight: (rms_norm(q, q_weight), rms_norm(k, k_weight)),
         peers={"FlashInfer": _in_place(flashinfer_qk_norm)},
         forward_bytes=2 * 2 * _TOKENS * width,
-        limits={"floor": 1.05},
+        limits={"copy": 1.05},
     )
 
 
 def _packed(name: str, activation: Function, limit: float) -> Serving:
     return Serving(
         name=name,
-        ops=(name,),
+        op=name,
         shape=f"8192 x {2 * _MLP}",
         inputs=lambda: {"x": randn(8192, 2 * _MLP)},
         formula=lambda x: activation(x[:, :_MLP]) * x[:, _MLP:],
         peers={"FlashInfer": lambda x: getattr(flashinfer(), name)(x)},
         forward_bytes=3 * 2 * 8192 * _MLP,
-        limits={"floor": limit},
+        limits={"copy": limit},
     )
 
 
@@ -132,7 +133,7 @@ class Quantizing(Serving):
 BENCHMARKS = [
     Serving(
         name="rmsnorm",
-        ops=("rms_norm",),
+        op="rms_norm",
         shape=f"{_TOKENS} x {_HIDDEN}, forward",
         inputs=lambda: {"x": randn(_TOKENS, _HIDDEN), "weight": randn(_HIDDEN)},
         formula=rms_norm,
@@ -141,11 +142,11 @@ BENCHMARKS = [
             "Liger": lambda x, weight: liger("rms_norm")(x, weight, 1e-6),
         },
         forward_bytes=2 * 2 * _TOKENS * _HIDDEN,
-        limits={"floor": 1.05},
+        limits={"copy": 1.05},
     ),
     Serving(
         name="fused_add_rmsnorm",
-        ops=("fused_add_rms_norm",),
+        op="fused_add_rms_norm",
         shape=f"{_TOKENS} x {_HIDDEN}, in place",
         inputs=lambda: {
             "x": randn(_TOKENS, _HIDDEN),
@@ -157,7 +158,7 @@ BENCHMARKS = [
         formula=_add_norm,
         peers={"FlashInfer": _in_place(lambda *tensors: flashinfer().fused_add_rmsnorm(*tensors))},
         forward_bytes=4 * 2 * _TOKENS * _HIDDEN,
-        limits={"floor": 1.05},
+        limits={"copy": 1.05},
     ),
     _qk_norm(
         "qk_norm",
@@ -181,7 +182,7 @@ BENCHMARKS = [
     _packed("gelu_tanh_and_mul", lambda gate: F.gelu(gate, approximate="tanh"), 1.1),
     Quantizing(
         name="silu_and_mul_nvfp4",
-        ops=("silu_and_mul_nvfp4",),
+        op="silu_and_mul_nvfp4",
         shape=f"{_EXPERTS} x {_SLOTS} x {2 * _HIDDEN}, all rows live",
         inputs=lambda: {
             "x": randn(_EXPERTS, _SLOTS, 2 * _HIDDEN),
@@ -192,6 +193,6 @@ BENCHMARKS = [
         formula=_nvfp4,
         formula_peers=("torch.compile",),
         forward_bytes=_EXPERTS * _SLOTS * _HIDDEN * (64 + 8 + 1) // 16,
-        limits={"floor": 1.4},
+        limits={"copy": 1.4},
     ),
 ]

@@ -8,7 +8,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from bench.op_benchmark import Function, OpBenchmark, Tensors, liger, randn
+from bench.op_benchmark import Function, OpBenchmark, Tensors, randn
+from bench.peers import liger
 
 _SECTIONS = [16, 24, 24]
 
@@ -38,28 +39,28 @@ def _mrope(q: Tensor, k: Tensor, cos: Tensor, sin: Tensor) -> tuple[Tensor, ...]
 def norm(name: str, rows: int, cols: int) -> OpBenchmark:
     return OpBenchmark(
         name=name,
-        ops=("rms_norm",),
+        op="rms_norm",
         shape=f"{rows} x {cols}",
         inputs=lambda: {"x": randn(rows, cols), "weight": randn(cols)},
         formula=rms_norm,
         peers={"Liger": lambda x, weight: liger("rms_norm")(x, weight, 1e-6)},
         forward_bytes=2 * 2 * rows * cols,
         total_bytes=5 * 2 * rows * cols,
-        limits={"floor": 1.15},
+        limits={"copy": 1.15},
     )
 
 
 def _gated(name: str, formula: Function) -> OpBenchmark:
     return OpBenchmark(
         name=name,
-        ops=(name,),
+        op=name,
         shape="8192 x 14336",
         inputs=lambda: {"gate": randn(8192, 14336), "up": randn(8192, 14336)},
         formula=formula,
         peers={"Liger": lambda gate, up: liger(name)(gate, up)},
         forward_bytes=3 * 2 * 8192 * 14336,
         total_bytes=8 * 2 * 8192 * 14336,
-        limits={"floor": 1.05},
+        limits={"copy": 1.05},
     )
 
 
@@ -73,7 +74,7 @@ def _rotary(
 
     return OpBenchmark(
         name=name,
-        ops=(name,),
+        op=name,
         shape="4 x 4096, 32 + 8 heads of 128",
         inputs=inputs,
         options=options,
@@ -81,7 +82,7 @@ def _rotary(
         peers={"Liger": lambda q, k, cos, sin: liger(name)(q, k, cos, sin, *options.values())},
         forward_bytes=2 * 2 * 4 * 4096 * 40 * 128,
         total_bytes=4 * 2 * 4 * 4096 * 40 * 128,
-        limits={"floor": 1.1},
+        limits={"copy": 1.1},
     )
 
 
@@ -90,7 +91,7 @@ BENCHMARKS = [
     norm("rms_norm_per_head", 524288, 128),
     OpBenchmark(
         name="fused_add_rms_norm",
-        ops=("fused_add_rms_norm",),
+        op="fused_add_rms_norm",
         shape="16384 x 4096",
         inputs=lambda: {
             "x": randn(16384, 4096),
@@ -105,7 +106,7 @@ BENCHMARKS = [
         },
         forward_bytes=4 * 2 * 16384 * 4096,
         total_bytes=8 * 2 * 16384 * 4096,
-        limits={"floor": 1.15},
+        limits={"copy": 1.15},
     ),
     _gated("swiglu", lambda gate, up: F.silu(gate) * up),
     _gated("geglu", lambda gate, up: F.gelu(gate, approximate="tanh") * up),

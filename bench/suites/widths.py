@@ -12,7 +12,8 @@ import torch
 import corekernels.adapters.torch as ck
 from bench import timing
 from bench.benchmark import OURS, Benchmark, Result
-from bench.op_benchmark import Function, Tensors, liger, randn
+from bench.op_benchmark import Function, Tensors, randn
+from bench.peers import liger
 
 from .cross_entropy import cross_entropy
 from .training import rms_norm
@@ -32,6 +33,7 @@ ELEMENTS = 2**26
 class Widths(Benchmark):
     """One width after another, at the same total size, forward and backward."""
 
+    op: str
     others: Callable[[int, int], Tensors]
     """The inputs after the first, for given rows and width."""
     formula: Function
@@ -41,7 +43,7 @@ class Widths(Benchmark):
     @functools.cached_property
     def _contenders(self) -> dict[str, Function]:
         compiled = torch.compile(self.formula, dynamic=False)
-        return {OURS: getattr(ck, self.ops[0]), "Liger": self.peer, "torch.compile": compiled}
+        return {OURS: getattr(ck, self.op), "Liger": self.peer, "torch.compile": compiled}
 
     def _steps(self, result: Result) -> tuple[dict[str, timing.Step], timing.Step]:
         """A step for each contender and width that runs, and one that restores their input."""
@@ -76,16 +78,16 @@ class Widths(Benchmark):
     def measure(self) -> Result:
         result = Result()
         steps, reset = self._steps(result)
-        copy = timing.floor_copy()
+        copy = timing.large_copy()
         times = timing.gpu_ms({"copy": copy, **steps}, 3, reset)[0]
-        floor = timing.COPY_BYTES / times.pop("copy") / 1e9
+        copying = timing.COPY_BYTES / times.pop("copy") / 1e9
         curves: dict[str, dict[int, float]] = {}
         for key, ms in times.items():
             name, width = key.split("@")
             moved = self.passes * 2 * (ELEMENTS - ELEMENTS % int(width))
             curves.setdefault(name, {})[int(width)] = moved / ms / 1e9
         result.figures["lowest TB/s"] = {name: min(c.values()) for name, c in curves.items()}
-        result.details["TB/s"] = curves | {"floor": dict.fromkeys(WIDTHS, floor)}
+        result.details["TB/s"] = curves | {"copy": dict.fromkeys(WIDTHS, copying)}
         drops = (1 - min(pair) / max(pair) for pair in pairwise(curves[OURS].values()))
         result.goal("largest drop beside a neighbour, %", 100 * max(drops), 25)
         return result
@@ -109,7 +111,7 @@ def _widths(
 ) -> Widths:
     return Widths(
         name="widths_" + op,
-        ops=(op,),
+        op=op,
         section="Row widths",
         shape="2^26 elements in rows of 64 to 262,144",
         others=others,

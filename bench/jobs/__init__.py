@@ -1,0 +1,1 @@
+"""Whole training steps of transformers' models, as users time them."""

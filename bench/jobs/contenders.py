@@ -1,0 +1,72 @@
+"""What each contender does to a stock model, at the best settings that we know of."""
+
+from __future__ import annotations
+
+import importlib
+from collections.abc import Iterable
+from typing import Any
+
+import torch
+
+from bench.benchmark import OURS
+from bench.peers import liger_chunks
+
+from .workloads import Workload
+
+STOCK, COMPILED, LIGER = "stock", "torch.compile", "Liger"
+LEARNING_RATE = 1e-5
+
+
+class Stock:
+    """Making one imports its libraries, which no clock counts."""
+
+    def __init__(self, workload: Workload) -> None:
+        self.workload = workload
+        torch.backends.cuda.enable_cudnn_sdp(workload.cudnn)
+        if "linear_num_key_heads" in workload.sizes and torch.cuda.is_available():
+            # transformers gives the delta rule to FLA, which refuses its backward under some
+            # Tritons because it can be wrong there. The gradients are compared in any case.
+            vars(importlib.import_module("fla.ops.common.chunk_o"))["TRITON_ABOVE_3_7_1"] = True
+
+    def change(self, model: Any) -> None:
+        """`model` is transformers' own, and may have PEFT's layers in it."""
+
+    def optimizer(self, parameters: Iterable[torch.Tensor]) -> torch.optim.Optimizer:
+        return torch.optim.AdamW(parameters, lr=LEARNING_RATE, fused=True)
+
+
+class Compiled(Stock):
+    """Layer by layer, so that one layer's code serves all; a whole model takes minutes."""
+
+    def change(self, model: Any) -> None:
+        batches = self.workload.batches()
+        dynamic = len({next(batches)[0]["input_ids"].shape for _ in range(4)}) > 1
+        for module in (*model.model.layers, model.model.norm):
+            module.compile(dynamic=dynamic)
+        model.loss_function = torch.compile(model.loss_function, dynamic=dynamic)
+
+
+class Liger(Stock):
+    def __init__(self, workload: Workload) -> None:
+        super().__init__(workload)
+        self.patches = importlib.import_module("liger_kernel.transformers.monkey_patch")
+        liger_chunks(workload.sizes["hidden_size"])
+
+    def change(self, model: Any) -> None:
+        # Its own MoE kernel tunes itself for minutes; without it transformers uses _grouped_mm.
+        dense = "num_experts" not in self.workload.sizes
+        self.patches._apply_liger_kernel_to_instance(model, swiglu=dense)
+
+
+class Ours(Stock):
+    def __init__(self, workload: Workload) -> None:
+        super().__init__(workload)
+        self.adapter = importlib.import_module("corekernels.adapters.transformers")
+        if torch.cuda.is_available():
+            importlib.import_module("cupy")
+
+    def change(self, model: Any) -> None:
+        self.adapter.patch(model)
+
+
+CONTENDERS: dict[str, type[Stock]] = {OURS: Ours, LIGER: Liger, COMPILED: Compiled, STOCK: Stock}

@@ -1,0 +1,87 @@
+"""The whole jobs' batches and scores, and when a stored result goes stale."""
+
+import itertools
+import shutil
+from dataclasses import replace
+
+import numpy as np
+import pytest
+
+import corekernels as ck
+from bench import fingerprint
+from bench.benchmark import OURS
+from bench.jobs import job as jobs
+from bench.jobs.contenders import COMPILED, LIGER, STOCK
+from bench.jobs.trainee import Trainee, kind_of
+from bench.jobs.workloads import ragged
+from bench.suites import BENCHMARKS
+from corekernels.runtime.plan import Plan
+
+
+def lengths_of(name, steps=200):
+    return [n for _, n in itertools.islice(BENCHMARKS[name].workload.batches(), steps)]
+
+
+def test_packed_rows_are_full_of_documents_of_the_stated_lengths():
+    assert all(sum(n) == 8192 and min(n) >= 128 and max(n) <= 2048 for n in lengths_of("packed"))
+
+
+def test_padded_batches_change_width_and_are_62_percent_real():
+    lengths = lengths_of("padded")
+    assert len({max(n) for n in lengths[:11]}) >= 10
+    assert sum(map(sum, lengths)) / sum(8 * max(n) for n in lengths) == pytest.approx(
+        0.62, abs=0.02
+    )
+
+
+def test_ours_and_the_stock_model_train_on_the_same_weights_and_batches():
+    sizes = {"num_hidden_layers": 1, "hidden_size": 32, "intermediate_size": 64, "vocab_size": 50}
+    sizes |= {"num_attention_heads": 2, "num_key_value_heads": 1, "head_dim": 16}
+    workload = replace(BENCHMARKS["padded"].workload, sizes=sizes, lengths=ragged(3, 8, 12, 0.8))
+    ours, stock = (Trainee(workload, name, "cpu").train() for name in (OURS, STOCK))
+    np.testing.assert_allclose(ours["losses"], stock["losses"], rtol=jobs.LOSS_TOLERANCE)
+    assert len(ours["losses"]) == 11 and ours["operations"] == stock["operations"] > 0
+
+
+def run(ms, loss=2.0):
+    kernels = {"nvjet_tst": ms / 2, "cudnn_generated_sdpa": ms / 8, "ck_rms_norm": ms / 8}
+    sizes = {"tokens": 1000, "operations": 989.4e9, "GiB": ms / 10, "seconds": 1}
+    return {"ms": ms, "losses": [2.0, loss], "gradient norm": 1, "kernels": kernels, **sizes}
+
+
+def test_a_job_is_scored_against_the_fastest_peer_that_agrees_with_the_stock_model():
+    runs = {OURS: run(100), LIGER: run(125), COMPILED: run(50, np.nan), STOCK: run(200)}
+    result = BENCHMARKS["dense"].score(runs, {}, "NVIDIA H200")
+    assert list(result.failed) == [COMPILED]
+    assert result.goals[0] == {"what": "time vs Liger", "value": 0.8, "limit": 1 / 1.12}
+    ours = {quantity: values[OURS] for quantity, values in result.figures.items()}
+    assert (ours[jobs.TOKENS], ours[jobs.SHARE]) == pytest.approx((10000, 1))
+    assert (ours["products, ms"], ours["attention, ms"], ours["idle, ms"]) == (50, 12.5, 25)
+    assert kind_of("multi_tensor_apply_kernel<FusedAdamMathFunctor>") == "optimizer"
+
+
+def test_a_job_whose_loss_is_off_has_no_score():
+    with pytest.raises(ArithmeticError, match="off stock's loss"):
+        BENCHMARKS["dense"].score({OURS: run(100, 2.01), STOCK: run(200)}, {}, "")
+
+
+@pytest.mark.compiles
+def test_a_result_goes_stale_with_its_machine_code_or_geometry_alone(tmp_path, monkeypatch):
+    with fingerprint.recording() as calls:
+        ck.swiglu(*np.ones((2, 4, 64), "float32"))
+    before, launch = fingerprint.of(calls), Plan.launch
+
+    def after(name, edit=lambda text: text, more_blocks=0):
+        def changed(plan, kernel, blocks, *rest, **arguments):
+            path = shutil.copy(kernel.path, tmp_path / name)
+            path.write_text(edit(path.read_text()))
+            return launch(
+                plan, replace(kernel, path=path), blocks + more_blocks, *rest, **arguments
+            )
+
+        monkeypatch.setattr(Plan, "launch", changed)
+        return fingerprint.of(calls)
+
+    assert after("renamed.cu", lambda text: "// A comment.\n" + text) == before
+    assert after("wider.cu", more_blocks=1) != before
+    assert after("other.cu", lambda text: text.replace(".value", ".slope")) != before
