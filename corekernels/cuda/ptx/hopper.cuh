@@ -97,6 +97,12 @@ DEVICE void load_box_for_pair(void* to, const TensorMap& map, Barrier& barrier, 
                : "memory");
 }
 
+// The reverse of load_matrices.
+DEVICE void store_matrices(void* row, const u32 (&r)[4]) {
+  asm volatile("stmatrix.sync.aligned.m8n8.x4.shared.b16 [%0], {%1, %2, %3, %4};" ::"r"(
+                   shared_address(row)), "r"(r[0]), "r"(r[1]), "r"(r[2]), "r"(r[3]) : "memory");
+}
+
 // Adds to two floats in global memory, aligned to 8 bytes, without waiting for them.
 DEVICE void add_pair(float* to, float first, float second) {
   asm volatile("red.global.add.v2.f32 [%0], {%1, %2};" ::"l"(__cvta_generic_to_global(to)),

@@ -8,11 +8,11 @@
 // The first guess is the target's logit plus HEADROOM, which holds up to a loss of about their sum.
 // If a row's guess fails, its peak takes over and the chunk's product runs again.
 #include "label_terms.cuh"
-#include "live_products.cuh"
+#include "live_rows.cuh"
 
 constexpr float REACH = 40.0f, HEADROOM = 30.0f;
 
-// Of a row, or of its part in one square. The peak is a logit's, before the scale.
+// Of a row, or of its part in one tile. The peak is a logit's, before the scale.
 struct Summary {
   float peak, sum;
   static DEVICE Summary none() { return {-infinity(), 0.0f}; }
@@ -30,8 +30,8 @@ DEVICE float exponential(const A& a, float z, float reference) {
 template <class A>
 DEVICE Summary summarize(const A& a) {
   Summary own = Summary::none();
-  for (int square = threadIdx.x; square < a.summaries.shape[1]; square += A::THREADS) {
-    const auto part = Pack<float, 2>::load(a.summaries.at(blockIdx.x, square));
+  for (int tile = threadIdx.x; tile < a.summaries.shape[1]; tile += A::THREADS) {
+    const auto part = Pack<float, 2>::load(a.summaries.at(blockIdx.x, tile));
     own = own + Summary{part[0], part[1]};
   }
   return Reducer<A::THREADS>()(own);
@@ -56,66 +56,51 @@ KERNEL(guess_references) {
 }
 
 template <class A>
-struct Exponentiating {
-  using T = typename A::T;
+struct Exponentiating : Staged {
+  using P = Pack<typename A::T, 8>;
+  static constexpr int LANES = 8;
+  struct Fetched { float reference; int label; };
 
   const A& a;
-  int row, left;
-  float reference[2];
-  int label[2];
+  int first;
 
-  DEVICE Exponentiating(const A& a, int row, int left) : a(a), row(row), left(left) {
-    UNROLL for (int h = 0; h < 2; ++h) {
-      reference[h] = exists(h) ? *a.references.at(row + 8 * h) : 0.0f;
-      label[h] = exists(h) ? *a.labels.at(row + 8 * h) : -1;
-    }
+  DEVICE Exponentiating(const A& a, const Job& job) : a(a), first(job.column) {}
+
+  DEVICE Fetched fetch(Row row) const {
+    return {*a.references.at(row.index), *a.labels.at(row.index)};
   }
 
-  DEVICE bool exists(int h) const { return row + 8 * h < a.rows; }
-
-  DEVICE void finish(Square& z) const {
-    const int lane = threadIdx.x % 4, first = left + 2 * lane, columns = a.columns;
-    if (left + TILE > columns)
-      UNROLL for (int i = 0; i < TILE / 8; ++i) UNROLL for (int e = 0; e < 4; ++e)
-        if (first + 8 * i + e % 2 >= columns) z[i][e] = -infinity();
-
-    UNROLL for (int h = 0; h < 2; ++h) {
-      const int at = label[h] - first;
-      if (u32(at) >= TILE || at % 8 > 1) continue;
-      float found = 0.0f;
-      UNROLL for (int i = 0; i < TILE / 8; ++i) UNROLL for (int e = 0; e < 2; ++e)
-        if (at == 8 * i + e) found = z[i][2 * h + e];
-      *a.target_logits.at(row + 8 * h) = rounded<T>(found);
-    }
-
-    UNROLL for (int h = 0; h < 2; ++h) {
-      auto* const to = a.out.row(row + 8 * h) + left + 8 * lane;
-      const int room = exists(h) ? columns - left - 8 * lane : 0;
-      Summary own = Summary::none();
-      UNROLL for (int run = 0; run < TILE / 32; ++run) {
-        Pack<T, 8> pack;
-        UNROLL for (int i = 0; i < 4; ++i) {
-          const float* pair = &z[4 * run + i][2 * h];
-          const Pack<T, 2> logits{{round_pair(T{}, pair[0], pair[1])}};
-          const float low = exponential(a, logits[0], reference[h]);
-          const float high = exponential(a, logits[1], reference[h]);
-          own = own + Summary{fmaxf(logits[0], logits[1]), low + high};
-          pack.word[i] = round_pair(T{}, low, high);
-        }
-        if constexpr (PRESENT(a.out)) {
-          transpose_in_fours(pack.word);
-          if (32 * run < room) pack.store(to + 32 * run);
-        }
+  template <class Sums>
+  DEVICE void finish(Row row, Fetched known, Sums sums) const {
+    const int lane = threadIdx.x % LANES, room = int(a.classes) - first;
+    Summary own = Summary::none();
+    UNROLL for (int i = 0; i < TILE_COLUMNS; i += 8 * LANES) {
+      const int column = i + 8 * lane;
+      P z = sums(column);
+      if (room < TILE_COLUMNS) {
+        float kept[8];
+        UNROLL for (int j = 0; j < 8; ++j) kept[j] = column + j < room ? z[j] : -infinity();
+        z = P::of(kept);
       }
-      own = warp_reduce<4>(own);
-      const float pair[] = {own.peak, own.sum};
-      if (exists(h) && lane == 0)
-        Pack<float, 2>::of(pair).store(a.summaries.at(row + 8 * h, left / TILE));
+      float e[8];
+      UNROLL for (int j = 0; j < 8; ++j) e[j] = exponential(a, z[j], known.reference);
+      UNROLL for (int j = 0; j < 8; j += 2)
+        own = own + Summary{fmaxf(z[j], z[j + 1]), e[j] + e[j + 1]};
+      if constexpr (PRESENT(a.out))
+        if (row.exists && column < room) P::of(e).store(a.out.at(row.index, first + column));
+    }
+    own = warp_reduce<LANES>(own);
+    if (!row.exists || lane > 0) return;
+    Pack<float, 2>::of({own.peak, own.sum}).store(a.summaries.at(row.index, first / TILE_COLUMNS));
+    if (const u32 at = known.label - first; at < TILE_COLUMNS) {
+      const P z = sums(at / 8 * 8);
+      UNROLL for (int j = 0; j < 8; ++j)
+        if (at % 8 == j) *a.target_logits.at(row.index) = z[j];
     }
   }
 };
 
-KERNEL(exponentials_of_live_rows) { multiply_live_rows<Exponentiating<A>>(a); }
+KERNEL(exponentials_of_live_rows) { HopperProduct<Live<A>, Exponentiating<A>, A>::run(a); }
 
 // *count_again = the count of live rows for the second product, if any reference failed.
 KERNEL(check_references) {

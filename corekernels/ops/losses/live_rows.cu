@@ -1,6 +1,6 @@
 // The fused linear cross entropy on Hopper, for live rows only. The tokens are put in order, live
-// ones first, and cut into chunks for the products of live_products.cuh.
-#include "live_products.cuh"
+// ones first, and cut into chunks for the products of live_rows.cuh.
+#include "live_rows.cuh"
 
 // order = the live tokens in their own order, then the ignored ones; *count = how many are live.
 KERNEL(order_live_rows) {
@@ -36,14 +36,15 @@ KERNEL(gather_live_rows) {
 
 // dx[token] = the sum of its shares times its row's factor, or zero for an ignored token.
 KERNEL(scatter_live_rows) {
-  const int live = live_rows(a), down = tiles(live);
+  const int live = live_rows(a), down = tiles(live, SQUARE);
   const int shares = blockIdx.x < u32(live) ? shares_of_dx(a, down) : 0;
   const float factor = value_or(a.factors, blockIdx.x, 1.0f);
   auto* to = a.dx.at(*a.order.at(a.first_row + blockIdx.x));
   for (int column = 4 * threadIdx.x; column < a.dx.shape[1]; column += 4 * A::THREADS) {
     float sums[4] = {};
     for (int share = 0; share < shares; ++share) {
-      const auto part = Pack<float, 4>::load(a.sums.at(share * down * TILE + blockIdx.x, column));
+      const int row = share * down * SQUARE + blockIdx.x;
+      const auto part = Pack<float, 4>::load(a.sums.at(row, column));
       UNROLL for (int j = 0; j < 4; ++j) sums[j] += part[j];
     }
     UNROLL for (float& sum : sums) sum *= factor;
@@ -51,53 +52,4 @@ KERNEL(scatter_live_rows) {
   }
 }
 
-// sums = the product, or with ADD sums += the product.
-template <class A>
-struct Storing {
-  using T = typename A::T;
-  static constexpr bool NARROW = same<ITEM(A::sums), T>;
-
-  const A& a;
-  int row, column;
-  ITEM(A::sums)* corner;
-  Pack<T, 8> before[TILE / 32][2];
-
-  DEVICE Storing(const A& a, int row, int left)
-      : a(a), row(row), column(left + threadIdx.x % 4 * (NARROW ? 8 : 2)),
-        corner(a.sums.at(row, column)) {
-    if constexpr (NARROW && A::ADD)
-      UNROLL for (int run = 0; run < TILE / 32; ++run) UNROLL for (int h = 0; h < 2; ++h)
-        before[run][h] = inside(h, 32 * run) ? Pack<T, 8>::load(place(h, 32 * run)) : Pack<T, 8>{};
-  }
-
-  DEVICE bool inside(int h, int offset) const {
-    return row + 8 * h < a.rows && column + offset < a.columns;
-  }
-  DEVICE auto* place(int h, int offset) const { return corner + 8 * h * a.sums.stride[0] + offset; }
-
-  DEVICE void finish(const Square& sums) const {
-    UNROLL for (int run = 0; run < TILE / 32; ++run)
-      UNROLL for (int h = 0; h < 2; ++h) {
-        if constexpr (NARROW) {
-          Pack<T, 8> pack{};
-          if constexpr (A::ADD) pack = before[run][h], transpose_in_fours(pack.word);
-          UNROLL for (int i = 0; i < 4; ++i) {
-            const float low = sums[4 * run + i][2 * h], high = sums[4 * run + i][2 * h + 1];
-            pack.word[i] = A::ADD ? round_pair(T{}, low + pack[2 * i], high + pack[2 * i + 1])
-                                  : round_pair(T{}, low, high);
-          }
-          transpose_in_fours(pack.word);
-          if (inside(h, 32 * run)) pack.store(place(h, 32 * run));
-        } else {
-          UNROLL for (int i = 4 * run; i < 4 * run + 4; ++i) {
-            if (!inside(h, 8 * i)) continue;
-            const float pair[2] = {sums[i][2 * h], sums[i][2 * h + 1]};
-            if constexpr (A::ADD) add_pair(place(h, 8 * i), pair[0], pair[1]);
-            else Pack<float, 2>::of(pair).store(place(h, 8 * i));
-          }
-        }
-      }
-  }
-};
-
-KERNEL(product_of_live_rows) { multiply_live_rows<Storing<A>>(a); }
+KERNEL(product_of_live_rows) { multiply_and_store<Live<A>>(a); }

@@ -6,20 +6,18 @@ cuBLAS needs its sizes on the host, so these are kernels of our own that read th
 from __future__ import annotations
 
 import functools
-from collections.abc import Sequence
 from typing import Any
 
+from corekernels.ops.shared import product
+from corekernels.ops.shared.product import SQUARE, TERMS, TILE_COLUMNS
 from corekernels.runtime.plan import Plan
-from corekernels.runtime.source import Kernel, kernels
-from corekernels.runtime.tensor_map import TensorMap
+from corekernels.runtime.source import kernels
 from corekernels.runtime.views import View, ceil_div, round_up
 
 _kernel = kernels(__file__, "live_rows.cu")
 _exponentials = kernels(__file__, "exponentials.cu")
 
-# As in live_products.cuh.
-_TILE, _SHARED = 256, 4 * (128 + 256) * 64 * 2 + 64
-_LOGITS, _DX, _DWEIGHT = range(3)
+_LOGITS, _DX, _DWEIGHT = range(3)  # as in live_rows.cuh
 
 
 class LiveRows:
@@ -28,9 +26,7 @@ class LiveRows:
     @staticmethod
     def suits(p: Plan, x: View, weight: View, height: int) -> bool:
         """Smaller chunks would leave most of a square of the products empty."""
-        shaped = x.itemsize == 2 and x.shape[1] % 8 == 0 and max(*x.shape, *weight.shape) < 2**24
-        readable = TensorMap.fits(x) and TensorMap.fits(weight)
-        return p.device.arch == 90 and height >= 2 * _TILE and shaped and readable
+        return height >= 2 * SQUARE and x.shape[1] % 8 == 0 and product.suits(p, x, weight)
 
     def __init__(
         self, p: Plan, x: View, weight: View, target: View, ignore_index: int, height: int
@@ -47,41 +43,16 @@ class LiveRows:
     def _of(self, rows: slice) -> dict[str, Any]:
         return {"count": self._count, "first_row": rows.start, "height": rows.stop - rows.start}
 
-    def _sizes(self, shape: Sequence[int], terms: int) -> dict[str, Any]:
-        clusters = self._p.device.multiprocessors // 2
-        return {"rows": shape[0], "columns": shape[1], "terms": terms, "clusters": clusters}
-
-    def _product(
-        self,
-        kernel: Kernel,
-        role: int,
-        rows: slice,
-        left: View,
-        right: View,
-        shape: Sequence[int],
-        **arguments: Any,
-    ) -> None:
+    def _schedule(self, role: int, rows: slice) -> dict[str, Any]:
         # The first chunk always has a row, of zeros if need be, so that dweight gets written.
-        usual = {"least_rows": int(rows.start == 0 and role != _DX), **self._of(rows)}
-        sizes = self._sizes(shape, left.shape[1])
-        self._p.launch(
-            kernel,
-            2 * min(ceil_div(shape[0], _TILE) * ceil_div(shape[1], _TILE), sizes["clusters"]),
-            384,
-            shared=_SHARED,
-            cluster=2,
-            left=TensorMap(left, (64, 64)),
-            right=TensorMap(right, (64, 64)),
-            T=left.dtype,
-            ROLE=role,
-            **sizes | usual | arguments,
-        )
+        least, clusters = int(rows.start == 0 and role != _DX), self._p.device.multiprocessors // 2
+        return {"ROLE": role, "least_rows": least, "clusters": clusters, **self._of(rows)}
 
     def _store(
-        self, role: int, rows: slice, left: View, right: View, sums: View, add: bool = False
+        self, role: int, rows: slice, left: View, right: View, y: View, add: bool = False
     ) -> None:
-        kernel = _kernel("product_of_live_rows")
-        self._product(kernel, role, rows, left, right, sums.shape, sums=sums, ADD=add)
+        kernel, schedule = _kernel("product_of_live_rows"), self._schedule(role, rows)
+        product.store_product(self._p, [left], [right], y, y if add else None, kernel, **schedule)
 
     def _gather(self, rows: slice) -> View:
         chunk = self._chunk[: rows.stop - rows.start]
@@ -91,17 +62,17 @@ class LiveRows:
 
     def logits(self, rows: slice, out: View) -> None:
         """Those of the chunk's live rows. Up to the next whole square, the rest are zeros."""
-        self._store(_LOGITS, rows, self._gather(rows), self._weight, out)
+        self._store(_LOGITS, rows, self._gather(rows), self._weight.T, out)
 
     @functools.cached_property
     def _per_row(self) -> dict[str, View]:
         """The scratch of exponentials.cu."""
-        p, squares = self._p, ceil_div(self._weight.shape[0], _TILE)
+        p, tiles = self._p, ceil_div(self._weight.shape[0], TILE_COLUMNS)
         return {
             "references": p.empty((self._height,), "float32"),
             "labels": p.empty((self._height,), "int32"),
             "target_logits": p.empty((self._height,), "float32"),
-            "summaries": p.empty((self._height, squares, 2), "float32"),
+            "summaries": p.empty((self._height, tiles, 2), "float32"),
             "count_again": p.empty((1,), "int32"),
             "factors": p.empty((self._height,), "float32"),
         }
@@ -113,26 +84,33 @@ class LiveRows:
         Returns the factors that `dx` needs with it.
         """
         chunk, common = self._gather(rows), {"scale": terms["scale"], **self._per_row}
-        factors, shape = common.pop("factors"), (chunk.shape[0], self._weight.shape[0])
+        factors = common.pop("factors")
 
         def each_row(name: str, **more: Any) -> None:
             arguments = {"order": self.order, "chunk": chunk, **self._of(rows), **common, **more}
             self._p.launch(_exponentials(name), chunk.shape[0], 128, shared=256, **arguments)
 
-        def product(**more: Any) -> None:
-            kernel, arguments = _exponentials("exponentials_of_live_rows"), common | more
-            self._product(kernel, _LOGITS, rows, chunk, self._weight, shape, out=out, **arguments)
+        def multiply(**more: Any) -> None:
+            product.launch_product(
+                self._p,
+                _exponentials("exponentials_of_live_rows"),
+                [chunk],
+                [self._weight.T],
+                out=out,
+                classes=self._weight.shape[0],
+                **self._schedule(_LOGITS, rows) | common | more,
+            )
 
         each_row("guess_references", target=self._target, weight=self._weight)
-        product()
+        multiply()
         each_row("check_references")
-        product(count=common["count_again"], least_rows=0)
+        multiply(count=common["count_again"], least_rows=0)
         each_row("terms_of_exponentials", out=out, factors=factors, **terms)
         return factors
 
     @functools.cached_property
     def _dx_sums(self) -> View:
-        return self._p.empty((2 * round_up(self._height, _TILE), self._x.shape[1]), "float32")
+        return self._p.empty((2 * round_up(self._height, SQUARE), self._x.shape[1]), "float32")
 
     def dx(self, rows: slice, gradient: View, factors: View | None, dx: View) -> None:
         """Write the rows of `dx` that the chunk stands for, each times its factor if given."""
@@ -143,12 +121,14 @@ class LiveRows:
             "order": self.order,
             "sums": sums,
             "factors": factors,
-            **self._of(rows),
-            **self._sizes(sums.shape, gradient.shape[1]),
+            "rows": sums.shape[0],
+            "across": ceil_div(sums.shape[1], TILE_COLUMNS),
+            "steps": ceil_div(gradient.shape[1], TERMS),
+            **self._schedule(_DX, rows),
         }
         self._p.launch(_kernel("scatter_live_rows"), gradient.shape[0], 256, **arrays)
 
     def dweight(self, rows: slice, gradient: View, dweight: View) -> None:
         """Write `dweight` for the first chunk, and add to it for the others."""
         chunk = self._chunk[: gradient.shape[0]]
-        self._store(_DWEIGHT, rows, gradient, chunk, dweight, add=rows.start > 0)
+        self._store(_DWEIGHT, rows, gradient.T, chunk, dweight, add=rows.start > 0)

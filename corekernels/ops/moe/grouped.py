@@ -6,6 +6,13 @@ from typing import Any, NamedTuple
 
 from corekernels.ops.linear.skinny import BAND, MAX_ROWS, skinny_launch
 from corekernels.ops.shared.copy import aligned
+from corekernels.ops.shared.product import (
+    TERMS,
+    TILE_COLUMNS,
+    TILE_ROWS,
+    hopper_form,
+    portable_form,
+)
 from corekernels.runtime.plan import MAX_GRID, Plan
 from corekernels.runtime.source import Kernel, kernels
 from corekernels.runtime.tensor_map import TensorMap
@@ -14,13 +21,10 @@ from corekernels.runtime.views import VECTOR_BYTES, View, ceil_div
 _slots = kernels(__file__, "slots.cu")
 _decode = kernels(__file__, "decode.cu")
 _prefill = kernels(__file__, "prefill.cu")
-_hopper = kernels(__file__, "prefill_hopper.cu")
 
 BAD_ID = "expert_ids must be -1 or from 0 to one below the number of experts, got {}"
 
 _DECODE_SLOTS = 8  # for each expert on average, at most
-_TILE_SLOTS, _TILE_WEIGHT_ROWS, _LINE_BYTES = 128, 256, 128  # as in both prefill kernels
-_STAGES = 4
 _GROUP_THREADS, _GROUP_SHARE, _GROUP_BLOCKS = 1024, 1024, 64
 _COMBINE_THREADS = 128
 
@@ -38,7 +42,7 @@ class Groups(NamedTuple):
 def group(p: Plan, ids: View, experts: int) -> Groups:
     slots, top_k = ids.size, ids.shape[-1]
     few = slots <= max(MAX_ROWS * top_k, _DECODE_SLOTS * experts)
-    height = MAX_ROWS if few else _TILE_SLOTS
+    height = MAX_ROWS if few else TILE_ROWS
     used = min(slots, experts)
     order = p.empty((slots,), "int32")
     tiles = p.empty((used + (slots - used) // height, 4), "int32")
@@ -62,15 +66,12 @@ def group(p: Plan, ids: View, experts: int) -> Groups:
 
 def _tiled(p: Plan, w: View, second: View, jobs: int) -> tuple[Kernel, int, dict[str, Any]]:
     """The prefill kernel for this card, its threads and its launch's keywords."""
-    stage = (_TILE_SLOTS + _TILE_WEIGHT_ROWS) * _LINE_BYTES
-    stages = min(_STAGES, p.device.max_shared // stage)
     mapped = TensorMap.fits(w) and TensorMap.fits(second)
     if not (p.device.arch == 90 and w.itemsize == 2 and mapped and jobs <= MAX_GRID):
-        return _prefill("moe_prefill"), 256, {"shared": stages * stage, "STAGES": stages}
-    box = (1, _TILE_WEIGHT_ROWS // 2, _LINE_BYTES // 2)
-    maps = {"first_half": TensorMap(w, box), "second_half": TensorMap(second, box)}
-    shared = _STAGES * stage + 1024  # and the barriers
-    return _hopper("moe_prefill_hopper"), 384, {"shared": shared, "persistent": 1, **maps}
+        return _prefill("moe_prefill"), *portable_form(p, w.dtype)
+    threads, form = hopper_form(w.dtype, staged=False)
+    halves = tuple(TensorMap(half, (1, TILE_COLUMNS // 2, TERMS)) for half in (w, second))
+    return _prefill("moe_prefill_hopper"), threads, {"persistent": 1, "halves": halves, **form}
 
 
 def product(
@@ -83,7 +84,7 @@ def product(
         threads, settings = skinny_launch(w, MAX_ROWS, matrices)
     else:
         x, w, up = aligned(p, x), aligned(p, w), up and aligned(p, up)
-        bands = ceil_div(y.shape[1], _TILE_WEIGHT_ROWS // matrices)
+        bands = ceil_div(y.shape[1], TILE_COLUMNS // matrices)
         kernel, threads, settings = _tiled(p, w, up or w, tiles * bands)
     p.launch(
         kernel,

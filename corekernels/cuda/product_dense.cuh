@@ -1,0 +1,114 @@
+// The schedule of a product of whole matrices on Hopper, and the epilogues that store its result.
+// ops/shared/product.py launches it.
+#include "product_hopper.cuh"
+
+// How a product joins several right operands:
+//
+//   SIDE_BY_SIDE  each gives its own columns, and `a.sizes` counts their tiles
+//   PAIRED        two give half of every tile each
+//   CHAINED       each has its own left operand, the products add up, and `a.sizes` counts steps
+enum { SIDE_BY_SIDE, PAIRED, CHAINED };
+
+constexpr int SQUARE = 2 * TILE_ROWS;
+
+// A cluster of two blocks takes a square of two tiles, and each block copies half of the right
+// operand for both. Squares are numbered down bands of `a.band` of them, back and forth, so that
+// the jobs that run together find most of their operands in L2.
+template <class A>
+struct Dense {
+  static constexpr int CLUSTER = 2;
+  static constexpr bool GATHERED = false, FLIP_LEFT = A::FLIP_LEFT, FLIP_RIGHT = A::FLIP_RIGHT;
+
+  const A& a;
+  u32 down, steps;  // squares down the result, and steps of a sum
+  u32 shares = 1;   // of each sum, whose results go one below the other
+
+  DEVICE Dense(const A& a) : a(a), down(tiles(a.rows, SQUARE)), steps(a.steps) {}
+
+  DEVICE Job job(u32 number) const {
+    const u32 across = a.across, band = a.band, squares = down * across;
+    const u32 count = steps ? squares * shares : 0;
+    if (number >= count) return {};
+    const u32 share = number / squares, square = number % squares;
+    const u32 nth = square / (band * across), rest = square % (band * across);
+    const u32 height = smaller(band, down - nth * band);
+    int n = nth % 2 ? across - 1 - rest / height : rest / height;
+    Job job{};
+    if constexpr (A::JOIN == SIDE_BY_SIDE && A::PARTS > 1)
+      while (n >= a.sizes[job.part]) n -= a.sizes[job.part++];
+    job.first_step = steps * share / shares;
+    job.steps = steps * (share + 1) / shares - job.first_step;
+    job.row = (nth * band + rest % height) * SQUARE + blockIdx.x % 2 * TILE_ROWS;
+    job.rows = int(a.rows) - job.row;
+    job.result_row = share * down * SQUARE + job.row;
+    job.column = n * (A::JOIN == PAIRED ? PAIRED_COLUMNS : TILE_COLUMNS);
+    job.last = number + gridDim.x / 2 >= count;
+    return job;
+  }
+
+  template <class Stage>
+  DEVICE void load(const Job& job, int step, Stage& to, Barrier& full) const {
+    const int rank = blockIdx.x % 2, own = rank * PAIRED_COLUMNS;
+    int part = A::JOIN == PAIRED ? rank : A::PARTS > 1 ? job.part : 0;
+    if constexpr (A::JOIN == CHAINED)
+      while (step >= a.sizes[part]) step -= a.sizes[part++];
+    const TensorMap &left = a.left[A::JOIN == CHAINED ? part : 0], &right = a.right[part];
+    const int term = step * TERMS, column = job.column + (A::JOIN == PAIRED ? 0 : own);
+    if constexpr (FLIP_LEFT)
+      UNROLL for (int i = 0; i < TILE_ROWS; i += 64)
+        load_box(to.left.at(0, i), left, full, term, job.row + i);
+    else load_box(to.left.at(0, 0), left, full, job.row, term);
+    if constexpr (FLIP_RIGHT)
+      UNROLL for (int i = 0; i < PAIRED_COLUMNS; i += 64)
+        load_box_for_pair(to.right.at(0, own + i), right, full, term, column + i);
+    else load_box_for_pair(to.right.at(own, 0), right, full, column, term);
+  }
+};
+
+// y = the product + `addend`, which may be absent, y itself, or a bias with rows 0 apart.
+template <class A>
+struct Storing : Staged {
+  static constexpr bool ADDS = PRESENT(A::addend);
+
+  const A& a;
+  int first;
+
+  DEVICE Storing(const A& a, const Job& job) : a(a), first(job.column) {}
+
+  DEVICE auto addend(int row, int column) const {
+    return first + column < a.y.shape[1] ? a.addend.at(row, first + column) : nullptr;
+  }
+
+  template <class Sums>
+  DEVICE void finish(Row row, Nothing, Sums sums) const {
+    const int own = threadIdx.x % 32 * 8;
+    if (row.exists && first + own < a.y.shape[1]) sums(own).store(a.y.at(row.index, first + own));
+  }
+};
+
+// The same for a float32 y, whose only addend is itself.
+template <class A>
+struct StoringWide : InRegisters {
+  const A& a;
+  int row;
+
+  DEVICE StoringWide(const A& a, const Job& job, int row) : a(a), row(job.result_row + row) {}
+
+  DEVICE void finish(const Strip<32>& sums, int column) const {
+    UNROLL for (int h = 0; h < 2; ++h) {
+      auto* const to = a.y.at(row + 8 * h, column);
+      const int room = row + 8 * h < a.y.shape[0] ? int(a.y.shape[1]) - column : 0;
+      if constexpr (!PRESENT(a.addend))
+        store_row<32>(to, room, [&](int i, int e) { return sums[i][2 * h + e]; });
+      else UNROLL for (int i = 0; i < 32; ++i)
+        if (8 * i < room)
+          add_pair(to + 8 * i + threadIdx.x % 4 * 2, sums[i][2 * h], sums[i][2 * h + 1]);
+    }
+  }
+};
+
+template <class Schedule, class A>
+DEVICE void multiply_and_store(const A& a) {
+  if constexpr (sizeof(ITEM(a.y)) == 4) HopperProduct<Schedule, StoringWide<A>, A>::run(a);
+  else HopperProduct<Schedule, Storing<A>, A>::run(a);
+}

@@ -1,0 +1,126 @@
+"""Launches the kernels written with cuda/product.cuh."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any, Literal
+
+from corekernels.runtime.plan import Plan
+from corekernels.runtime.source import Kernel, kernels
+from corekernels.runtime.tensor_map import ROW_BYTES, TensorMap
+from corekernels.runtime.views import View, ceil_div
+
+_kernel = kernels(__file__, "product.cu")
+
+TILE_ROWS, TILE_COLUMNS, SQUARE = 128, 256, 256
+TERMS = ROW_BYTES // 2
+
+Join = Literal["side by side", "paired", "chained"]
+_JOINS = ("side by side", "paired", "chained")  # as in product_dense.cuh
+_BAND = 8
+_STAGE_BYTES = (TILE_ROWS + TILE_COLUMNS) * ROW_BYTES
+
+
+def hopper_form(dtype: str, staged: bool) -> tuple[int, dict[str, Any]]:
+    """The threads and the keywords of a launch of `HopperProduct`, which checks the sizes."""
+    stages = 3 if staged else 4
+    shared = stages * _STAGE_BYTES + 2 * TILE_ROWS * TILE_COLUMNS * staged + 2048
+    return 384, {"shared": shared, "SHARED": shared, "STAGES": stages, "T": dtype}
+
+
+def portable_form(p: Plan, dtype: str) -> tuple[int, dict[str, Any]]:
+    """The same for `PortableProduct`."""
+    stages = min(4, p.device.max_shared // _STAGE_BYTES)
+    shared = stages * _STAGE_BYTES
+    return 256, {"shared": shared, "SHARED": shared, "STAGES": stages, "T": dtype}
+
+
+def suits(p: Plan, *matrices: View) -> bool:
+    """Whether `launch_product` can read these, as they are or transposed."""
+    return p.device.arch == 90 and all(
+        m.itemsize == 2 and TensorMap.fits(m) and m.shape[1] > 1 and max(m.shape) < 2**24
+        for m in matrices
+    )
+
+
+def _maps(matrices: Sequence[View], flipped: bool) -> tuple[TensorMap, ...]:
+    """Of matrices with a column for each term."""
+    if flipped:
+        return tuple(TensorMap(m.T, (TERMS, 64)) for m in matrices)
+    return tuple(TensorMap(m, (TILE_ROWS, TERMS)) for m in matrices)
+
+
+def launch_product(
+    p: Plan,
+    kernel: Kernel,
+    lefts: Sequence[View],
+    rights: Sequence[View],
+    /,
+    *,
+    join: Join = "side by side",
+    staged: bool = True,
+    rows: int | None = None,
+    **arguments: Any,
+) -> None:
+    """Run a kernel with the schedule `Dense` on left[rows, terms] and right[terms, columns].
+
+    Args:
+        join: What several operands mean, as product_dense.cuh describes.
+        staged: Whether the kernel's epilogue is `Staged`.
+        rows: Those of the result, if it has room for more than the left operand's.
+    """
+    rows = lefts[0].shape[0] if rows is None else rows
+    steps = [ceil_div(left.shape[1], TERMS) for left in lefts]
+    width = TILE_COLUMNS // 2 if join == "paired" else TILE_COLUMNS
+    across = [ceil_div(right.shape[1], width) for right in rights]
+    sizes, tiles = (across, sum(across)) if join == "side by side" else (steps, across[0])
+    flip_left = not all(left.aligned for left in lefts)
+    flip_right = not all(right.T.aligned for right in rights)
+    threads, form = hopper_form(lefts[0].dtype, staged)
+    p.launch(
+        kernel,
+        2 * ceil_div(rows, SQUARE) * tiles,
+        threads,
+        cluster=2,
+        persistent=2,
+        left=_maps(lefts, flip_left),
+        right=_maps([right.T for right in rights], flip_right),
+        FLIP_LEFT=flip_left,
+        FLIP_RIGHT=flip_right,
+        JOIN=_JOINS.index(join),
+        PARTS=len(rights),
+        sizes=tuple(sizes),
+        rows=rows,
+        across=tiles,
+        steps=sum(steps),
+        band=_BAND,
+        **form,
+        **arguments,
+    )
+
+
+def store_product(
+    p: Plan,
+    lefts: Sequence[View],
+    rights: Sequence[View],
+    y: View,
+    addend: View | None = None,
+    kernel: Kernel | None = None,
+    **arguments: Any,
+) -> None:
+    """y = the sum of each left @ right, plus `addend`. The rows of both are aligned and padded.
+
+    A `kernel` calls `multiply_and_store` with a schedule of its own.
+    """
+    launch_product(
+        p,
+        kernel or _kernel("dense_product"),
+        lefts,
+        rights,
+        join="chained" if len(lefts) > 1 else "side by side",
+        staged=y.itemsize == 2,
+        rows=y.shape[0],
+        y=y,
+        addend=addend and addend.read_only(),
+        **arguments,
+    )
