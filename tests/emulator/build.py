@@ -14,6 +14,9 @@ COMMON = ["-std=c++20", "-shared", "-fPIC", "-pipe", "-march=x86-64-v3", "-ffp-c
 KERNEL = [
     "-O0",
     "-w",
+    "-nostdlib",  # the runtime has loaded the libraries, and linking to them again is slow
+    "-fno-exceptions",
+    "-fno-asynchronous-unwind-tables",
     "-fno-strict-aliasing",
     "-fvisibility-inlines-hidden",
     "-fsanitize=alignment",
@@ -48,5 +51,7 @@ def runtime():
 @functools.cache
 def entry_point(variant, arch):
     runtime()
-    source = f'#define EMULATED_ARCH {10 * arch}\n#include "device.h"\n{variant.source(HERE)}'
+    source = f'#include "device.h"\n{variant.source(HERE)}'
+    if "__CUDA_ARCH__" in source:  # otherwise one build serves every architecture
+        source = f"#define __CUDA_ARCH__ {10 * arch}\n{source}"
     return ctypes.CDLL(_build(source, KERNEL)).entry

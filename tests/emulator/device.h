@@ -1,10 +1,21 @@
 // What NVRTC gives a kernel without being asked, for g++.
-#include <math.h>
-#include <string.h>
+// It includes nothing: <math.h> alone would take twice as long to compile as a typical kernel.
+extern "C" {
+#define UNARY(name) float name(float) noexcept
+#define BINARY(name) float name(float, float) noexcept
+UNARY(ceilf); UNARY(cosf); UNARY(erff); UNARY(exp2f); UNARY(expf); UNARY(expm1f); UNARY(fabsf);
+UNARY(floorf); UNARY(log1pf); UNARY(log2f); UNARY(logf); UNARY(rintf); UNARY(sinf); UNARY(sqrtf);
+UNARY(tanhf); UNARY(truncf); BINARY(copysignf); BINARY(fmaxf); BINARY(fminf); BINARY(powf);
+#undef UNARY
+#undef BINARY
+float fmaf(float, float, float) noexcept;
+float frexpf(float, int*) noexcept;
+float ldexpf(float, int) noexcept;
+void* memcpy(void*, const void*, __SIZE_TYPE__) noexcept;
+}
 
 #define __device__
 #define __forceinline__ inline
-#define __CUDA_ARCH__ EMULATED_ARCH
 
 struct Index { unsigned x; };
 
@@ -28,6 +39,9 @@ inline void __syncwarp() { emu_arrive(WARP), emu_wait(WARP); }
 inline void __threadfence() {}
 inline float __uint_as_float(unsigned x) { return __builtin_bit_cast(float, x); }
 inline unsigned __float_as_uint(float x) { return __builtin_bit_cast(unsigned, x); }
+inline bool isfinite(float x) { return __builtin_isfinite(x); }
+inline bool isinf(float x) { return __builtin_isinf(x); }
+inline bool isnan(float x) { return __builtin_isnan(x); }
 inline float rsqrtf(float x) { return 1.0f / sqrtf(x); }
 inline int __popc(unsigned x) { return __builtin_popcount(x); }
 inline int __ffs(int x) { return __builtin_ffs(x); }

@@ -4,6 +4,7 @@
 // drift as far apart as the kernel's barriers let them.
 #include <setjmp.h>
 #include <signal.h>
+#include <string.h>
 #include <sys/mman.h>
 #include <xmmintrin.h>
 
