@@ -105,10 +105,10 @@ def _plan(line: str) -> Plan:
 @functools.cache
 def _machine_code(variant: Variant, arch: int) -> str:
     nvrtc = importlib.import_module("cupy_backends.cuda.libs.nvrtc")
+    options = compile_options(arch)
     program = nvrtc.createProgram(variant.source().replace(variant.symbol, "entry"), "", [], [])
     try:
-        by_cupy = ("-ftz=true", f"-arch=sm_{arch}", "--device-as-default-execution-space")
-        nvrtc.compileProgram(program, (*compile_options(arch), *by_cupy))
+        nvrtc.compileProgram(program, options)
         return hashlib.sha256(nvrtc.getCUBIN(program)).hexdigest()
     finally:
         nvrtc.destroyProgram(program)

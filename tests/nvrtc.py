@@ -1,47 +1,62 @@
 """Compiles CUDA source as CuPy does for a user, with no GPU and no torch.
 
-`python -m tests.nvrtc FOLDER ARCH MAJOR` compiles each .cu file in a folder with NVRTC of that
-major version, and fails on a warning.
+`python -m tests.nvrtc FOLDER VERSION` compiles each FOLDER/ARCH/*.cu with that version of NVRTC,
+such as 12.0, and fails on an error or a warning.
 """
 
+import functools
+import os
 import re
 import sys
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 from corekernels.runtime.toolchain import compile_options, nvrtc_version
 
+_MEMORY_ACCESS = re.compile(r"\b(ld|ldu|st|atom|red|cp\.async)\.(?!param|const|local|bulk\.pref)\S+")
 
+
+@functools.cache
 def compile_source(source, arch):
     """Return (cubin, warnings, bytes spilled, registers)."""
     from cupy_backends.cuda.libs import nvrtc
 
-    added_by_cupy = ("-ftz=true", f"-arch=sm_{arch}", "--device-as-default-execution-space")
+    options = (*compile_options(arch), "--ptxas-options=-v")
     program = nvrtc.createProgram(source, "kernel.cu", [], [])
     try:
-        nvrtc.compileProgram(
-            program, (*compile_options(arch), *added_by_cupy, "--ptxas-options=-v")
-        )
+        nvrtc.compileProgram(program, options)
         log, cubin = nvrtc.getProgramLog(program), nvrtc.getCUBIN(program)
+        ptx = nvrtc.getPTX(program).decode()
     except nvrtc.NVRTCError:
         raise AssertionError(nvrtc.getProgramLog(program)[:4000]) from None
     finally:
         nvrtc.destroyProgram(program)
-    # NVRTC keeps the first of two -arch options, which is how we get the "a" targets.
     assert f"for 'sm_{arch}{'a' * (arch in (90, 100))}'" in log, log
-    warnings = [
-        line
-        for line in log.splitlines()
-        if re.search("warning|Performance Loss", line) and "-arch" not in line
-    ]
+    warnings = [line for line in log.splitlines() if re.search("warning|Performance Loss", line)]
+    if arch >= 90 and ".entry ck_" in ptx:
+        # The kernel before ours may still be writing until this instruction.
+        before, _ = ptx[ptx.index(".entry ck_") :].split("griddepcontrol.wait")
+        warnings += [f"{found[0]} before waiting" for found in _MEMORY_ACCESS.finditer(before)]
     spilled = sum(map(int, re.findall(r"(\d+) bytes spill stores", log)))
     return cubin, warnings, spilled, int(re.search(r"Used (\d+) registers", log)[1])
 
 
+def _faults(file):
+    try:
+        return compile_source(file.read_text(), int(file.parent.name))[1]
+    except AssertionError as error:
+        return [str(error)]
+
+
 if __name__ == "__main__":
-    files = sorted(Path(sys.argv[1]).glob("*.cu"))
+    files, version = sorted(Path(sys.argv[1]).glob("*/*.cu")), "{}.{}".format(*nvrtc_version())
     assert files
-    assert nvrtc_version()[0] == int(sys.argv[3])
-    for file in files:
-        warnings = compile_source(file.read_text(), int(sys.argv[2]))[1]
-        assert not warnings, (file, warnings)
-    print(f"NVRTC {nvrtc_version()} compiled {len(files)} kernels")
+    assert version == sys.argv[2], version
+    failed = 0
+    with ThreadPoolExecutor(os.cpu_count()) as pool:
+        for file, faults in zip(files, pool.map(_faults, files), strict=True):
+            if faults:
+                failed += 1
+                print(file, *faults, sep="\n", flush=True)
+    print(f"NVRTC {version} compiled {len(files) - failed} of {len(files)} kernels cleanly")
+    sys.exit(bool(failed))

@@ -1,6 +1,7 @@
 """Finds the kernels that the cases and benchmarks launch, without running any.
 
-`python -m tests.planning FOLDER` writes one source for each kernel, as planned for Hopper.
+`python -m tests.planning FOLDER ARCH...` writes each kernel's source into FOLDER/ARCH, for
+`tests.nvrtc`. With `--all` it writes every variant in the sweep.
 `python -m tests.planning --registers NAME...` prints what those benchmarks' kernels use.
 """
 
@@ -93,5 +94,9 @@ if __name__ == "__main__":
                     *warnings,
                 )
     else:
-        for name, variants in case_variants(90).items():
-            Path(sys.argv[1], name + ".cu").write_text(variants[0].source())
+        folder, *archs = (word for word in sys.argv[1:] if word != "--all")
+        for arch in archs:
+            Path(folder, arch).mkdir(parents=True, exist_ok=True)
+            for name, variants in case_variants(int(arch)).items():
+                for at, variant in enumerate(variants if "--all" in sys.argv else variants[:1]):
+                    Path(folder, arch, f"{name}-{at}.cu").write_text(variant.source())

@@ -3,6 +3,7 @@
 import ctypes
 import sys
 import tempfile
+from types import SimpleNamespace
 
 import pytest
 
@@ -36,7 +37,57 @@ def test_the_error_names_the_versions_and_the_package(monkeypatch, driver, build
 @pytest.mark.parametrize(("version", "known"), [((12, 3), False), ((12, 4), True), ((13, 0), True)])
 def test_nvrtc_gets_no_option_that_its_version_refuses(monkeypatch, version, known):
     monkeypatch.setattr(toolchain, "nvrtc_version", lambda: version)
-    assert ("--minimal" in toolchain.compile_options(90)) == known
+    assert ("--minimal" in toolchain._our_options()) == known
+
+
+@pytest.mark.compiles
+@pytest.mark.parametrize(("arch", "name"), [(80, "80"), (90, "90a"), (100, "100a"), (120, "120")])
+def test_cupy_gives_nvrtc_one_target(monkeypatch, arch, name):
+    """NVRTC before 12.9 refuses two. All of CuPy's compiling runs, but for what needs a GPU."""
+    from cupy._core import core
+    from cupy.cuda import compiler
+
+    given, loaded, compile_program = [], [], compiler._NVRTCProgram.compile
+
+    def spy(program, options, *rest):
+        given.append(options)
+        return compile_program(program, options, *rest)
+
+    def raw_module(code, options):
+        def get_function(name):
+            core.compile_with_cache(code, options, prepend_cupy_headers=False)
+            return SimpleNamespace(kernel=name)
+
+        return SimpleNamespace(get_function=get_function)
+
+    class Module(compiler.function.Module):
+        load = loaded.append
+
+    per_device = compiler._get_arch_for_options_for_nvrtc
+    monkeypatch.setattr(compiler, per_device.__name__, per_device.__wrapped__)
+    monkeypatch.setattr(compiler, "function", SimpleNamespace(Module=Module))
+    monkeypatch.setattr(compiler._NVRTCProgram, "compile", spy)
+    monkeypatch.setattr(compiler, "_get_arch", lambda: "75")
+    monkeypatch.setattr(toolchain, "load_cupy", lambda: SimpleNamespace(RawModule=raw_module))
+    uncached = toolchain._let_a_thread_choose_its_target.__wrapped__
+    monkeypatch.setattr(toolchain, uncached.__name__, uncached)
+    monkeypatch.setenv("CUPY_CACHE_IN_MEMORY", "1")
+
+    toolchain.load_kernel('extern "C" __global__ void nothing() {}', "nothing", arch)
+
+    assert all(sum("-arch" in option for option in options) == 1 for options in given)
+    assert f"-arch=sm_{name}" in given[-1]
+    assert tuple(o for o in given[-1] if not o.startswith("-I")) == toolchain.compile_options(arch)
+    assert compiler._get_arch() == "75", "the user's own kernels keep CuPy's target"
+    assert loaded[0].startswith(b"\x7fELF")
+
+
+def test_a_card_newer_than_nvrtc_gets_its_familys_code_or_advice(monkeypatch):
+    nvrtc = SimpleNamespace(getVersion=lambda: (12, 8), getSupportedArchs=lambda: (90, 100, 120))
+    monkeypatch.setattr(toolchain, "_nvrtc", lambda: nvrtc)
+    assert toolchain.target(121) == "120"
+    with pytest.raises(ck.SetupError, match=r"NVRTC 12\.8 .* 10\.3.* nvidia-cuda-nvrtc-cu12"):
+        toolchain.target(103)
 
 
 def test_no_driver(monkeypatch):

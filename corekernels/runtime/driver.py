@@ -22,7 +22,7 @@ from .index_errors import FLAG_WORDS, ErrorFlags
 from .plan import Binder, Device, Launch
 from .source import Variant
 from .tensor_map import MAP_ALIGNMENT, MAP_BYTES, TensorMap
-from .toolchain import SetupError, compile_options, driver_library, load_cupy
+from .toolchain import SetupError, driver_library, load_cupy, load_kernel
 from .views import round_up
 
 # Values and layouts from cuda.h.
@@ -63,7 +63,7 @@ def capturing(stream: int) -> bool:
 
 class CudaDevice(Device):
     def __init__(self, index: int) -> None:
-        self._cupy, self._index = load_cupy(), index
+        load_cupy()
         driver("cuInit", 0)
         handle = _query(c_int, "cuDeviceGet", index)
         attribute = functools.partial(_query, c_int, "cuDeviceGetAttribute")
@@ -122,9 +122,7 @@ class CudaDevice(Device):
         variant = launch.variant
         if variant not in self._functions:
             with self._setting_up():
-                options = compile_options(self.arch)
-                module = self._cupy.RawModule(code=variant.source(), options=options)
-                kernel = module.get_function(variant.symbol).kernel
+                kernel = load_kernel(variant.source(), variant.symbol, self.arch)
                 function = c_void_p(kernel.ptr)
                 driver("cuFuncSetAttribute", function, _FUNCTION_MAX_SHARED, self.max_shared)
                 if self.max_cluster > 8:

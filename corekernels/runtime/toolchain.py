@@ -1,4 +1,4 @@
-"""Finds the driver, CuPy and NVRTC, or says in one error what to install."""
+"""Finds the driver, CuPy and NVRTC, or says in one error what to install, and compiles."""
 
 from __future__ import annotations
 
@@ -10,25 +10,19 @@ import os
 import stat
 import sys
 import tempfile
+import threading
 from importlib import metadata
 from pathlib import Path
 from typing import Any
 
+_SPECIFIC = (90, 100)
+"""The cards whose own instructions our kernels use, which takes the "a" target."""
+
+_compiling = threading.local()
+
 
 class SetupError(RuntimeError):
     """The driver, CuPy or NVRTC is missing, or their versions don't go together."""
-
-
-def compile_options(arch: int) -> tuple[str, ...]:
-    """NVRTC's options, before those that CuPy adds.
-
-    Multiplies and adds are fused only where the source says `fmaf`, so that all variants of a
-    kernel round alike. Hopper's and Blackwell's own instructions need the "a" target. `--minimal`
-    saves parsing the built-in declarations of textures and of the device runtime.
-    """
-    special = (f"-arch=sm_{arch}a",) if arch in (90, 100) else ()
-    minimal = ("--minimal",) if nvrtc_version() >= (12, 4) else ()
-    return ("-std=c++17", "--fmad=false", *special, *minimal)
 
 
 @functools.cache
@@ -122,5 +116,71 @@ def load_cupy() -> Any:
     return cupy
 
 
+def _nvrtc() -> Any:
+    from cuda import pathfinder
+
+    pathfinder.load_nvidia_dynamic_lib("nvrtc")  # CuPy 13 does not look in NVIDIA's wheels
+    return importlib.import_module("cupy_backends.cuda.libs.nvrtc")
+
+
 def nvrtc_version() -> tuple[int, int]:
-    return importlib.import_module("cupy_backends.cuda.libs.nvrtc").getVersion()
+    return _nvrtc().getVersion()
+
+
+class _Target(str):
+    """An architecture such as "90a". CuPy spells it out for NVRTC, but also takes its `int`."""
+
+    def __int__(self) -> int:
+        return int(self.removesuffix("a"))
+
+
+def target(arch: int) -> str:
+    """What to compile for a card of this compute capability."""
+    known, family = _nvrtc().getSupportedArchs(), arch - arch % 10
+    if arch in known:
+        return _Target(f"{arch}a" if arch in _SPECIFIC else arch)
+    if family in known and family not in _SPECIFIC:  # its code runs on the family's later cards
+        return _Target(family)
+    major, minor = nvrtc_version()
+    package = "nvidia-cuda-nvrtc-cu12" if major == 12 else "nvidia-cuda-nvrtc"
+    raise SetupError(
+        f"corekernels: NVRTC {major}.{minor} can't compile for compute capability "
+        f"{arch // 10}.{arch % 10}. To fix it: pip install --upgrade {package}, "
+        "or a torch built for a newer CUDA, since torch brings its own NVRTC"
+    )
+
+
+def _our_options() -> tuple[str, ...]:
+    """Multiplies and adds are fused only where the source says `fmaf`, so that all variants of a
+    kernel round alike. `--minimal` saves parsing the built-in declarations of textures and of the
+    device runtime.
+    """
+    minimal = ("--minimal",) if nvrtc_version() >= (12, 4) else ()
+    return ("-std=c++17", "--fmad=false", *minimal)
+
+
+def compile_options(arch: int) -> tuple[str, ...]:
+    """Our options and CuPy's: with these, NVRTC alone makes the code that `load_kernel` does."""
+    by_cupy = ("-ftz=true", f"-arch=sm_{target(arch)}", "--device-as-default-execution-space")
+    return (*_our_options(), *by_cupy)
+
+
+@functools.cache
+def _let_a_thread_choose_its_target() -> None:
+    """`RawModule` always adds an `-arch` of its own, never with an "a", and NVRTC before 12.9
+    refuses a second one. So we answer CuPy's question for the target, in our compiles alone.
+    """
+    compiler: Any = importlib.import_module("cupy.cuda.compiler")
+    usual = compiler._get_arch
+    compiler._get_arch = lambda: getattr(_compiling, "target", None) or usual()
+
+
+def load_kernel(source: str, symbol: str, arch: int) -> Any:
+    """Compile for a card, or read CuPy's disk cache, and load into the current context."""
+    module = load_cupy().RawModule(code=source, options=_our_options())
+    _let_a_thread_choose_its_target()
+    try:
+        _compiling.target = target(arch)
+        return module.get_function(symbol).kernel
+    finally:
+        _compiling.target = None
