@@ -2,11 +2,10 @@
 
 from __future__ import annotations
 
-import importlib
 from collections.abc import Sequence
 from typing import Any
 
-from corekernels.runtime.backend import CALLERS, Backend, OtherKind
+from corekernels.runtime.backend import CALLERS, Backend, OtherKind, load_adapter
 from corekernels.runtime.execute import execute
 from corekernels.runtime.gradients import RUNNERS
 from corekernels.runtime.op import Op, Run, Stage
@@ -16,7 +15,7 @@ from corekernels.runtime.views import CUDA_TYPES, Array, View
 def view_of(array: Array, writable: bool) -> View:
     """Describe an array whose strides are in bytes."""
     if array.dtype.name not in CUDA_TYPES or not array.dtype.isnative:
-        raise TypeError(f"must be float32, float16, bfloat16 or an index type, got {array.dtype}")
+        return View(array.shape, str(array.dtype), array.strides)  # the op says what it needs
     if any(n > 1 and s % array.itemsize for n, s in zip(array.shape, array.strides, strict=True)):
         raise ValueError(f"must have strides of whole elements, got {array.strides} bytes")
     strides = tuple(step // array.itemsize for step in array.strides)
@@ -40,7 +39,6 @@ def register(kind: type, backend: Backend) -> None:
             return execute(backend, stage, arrays, options, wants)
         except OtherKind:
             pass
-        foreign = importlib.import_module("corekernels.adapters._dlpack")
-        return foreign.run(stage, arrays, options, wants)
+        return load_adapter("_dlpack").run(stage, arrays, options, wants)
 
     register_runner(kind, run)

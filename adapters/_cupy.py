@@ -91,11 +91,8 @@ BACKEND = CupyBackend()
 
 
 def _call(op: type[Op], arrays: tuple[Array, ...], options: tuple[Any, ...]) -> Sequence[Array]:
-    key = (op, options, len(arrays), arrays[0].shape)
-    try:
-        shortcuts = recall(key, ())
-    except TypeError:  # an option that can't be hashed
-        return RUNNERS[_ndarray](op.forward_stage, arrays, options)
+    key = (op, op.forward_stage.as_key(options), len(arrays), arrays[0].shape)
+    shortcuts = recall(key, ())
     for each in shortcuts:
         if (outputs := each(arrays)) is not None:
             return outputs

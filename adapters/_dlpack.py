@@ -3,21 +3,19 @@
 from __future__ import annotations
 
 import collections
-import importlib
-import threading
 from collections.abc import Sequence
-from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
 
-from corekernels.runtime.backend import HOST
+from corekernels.runtime.backend import HOST, load_adapter
 from corekernels.runtime.dlpack import Capsule, device_index
 from corekernels.runtime.driver import capturing
 from corekernels.runtime.execute import execute
+from corekernels.runtime.lock import LOCK
 from corekernels.runtime.op import Stage
 from corekernels.runtime.toolchain import load_cupy
-from corekernels.runtime.views import Array, numpy_dtype
+from corekernels.runtime.views import Array, host_array, numpy_dtype
 
 from . import _numpy
 from ._arrays import register_runner
@@ -25,7 +23,6 @@ from ._arrays import register_runner
 # A producer's allocator knows nothing of our stream, so its memory is held until an event after
 # the kernels has passed.
 _in_flight: collections.deque[tuple[Any, Sequence[Array]]] = collections.deque()
-_lock = threading.Lock()
 
 
 def _as_numpy(array: Array) -> Array:
@@ -35,16 +32,8 @@ def _as_numpy(array: Array) -> Array:
         return np.asarray(array)
     capsule = Capsule(array, stream=-1)
     dtype = numpy_dtype(capsule.dtype)
-    if not capsule.address:
-        return np.empty(capsule.shape, dtype)
-    interface = {
-        "data": (capsule.address, not capsule.writable),
-        "shape": capsule.shape,
-        "strides": capsule.byte_strides,
-        "typestr": f"V{dtype.itemsize}",
-        "version": 3,
-    }
-    return np.asarray(SimpleNamespace(__array_interface__=interface, owner=capsule)).view(dtype)
+    layout = capsule.shape, capsule.byte_strides
+    return host_array(capsule, capsule.address, *layout, dtype, capsule.writable)
 
 
 def _as_cupy(array: Array, index: int, written: bool) -> Array:
@@ -66,7 +55,7 @@ def _hold(arrays: Sequence[Array], index: int) -> None:
     stream = cupy.cuda.get_current_stream(index)
     if capturing(stream.ptr):  # as with any graph, the caller keeps its inputs alive
         return
-    with _lock, cupy.cuda.Device(index):
+    with LOCK, cupy.cuda.Device(index):
         while _in_flight and _in_flight[0][0].done:
             _in_flight.popleft()
         _in_flight.append((stream.record(cupy.cuda.Event(disable_timing=True)), arrays))
@@ -101,10 +90,12 @@ def run(stage: Stage, arrays: Sequence[Array], options: Any, wants: Any = ()) ->
         raise TypeError(f"{stage.name}: {stage.inputs[0]} must be an array, got None")
     with stage.named_errors():
         converted, index = _convert(stage, arrays)
-    adapter = _numpy if index == HOST else importlib.import_module("corekernels.adapters._cupy")
-    outputs = list(execute(adapter.BACKEND, stage, converted, options, wants))
-    if index != HOST:
-        _hold(converted, index)
+    adapter = _numpy if index == HOST else load_adapter("_cupy")
+    try:
+        outputs = list(execute(adapter.BACKEND, stage, converted, options, wants))
+    finally:  # an interrupted call may have queued kernels too
+        if index != HOST:
+            _hold(converted, index)
     for at, out in enumerate(arrays[len(stage.inputs) :]):
         if out is not None:
             outputs[at] = out

@@ -6,6 +6,7 @@ from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
 import numpy as np
+from numpy.ma import isMaskedArray
 
 from corekernels.runtime.backend import HOST, Backend, OtherKind
 from corekernels.runtime.views import Array, Spec, View, numpy_dtype
@@ -16,7 +17,7 @@ from ._arrays import register, view_of
 class NumpyBackend(Backend):
     def fingerprint(self, arrays: Sequence[Array], key: list[Hashable]) -> list[int]:
         for a in arrays:
-            if a is not None and (not isinstance(a, np.ndarray) or np.ma.isMaskedArray(a)):
+            if a is not None and (not isinstance(a, np.ndarray) or isMaskedArray(a)):
                 raise OtherKind
             key.append(a if a is None else (a.shape, a.strides, a.dtype, a.flags.writeable))
         return [0 if a is None else self.address(a) for a in arrays]

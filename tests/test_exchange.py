@@ -281,6 +281,19 @@ LABELS, Q, TABLE = np.int64([0, 1]), np.ones((1, 2, 3, 8), "float32"), np.ones((
             "dy must have shape",
         ),
         (
+            lambda: ck.rms_norm_backward(ck.rms_norm_forward(X)[1], grad=X),
+            TypeError,
+            r"rms_norm_backward: takes \(saved, dy\)",
+        ),
+        (
+            lambda: ck.cross_entropy_backward(ck.cross_entropy_forward(X, LABELS)[1], 1.0),
+            TypeError,
+            "cross_entropy_backward: dloss must be an array, got float",
+        ),
+        (lambda: ck.rms_norm_forward(X, epsilon=1), TypeError, "rms_norm_forward: .*'epsilon'"),
+        (lambda: ck.rms_norm(X, eps=10**400), ValueError, "eps must be finite"),
+        (lambda: ck.silu_and_mul(X, enable_pdl=2), TypeError, "must be True or False, got 2"),
+        (
             lambda: ck.swiglu_backward(ck.rms_norm_forward(X)[1], X),
             TypeError,
             "must come from swiglu_forward",

@@ -85,6 +85,23 @@ def test_a_group_that_is_not_finite_dequantises_to_nan(target, bad):
     np.testing.assert_array_equal(back[0, 0], [6] * 16 + [np.nan] * 16)
 
 
+@pytest.mark.parametrize("bad", [-2, 0, np.inf, np.nan])
+def test_a_bad_global_scale_is_reported_unless_its_expert_has_no_rows(target, bad):
+    x, good, mixed = giving(np.full((2, 1, 32), 6), BF16), np.float32([1, 1]), np.float32([1, bad])
+
+    def back(found, global_scale, counts):
+        arrays = (*found, global_scale, np.int32(counts))
+        return target.get(ck.dequantize_nvfp4(*map(target.put, arrays)))[:, 0, 0]
+
+    np.testing.assert_array_equal(back(quantize(target, x, mixed, [1, 0]), mixed, [1, 0]), [6, 0])
+    ck.check_errors()
+    for op, scales in (("silu_and_mul", (mixed, good)), ("dequantize", (good, mixed))):
+        with pytest.raises(ck.OutOfBoundsError, match=f"{op}_nvfp4: global_scale .* got {bad}"):
+            found = back(quantize(target, x, scales[0]), scales[1], [1, 1])
+            np.testing.assert_array_equal(found, [6, np.nan])
+            ck.check_errors()
+
+
 @pytest.mark.parametrize(
     ("zero_masked_rows", "layout"), [(True, None), (False, None), (False, "offset")]
 )

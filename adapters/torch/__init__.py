@@ -6,4 +6,5 @@ These are the functions of `corekernels` itself. Importing them from here regist
 
 from corekernels import *
 
-from . import _dispatch, nn
+from . import _dispatch
+from . import nn as nn

@@ -14,7 +14,7 @@ from corekernels.runtime.op import Op
 from corekernels.runtime.views import Array, Spec
 
 from . import _eager, _operators
-from ._backend import BACKEND, NAMES
+from ._backend import BACKEND, name_of
 
 
 class Differentiation:
@@ -44,7 +44,7 @@ class Differentiation:
     def _wants(self, needs: tuple[str, ...], inputs: Sequence[Array]) -> tuple[Spec | None, ...]:
         op = self.op
         return tuple(
-            Spec(tuple(inputs[i].shape), NAMES[inputs[i].dtype], op.gradient_order)
+            Spec(tuple(inputs[i].shape), name_of(inputs[i].dtype), op.gradient_order)
             if op.inputs[i] in needs
             else None
             for i in self.sources

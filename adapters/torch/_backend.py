@@ -11,18 +11,15 @@ import torch
 
 from corekernels.runtime.backend import HOST, Backend
 from corekernels.runtime.plan import Product
-from corekernels.runtime.views import CUDA_TYPES, Array, Spec, View, numpy_dtype
+from corekernels.runtime.views import CUDA_TYPES, Array, Spec, View, host_array, numpy_dtype
 
 DTYPES = {name: getattr(torch, name) for name in CUDA_TYPES}
 NAMES = {dtype: name for name, dtype in DTYPES.items()}
 
-_CARRIERS = {torch.bfloat16: torch.int16, torch.float8_e4m3fn: torch.uint8}  # NumPy lacks these
-
 
 def name_of(dtype: torch.dtype) -> str:
-    if dtype not in NAMES:
-        raise TypeError(f"must be float32, float16, bfloat16 or an index type, got {dtype}")
-    return NAMES[dtype]
+    """Names any dtype: the op refuses one that it can't take, and says what it needs."""
+    return NAMES.get(dtype) or str(dtype).removeprefix("torch.")
 
 
 def _layout(spec: Spec) -> tuple[tuple[int, ...], tuple[int, ...], torch.dtype]:
@@ -72,8 +69,11 @@ class TorchBackend(Backend):
     address = staticmethod(torch.Tensor.data_ptr)  # type: ignore[assignment]
 
     def to_numpy(self, array: Array) -> np.ndarray[Any, Any]:
-        carrier = array.detach().view(_CARRIERS.get(array.dtype, array.dtype))
-        return np.from_dlpack(carrier).view(numpy_dtype(NAMES[array.dtype]))
+        # Before NumPy 2.2.5 a DLPack view is read-only, and Tensor.numpy() leaves the storage
+        # unable to be resized, which FSDP needs.
+        dtype = numpy_dtype(NAMES[array.dtype])
+        strides = tuple(step * dtype.itemsize for step in array.stride())
+        return host_array(array, array.data_ptr(), tuple(array.shape), strides, dtype)
 
     # torch.cuda.current_stream() costs 9 microseconds; a CPU build has no raw getter.
     stream = staticmethod(getattr(torch._C, "_cuda_getCurrentRawStream", int))  # type: ignore[assignment]

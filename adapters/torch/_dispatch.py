@@ -29,26 +29,22 @@ _compiling, _grad_enabled = torch.compiler.is_dynamo_compiling, torch.is_grad_en
 
 
 def call(op: type[Op], arrays: tuple[Array, ...], options: tuple[Any, ...]) -> Sequence[Array]:
-    """Take the call's shortcut if it has one. This is the hot path, so it calls no helper.
+    """Take the call's shortcut if it has one. This is the hot path.
 
     A model's layers repeat a signature, so the op's latest shortcut is tried before any look-up.
     A shortcut itself notices torch.func and jit.trace, which add to the thread's dispatch keys.
     """
     if _compiling() or forward_ad._current_level >= 0 or _dispatch_modes() or _function_modes():
         return _route(op, arrays, options)
-    repeated, count, latest = _latest.get(op, (None, 0, None))
     try:
-        likely = options == repeated and len(arrays) == count
-    except (ValueError, RuntimeError):  # an option that is an array
-        likely = False
-    if likely and (outputs := latest(arrays)) is not None:
+        options = op.forward_stage.as_key(options)
+    except TypeError:  # a tracer's stand-in for a number, or something to refuse
+        return _route(op, arrays, options)
+    repeated, count, latest = _latest.get(op, (None, 0, None))
+    if options == repeated and len(arrays) == count and (outputs := latest(arrays)) is not None:
         return outputs
     if type(arrays[0]) in _PLAIN:
-        try:
-            shortcuts = recall((op, options, len(arrays), arrays[0].numel()), ())
-        except TypeError:  # an option that can't be hashed
-            shortcuts = ()
-        for shortcut in shortcuts:
+        for shortcut in recall((op, options, len(arrays), arrays[0].numel()), ()):
             if (outputs := shortcut(arrays)) is not None:
                 _latest[op] = (options if shortcut is latest else None, len(arrays), shortcut)
                 return outputs
@@ -60,6 +56,8 @@ def _route(op: type[Op], arrays: tuple[Array, ...], options: tuple[Any, ...]) ->
     direct = not _compiling() and _eager.may_bypass(arrays)
     if not direct:
         _check_types(stage, arrays)
+    if not (_compiling() or torch.jit.is_tracing()) and type(arrays[0]) in _PLAIN:
+        options = stage.as_key(options)  # the operators' schemas would take more, and less
     if forward_ad._current_level >= 0:
         raise NotImplementedError(f"{op.name}: forward-mode derivatives are not supported")
     if op.autocast:
@@ -135,7 +133,8 @@ def _register(op: type[Op]) -> None:
         _autocast_option[op.name] = list(op.option_types()).index(op.autocast)
 
 
+_operators.begin()
 for _op in OPS.values():
     _register(_op)
-CALLERS[torch.Tensor] = CALLERS[torch.nn.Parameter] = call
 RUNNERS[torch.Tensor] = _run_without_autograd
+CALLERS[torch.Tensor] = CALLERS[torch.nn.Parameter] = call

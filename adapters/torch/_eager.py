@@ -36,14 +36,21 @@ def run(stage: Stage, arrays: Sequence[Array], options: Any, wants: Any = ()) ->
     """Execute a stage, and tell autograd of the tensors that it changed."""
     try:
         outputs = execute(BACKEND, stage, arrays, options, wants)
-    except RuntimeError:
+        if stage.mutates or len(arrays) > len(stage.inputs):
+            _mark_written(stage, arrays)
+    except (TypeError, ValueError):  # refused, so nothing was written
+        raise
+    except BaseException:
         for name, t in zip(stage.inputs + stage.outputs, arrays, strict=False):
             if t is not None and (t.layout != torch.strided or t.is_nested):
                 raise TypeError(f"{stage.name}: {name} must be a dense tensor") from None
+        _mark_written(stage, arrays)  # the call may have got that far
         raise
-    if stage.mutates or len(arrays) > len(stage.inputs):
-        _changed([t for slot in written(stage, len(arrays)) if (t := arrays[slot]) is not None])
     return outputs
+
+
+def _mark_written(stage: Stage, arrays: Sequence[Array]) -> None:
+    _changed([t for slot in written(stage, len(arrays)) if (t := arrays[slot]) is not None])
 
 
 @functools.cache

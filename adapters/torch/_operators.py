@@ -18,10 +18,17 @@ from corekernels.runtime.views import Array, Spec
 from . import _eager
 from ._backend import DTYPES, NAMES, name_of
 
-LIBRARY = torch.library.Library("corekernels", "DEF")
+LIBRARY = torch.library.Library("corekernels", "FRAGMENT")
 
 _TYPES = {"float": "float", "int": "int", "bool": "bool", "str": "str", "tuple[int, ...]": "int[]"}
 _ABSENT = torch.bool  # no op returns this dtype
+
+
+def begin() -> None:
+    """Drop whatever an interrupted import has registered: torch defines no operator twice."""
+    global LIBRARY
+    LIBRARY._destroy()
+    LIBRARY = torch.library.Library("corekernels", "FRAGMENT")
 
 
 def run(stage: Stage, arrays: Sequence[Array], options: Any, wants: Any = ()) -> Sequence[Array]:

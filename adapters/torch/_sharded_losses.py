@@ -12,6 +12,7 @@ from corekernels.ops.losses.distribution_loss import DistributionLoss
 from corekernels.ops.losses.head_shard import _head_shard
 from corekernels.ops.losses.label_loss import LabelLoss
 from corekernels.runtime.backend import call
+from corekernels.runtime.checks import SMALLEST_NORMAL
 from corekernels.runtime.op import Arrays
 from corekernels.runtime.views import Array
 
@@ -101,8 +102,17 @@ def _with_a_sharded_head(
     fixed = 1.0 if op.fixed_divisor is None else op.fixed_divisor
     # Dividing an ignored row by 1 keeps a divisor of 0 out of the gradient.
     d, n = (torch.where(live, fixed if v is None else v.detach().reshape(()), 1) for v in divisors)
+    if t.divisor is not None or fixed < SMALLEST_NORMAL:
+        scale = scale + _zero_unless_bad_divisor(op, t, live)
     loss, z_loss = (loss * scale / d).where(live, 0), (z_loss * scale / n).where(live, 0)
     return (loss + z_loss).float(), z_loss.float(), predicted
+
+
+def _zero_unless_bad_divisor(op: Any, t: Arrays, live: Tensor) -> Tensor:
+    """The op's own verdict, from the loss of one token over one class: NaN and a report."""
+    zero, target = t.x.new_zeros(1, 1), live.any().long().reshape(1) - 1
+    token = {"x": zero, "weight": zero, "target": target, "bias": None, "class_weight": None}
+    return _run(op, t, **token, ignore_index=-1, reduction="sum")[0].detach()
 
 
 def _row_statistics(

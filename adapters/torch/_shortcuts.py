@@ -31,10 +31,7 @@ def add(
     if _Guards is None or op.autocast:
         return
     key, stage = (op, options, len(arrays), arrays[0].numel()), op.forward_stage
-    try:
-        others = recall(key, ())
-    except TypeError:
-        return
+    others = recall(key, ())
     if not has_room(others, BACKEND, arrays):
         return
     tensors = {f"t{at}": arrays[at] for at in first_occurrences(arrays)}

@@ -4,10 +4,12 @@ from __future__ import annotations
 
 import importlib
 from collections.abc import Callable, Hashable, Sequence
+from types import ModuleType
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from .lock import LOCK
 from .views import Array, Spec, View
 
 if TYPE_CHECKING:
@@ -79,14 +81,18 @@ CALLERS: dict[type, Caller] = {}
 _ADAPTERS = {"numpy.ndarray": "_numpy", "cupy.ndarray": "_cupy", "torch.Tensor": "torch"}
 
 
+def load_adapter(name: str) -> ModuleType:
+    with LOCK:  # a child forked during the import would wait for it for ever
+        return importlib.import_module(f"corekernels.adapters.{name}")
+
+
 def find_caller(kind: type) -> Caller:
     """Load the adapter for an array type seen for the first time."""
     for base in kind.__mro__[:-1]:  # torch.compile can trace this, but not an import
         if base in CALLERS:
             return CALLERS[base]
     bases = (f"{base.__module__}.{base.__name__}" for base in kind.__mro__)
-    module = next((_ADAPTERS[name] for name in bases if name in _ADAPTERS), "_dlpack")
-    importlib.import_module(f"corekernels.adapters.{module}")
+    load_adapter(next((_ADAPTERS[name] for name in bases if name in _ADAPTERS), "_dlpack"))
     return next(CALLERS[base] for base in kind.__mro__ if base in CALLERS)
 
 

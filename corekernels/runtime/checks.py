@@ -7,7 +7,20 @@ import numbers
 from collections.abc import Collection, Sequence
 from typing import Any
 
+import numpy as np
+
 from .views import FLOATS, Spec
+
+SMALLEST_NORMAL, LARGEST = 2.0**-126, float(np.finfo(np.float32).max)
+"""Of float32. A GPU reads anything smaller as 0."""
+
+_USUAL = {
+    "float": "type({0}) is float or type({0}) is int",
+    "int": "type({0}) is int",
+    "bool": "type({0}) is bool",
+    "str": "type({0}) is str",
+    "tuple[int, ...]": "type({0}) is tuple and {{*map(type, {0})}} == {{int}}",
+}
 
 
 def _either(choices: Collection[Any]) -> str:
@@ -78,23 +91,33 @@ def number(
         raise ValueError(f"{name} must be at most {most}, got {value}")
 
 
+def is_usual(value: str, annotation: str) -> str:
+    """The source of a test that the expression `value` has an option's usual type."""
+    kind = annotation.removesuffix(" | None")
+    return f"({f'{value} is None or ' * (kind != annotation)}{_USUAL[kind].format(value)})"
+
+
 def option(name: str, value: Any, annotation: str) -> Any:
     """Return `value` as the plain Python type that `annotation` names."""
     kind = annotation.removesuffix(" | None")
     if value is None and kind != annotation:
         return None
+    if isinstance(value, np.generic):
+        value = value.item()
     if kind == "float" and isinstance(value, numbers.Real):
-        if not abs(float(value)) <= 3.4028234e38:
+        if not abs(value) <= LARGEST:
             raise ValueError(f"{name} must be finite in float32, got {value}")
-        return float(value)
+        return float(value) + 0.0  # a cache can't tell -0.0 from 0.0
     if kind == "int" and isinstance(value, numbers.Integral):
         if not -(2**63) <= int(value) < 2**63:
             raise ValueError(f"{name} must fit in 64 bits, got {value}")
         return int(value)
-    if kind == "bool" and isinstance(value, numbers.Integral) and value in (0, 1):
+    if kind == "bool" and isinstance(value, numbers.Integral):
+        if value not in (0, 1):
+            raise TypeError(f"{name} must be True or False, got {value}")
         return bool(value)
     if kind == "str" and isinstance(value, str):
         return value
     if kind == "tuple[int, ...]" and isinstance(value, tuple | list):
-        return tuple(option(name, item, "int") for item in value)
+        return tuple(option(f"each of {name}", item, "int") for item in value)
     raise TypeError(f"{name} must be of type {annotation}, got {type(value).__name__}")

@@ -9,7 +9,6 @@ from __future__ import annotations
 import ctypes
 import functools
 import struct
-import threading
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
@@ -19,6 +18,7 @@ from typing import Any
 import numpy as np
 
 from .index_errors import FLAG_WORDS, ErrorFlags
+from .lock import LOCK
 from .plan import Binder, Device, Launch
 from .source import Variant
 from .tensor_map import MAP_ALIGNMENT, MAP_BYTES, TensorMap
@@ -206,10 +206,9 @@ def _pinned(data: bytes) -> Any:
     return _PINNED.setdefault(data, ctypes.create_string_buffer(data))
 
 
-_lock = threading.Lock()
 _open = functools.cache(CudaDevice)
 
 
 def cuda_device(index: int) -> Device:
-    with _lock:
+    with LOCK:
         return _open(index)

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import logging
 import os
-import threading
 import time
+from collections import OrderedDict
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import replace
 from typing import Any
@@ -21,9 +21,8 @@ from .views import VECTOR_BYTES, Array, Spec, View
 
 MAX_PROGRAMS = 4096
 
-_programs: dict[Any, Any] = {}
+_programs: OrderedDict[Any, Any] = OrderedDict()
 recall = _programs.get
-_lock = threading.Lock()
 _log = logging.getLogger("corekernels")
 _LOGGING = os.environ.get("COREKERNELS_LOG", "0") not in ("", "0")
 if _LOGGING:
@@ -40,13 +39,11 @@ def execute(
     wants: tuple[Any, ...] = (),
 ) -> Sequence[Array]:
     """Return the stage's outputs. `arrays` are its inputs, then any `out` arrays."""
+    options = stage.as_key(options)
     key: list[Hashable] = [backend, stage, options, wants]
     addresses = backend.fingerprint(arrays, key)
-    try:
-        program = _programs.get(tuple(key))
-    except TypeError:
-        program = None
-    return (program or program_for(backend, stage, arrays, options, wants))(arrays, addresses)
+    program = recall(tuple(key)) or program_for(backend, stage, arrays, options, wants)
+    return program(arrays, addresses)
 
 
 def program_for(
@@ -57,12 +54,7 @@ def program_for(
     wants: tuple[Any, ...] = (),
 ) -> Program:
     """Find or make the program for a call's signature."""
-    try:
-        hash(options)
-    except TypeError:  # a list to accept, or something to refuse
-        with stage.named_errors():
-            options = tuple(vars(stage.op.with_options(options)).values())
-    key: list[Hashable] = [backend, stage, options, wants]
+    key: list[Hashable] = [backend, stage, stage.as_key(options), wants]
     addresses = backend.fingerprint(arrays, key)
     program = recall(tuple(key))
     if program is None:
@@ -75,10 +67,9 @@ def program_for(
 
 def remember(key: Any, value: Any) -> None:
     """Add to the cache of programs, where adapters may keep their own faster ways to them."""
-    with _lock:
-        if len(_programs) >= MAX_PROGRAMS:
-            del _programs[next(iter(_programs))]
-        _programs[key] = value
+    _programs[key] = value
+    while len(_programs) > MAX_PROGRAMS:
+        _programs.popitem(last=False)  # one step, so threads need no lock
 
 
 def _view_all(
@@ -181,8 +172,17 @@ def _on_host(
         buffers = [*arrays, *[None] * (slots - len(arrays))]
         for slot, allocate in allocations:
             buffers[slot] = allocate()
-        with np.errstate(all="ignore"), stage.named_errors():
-            compute(stage.names([a if a is None else backend.to_numpy(a) for a in buffers], wants))
+        views = [a if a is None else backend.to_numpy(a) for a in buffers]
+        # NumPy can run out of memory between two writes, so inputs that are outputs are kept.
+        outs = () if stage.backward else zip(views[count:], addresses[count:], strict=False)
+        kept = [(v, v.copy()) for v, at in outs if v is not None and at in addresses[:count]]
+        try:
+            with np.errstate(all="ignore"), stage.named_errors():
+                compute(stage.names(views, wants))
+        except BaseException:
+            for view, values in kept:
+                view[...] = values
+            raise
         return buffers[count:]
 
     return run
@@ -209,6 +209,7 @@ def _on_device(
         for s in plan.steps
     ]
     reports = stage.op.reads_indices and not stage.backward
+    has_reported = device.errors.watcher(name)
     address, current_stream, enter = backend.address, backend.stream, device.enter
 
     def run(arrays: Sequence[Array], addresses: list[int]) -> list[Array]:
@@ -219,7 +220,7 @@ def _on_device(
         switched = enter()
         try:
             stream = current_stream(index)
-            if reports and device.errors.raised(name) and not device.capturing(stream):
+            if reports and has_reported() and not device.capturing(stream):
                 device.errors.check(name)
             for slot, allocate in allocations:
                 buffers[slot] = buffer = allocate()
@@ -233,7 +234,7 @@ def _on_device(
                 device.leave()
         return buffers[count:slots]
 
-    only = plan.steps[0] if len(plan.steps) == 1 and not scratch and not reports else None
+    only = plan.steps[0] if len(plan.steps) == 1 and not scratch else None
     if not (isinstance(only, Launch) and (binder := device.binder(only))):
         return run
     places = [*range(passed), *made]
@@ -244,7 +245,8 @@ def _on_device(
             addresses[slot] = value
         if guard:
             guard(addresses)
-        return binder(addresses, stream)
+        launch = binder(addresses, stream)
+        return (lambda: has_reported() or launch()) if reports else launch  # `run` then raises it
 
     allocators = {slot: backend.allocator_if_current(spec, index) for slot, spec in made.items()}
     return OneLaunch(backend, index, range(count, slots), allocators, bind, run).program(passed)

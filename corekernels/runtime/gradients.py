@@ -8,6 +8,7 @@ from typing import Any
 
 from . import checks
 from .backend import CALLERS, find_caller
+from .dlpack import Capsule
 from .op import Op, Run
 from .views import Array, Spec, dtype_name
 
@@ -77,7 +78,7 @@ class Saved:
     ) -> Sequence[Array]:
         arrays, self._first = (self._first, *arrays[1:]), None
         wrt = op.differentiable if self._wrt is None else self._wrt
-        wrt = (wrt,) if isinstance(wrt, str) else wrt
+        wrt = (wrt,) if isinstance(wrt, str) else tuple(wrt)
         named = dict(zip(op.inputs, arrays, strict=False))
         with op.forward_stage.named_errors():
             for name in wrt:
@@ -101,26 +102,33 @@ class Saved:
         op = self._op
         with op.backward_stage.named_errors():
             if self._spent:
-                raise ValueError("saved can't be used twice: its inputs were overwritten")
+                raise ValueError(
+                    "saved can't be used twice: backward overwrites its inputs; run forward again"
+                )
             if len(grads) != len(self._results) or all(g is None for g in grads):
                 names = ", ".join("d" + name for name in self._results)
                 raise TypeError(f"takes saved, then {names}; got {len(grads)} gradients or None")
             for (name, spec), g in zip(self._results.items(), grads, strict=True):
+                if not (g is None or hasattr(g, "shape") or hasattr(g, "__dlpack__")):
+                    raise TypeError(f"d{name} must be an array, got {type(g).__name__}")
                 given = None if g is None else spec_of(_described(g))
                 checks.array("d" + name, given, shape=spec.shape, why=f"to match {name}")
-        found = backward(
-            run_stage, op, self._options, self._wants, grads, self._saved, self._early, True
-        )
-        self._early, self._spent = [], bool(op(*self._options).overwrites())
-        return found
+        # Whatever backward changes is given up first, in case it is cut short.
+        early, self._early = self._early, []
+        self._spent = bool(op(*self._options).overwrites())
+        try:
+            return backward(
+                run_stage, op, self._options, self._wants, grads, self._saved, early, True
+            )
+        except (TypeError, ValueError):  # refused, so no input was overwritten
+            self._spent = False
+            raise
 
 
 def _described(array: Array) -> Array:
     """Something with the array's shape and dtype: a bare DLPack producer has neither."""
     if hasattr(array, "shape") and hasattr(array, "dtype"):
         return array
-    from .dlpack import Capsule
-
     return Capsule(array, stream=-1)
 
 
@@ -137,30 +145,41 @@ def explicit(
     """
     name, signature = function.__name__, inspect.signature(function)
     first = next(iter(signature.parameters))
+    incoming = op.backward_stage.inputs[: len(op.forward_stage.carriers)]
+    either = inspect.Parameter.POSITIONAL_OR_KEYWORD
+    takes = inspect.Signature([inspect.Parameter(n, either) for n in ("saved", *incoming)])
 
     def forward(*args: Any, wrt: Collection[str] | None = None, **kwargs: Any) -> tuple[Any, Saved]:
-        bound = signature.bind(*args, **kwargs)
+        try:
+            bound = signature.bind(*args, **kwargs)
+        except TypeError as error:
+            raise TypeError(f"{name}_forward: {error}") from None
         bound.arguments[first] = saved = Saved(bound.arguments[first], wrt)
         return function(*bound.args, **bound.kwargs), saved
 
-    def backward(saved: Saved, *grads: Array) -> Any:
+    def backward(saved: Saved, *grads: Array, **named: Array) -> Any:
         if not isinstance(saved, Saved) or saved._op is not op:
             raise TypeError(f"{name}_backward: saved must come from {name}_forward")
+        if named:
+            try:
+                grads = takes.bind(saved, *grads, **named).args[1:]
+            except TypeError as error:
+                raise TypeError(f"{name}_backward: takes {takes}; {error}") from None
         found = saved._backward(grads)
         return found[0] if len(found) == 1 else tuple(found)
 
-    incoming = ", ".join(op.backward_stage.inputs[: len(op.forward_stage.carriers)])
     forward.__doc__ = (
         f"Run `{name}`, and return its result with what `{name}_backward` needs.\n\n"
         f"Takes the same arguments, and `wrt`: which of {op.differentiable} need a gradient.\n"
         "By default all do."
     )
     backward.__doc__ = (
-        f"`{name}_backward(saved, {incoming})` returns {', '.join(op.backward_stage.outputs)}.\n\n"
+        f"`{name}_backward{takes}` returns {', '.join(op.backward_stage.outputs)}.\n\n"
         "The gradient of an input that was None, or left out of `wrt`, is None."
     )
     wrt = inspect.Parameter("wrt", inspect.Parameter.KEYWORD_ONLY, default=None)
     forward.__signature__ = inspect.Signature([*signature.parameters.values(), wrt])  # type: ignore[attr-defined]
+    backward.__signature__ = takes  # type: ignore[attr-defined]
     for derived, suffix in ((forward, "_forward"), (backward, "_backward")):
         derived.__name__ = derived.__qualname__ = name + suffix
         derived.__module__ = function.__module__

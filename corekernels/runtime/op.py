@@ -54,7 +54,7 @@ class Op:
     in_place: ClassVar[Mapping[str, tuple[str, ...]]] = {}
     """For each result, the inputs that its `out` array may be."""
     reads_indices: ClassVar[bool] = False
-    """Whether the kernels can report a bad index (`Plan.error_flag`)."""
+    """Whether the kernels can report a bad index or number (`Plan.error_flag`)."""
     autocast: ClassVar[str | None] = None
     """The option that torch's autocast sets to its dtype."""
     row_wise: ClassVar[tuple[str, ...]] = ()
@@ -93,7 +93,8 @@ class Op:
     @classmethod
     def with_options(cls, options: Sequence[Any]) -> Op:
         pairs = zip(cls.option_types().items(), options, strict=True)
-        return cls(*(checks.option(name, value, kind) for (name, kind), value in pairs))
+        # The option `fixed_x` is the argument `x`, where that is a number and not an array.
+        return cls(*(checks.option(n.removeprefix("fixed_"), v, kind) for (n, kind), v in pairs))
 
     def check(self, t: Arrays) -> Outputs:
         """Raise TypeError or ValueError on bad input, else describe the results and extras."""
@@ -151,6 +152,24 @@ class Stage:
             self.mutates: tuple[str, ...] = ()
         else:
             self.inputs, self.outputs, self.mutates = op.inputs, op.results + op.extras, op.mutates
+
+    def as_key(self, options: tuple[Any, ...]) -> tuple[Any, ...]:
+        """Return options that a cache can compare: any that equal them mean the same.
+
+        2.0 equals 2, but is no number of groups. Options of the usual types come back as they
+        are, and others are converted or refused. The first call replaces this method with that
+        test written out, since a loop would slow every repeated call.
+        """
+
+        def converted(options: tuple[Any, ...]) -> tuple[Any, ...]:
+            with self.named_errors():
+                return tuple(vars(self.op.with_options(options)).values())
+
+        kinds = enumerate(self.op.option_types().values())
+        usual = " and ".join(checks.is_usual(f"o[{at}]", kind) for at, kind in kinds)
+        source = f"lambda o: o if {usual or True} else converted(o)"
+        self.as_key = eval(source, {"converted": converted})  # type: ignore[method-assign]
+        return self.as_key(options)
 
     @contextmanager
     def named_errors(self) -> Iterator[None]:

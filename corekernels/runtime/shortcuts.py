@@ -34,11 +34,16 @@ _SHORTCUT = """
 if not ({conditions}):
     return None
 {read}
-{launch}
-if not ({nonzero}) or ({bits}) % {alignment}:
-    return None
-outputs = program({arguments})
-{after}
+try:{launch}
+    if not ({nonzero}) or ({bits}) % {alignment}:
+        return None
+    outputs = program({arguments})
+    {after}
+except BaseException as error:
+    if not isinstance(error, (TypeError, ValueError)):
+        {after}
+        pass
+    raise
 return outputs
 """
 
@@ -137,7 +142,7 @@ def shortcut(
         conditions: Expressions in `scope` that test the signatures of the `first_occurrences`,
             which are named t0, t1 and so on.
         address: The expression for the address of the array `{}`.
-        after: A statement to run once the call has.
+        after: A statement to run once the call has, or was cut short and may have written.
         spread: Whether `program` takes the addresses and then each array.
     """
     distinct = first_occurrences(arrays)
@@ -161,7 +166,7 @@ def shortcut(
         nonzero=" and ".join(addresses[at] for at in distinct),
         bits=" | ".join(addresses[at] for at in distinct),
         alignment=VECTOR_BYTES,
-        launch=launch,
+        launch=textwrap.indent(launch, "    "),
         arguments=", ".join([listed, *names] if spread else ["arrays", listed]),
         after=after,
     )

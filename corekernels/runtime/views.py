@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from types import SimpleNamespace
 from typing import Any, NamedTuple
 
 import ml_dtypes
@@ -33,6 +34,27 @@ VECTOR_BYTES = 16
 
 def numpy_dtype(name: str) -> np.dtype[Any]:
     return np.dtype(getattr(ml_dtypes, name, name))
+
+
+def host_array(
+    owner: Any,
+    address: int,
+    shape: tuple[int, ...],
+    byte_strides: tuple[int, ...] | None,
+    dtype: np.dtype[Any],
+    writable: bool = True,
+) -> Array:
+    """A NumPy view of host memory, which keeps the memory's `owner` alive."""
+    if not address:
+        return np.empty(shape, dtype)
+    interface = {
+        "data": (address, not writable),
+        "shape": shape,
+        "strides": byte_strides,
+        "typestr": f"V{dtype.itemsize}",
+        "version": 3,
+    }
+    return np.asarray(SimpleNamespace(__array_interface__=interface, owner=owner)).view(dtype)
 
 
 def dtype_name(dtype: Any) -> Any:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 
@@ -171,7 +172,7 @@ def attention(
     splits: int | None = None,
     return_lse: bool = False,
     out: Array | tuple[Array, Array] | None = None,
-) -> Array | tuple[Array, Array]:
+) -> Any:
     """Mix the values of the keys that each query sees. For inference: it has no backward.
 
         out = softmax(q @ k.T * scale + mask) @ v

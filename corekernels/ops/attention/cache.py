@@ -181,7 +181,7 @@ class KVCache:
 
     def attend(
         self, q: Array, k: Array | None = None, v: Array | None = None, **options: Any
-    ) -> Array | tuple[Array, Array]:
+    ) -> Any:
         """Append `k` and `v`, if given, then run `attention` of `q` over all that is stored.
 
         `options` are those of `attention`. A call that raises leaves the cache as it was.

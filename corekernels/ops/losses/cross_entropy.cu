@@ -6,6 +6,7 @@
 //
 // Bytes  With B the size of the logits: forward B, backward 2B, and both at once 2B, which is how
 //        the fused linear loss turns a chunk of logits into its gradient. It reads no ignored row.
+#include "divisor.cuh"
 #include "label_terms.cuh"
 #include "rows.cuh"
 
@@ -48,7 +49,8 @@ KERNEL(cross_entropy_norms) {
   sums = reduce(sums), heaviest = reduce(heaviest, Max());
   if (threadIdx.x > 0) return;
 
-  const float given = value_or(a.divisor, 0, a.fixed_divisor);
+  const float given =
+      checked_divisor(value_or(a.divisor, 0, a.fixed_divisor), sums[0] > 0, a.divisor_flag);
   const float over_d = sums[0] > 0 ? 1.0f / (A::MEAN ? sums[1] : given) : 0.0f;
   const float over_d_prime = sums[0] > 0 ? 1.0f / (A::MEAN ? sums[0] : given) : 0.0f;
   // A gradient formed before the loss scale is known would vanish in float16. A power of two

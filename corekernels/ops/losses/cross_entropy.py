@@ -12,7 +12,8 @@ from corekernels.runtime.op import Arrays, Outputs
 from corekernels.runtime.plan import Plan
 from corekernels.runtime.views import Array
 
-from .label_loss import LabelLoss, loss_or_result, split_divisor
+from .divisor import split_divisor
+from .label_loss import LabelLoss, loss_or_result
 
 
 @dataclass(frozen=True)
@@ -90,7 +91,7 @@ def cross_entropy(
         reduction: "mean" and "sum" add up the rows; "none" keeps one loss for each.
         softcap: None leaves out the tanh.
         divisor: Replaces D and n under any reduction, as gradient accumulation needs. A number,
-            or an array of one element on the device.
+            or an array of one element on the device. It may be 0 only if every row is ignored.
         return_z_loss, return_token_accuracy, return_predicted_tokens: Ask for metrics.
         overwrite_logits: Lets backward write the gradient over the logits, which saves an array
             of their size. Backward can then run only once.

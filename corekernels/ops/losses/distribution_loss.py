@@ -13,7 +13,9 @@ from corekernels.runtime import checks
 from corekernels.runtime.op import Arrays, Op
 from corekernels.runtime.plan import Plan
 from corekernels.runtime.source import kernels
-from corekernels.runtime.views import FLOATS, INDICES, Spec
+from corekernels.runtime.views import INDICES, Spec
+
+from .divisor import BAD_DIVISOR, check_divisor, host_divisor
 
 _kernel = kernels(__file__, "divergence.cu")
 
@@ -29,12 +31,12 @@ class DistributionLoss(Op):
 
     optional = ("labels", "divisor")
     results = ("loss",)
+    reads_indices = True
 
     def check_rows(self, t: Arrays, reductions: tuple[str, ...]) -> None:
         rows = t.x.shape[:-1]
         checks.array("labels", t.labels, dtypes=INDICES, shape=rows, why="to match the rows of x")
-        checks.single("divisor", t.divisor, FLOATS + INDICES)
-        checks.number("divisor", self.fixed_divisor, least=0)
+        check_divisor(t.divisor, self.fixed_divisor)
         checks.one_of("reduction", self.reduction, reductions)
 
     def divisor_per_row(self, classes: int) -> int:
@@ -62,6 +64,7 @@ class DistributionLoss(Op):
             1024,
             shared=2048,
             divisor=t.divisor and t.divisor.merged(),
+            divisor_flag=p.error_flag(BAD_DIVISOR),
             scales=t.scales,
             unscale=getattr(t, "unscale", None),
             rows=math.prod(t.x.shape[:-1]),
@@ -76,7 +79,7 @@ class DistributionLoss(Op):
 
     def begin_numpy(self, t: Arrays) -> None:
         live, (per_row, fixed) = self.live_numpy(t, t.x.shape[:-1]).sum(), self._divisor_parts(t)
-        divisor = f32(t.divisor, live * per_row + fixed).reshape(())
+        divisor = f32(host_divisor(t.divisor, live * per_row + fixed, live > 0))
         t.scales = np.empty(SCALES.shape, np.float32) if t.scales is None else t.scales
         put(t.scales, (1 / divisor if live else 0, 1))
 

@@ -9,6 +9,7 @@
 //        or the two bits that forward kept for each element (tvd). Ignored rows are not read.
 // Work   Rows are split among independent blocks, and each leaves one partial sum.
 #include "divergence.cuh"
+#include "divisor.cuh"
 
 // p log(p / q) from p and the logarithm of the ratio, with 0 log 0 = 0.
 DEVICE float relative_entropy(float p, float log_ratio) { return p == 0.0f ? 0.0f : p * log_ratio; }
@@ -106,7 +107,8 @@ KERNEL(divergence_scale) {
     live = Reducer<A::THREADS>()(live);
   }
   if (threadIdx.x > 0) return;
-  const float divisor = value_or(a.divisor, 0, fmaf(float(live), a.per_row, a.fixed_divisor));
+  const float given = value_or(a.divisor, 0, fmaf(float(live), a.per_row, a.fixed_divisor));
+  const float divisor = checked_divisor(given, live > 0, a.divisor_flag);
   const float scale = live > 0 ? 1.0f / divisor : 0.0f;
   // A gradient formed before the loss scale is known would vanish in float16. A power of two
   // brings the scale near `headroom`.

@@ -20,7 +20,7 @@ from corekernels.runtime.source import kernels
 from corekernels.runtime.views import Array, Spec, View
 
 from .distribution_loss import SCALES, DistributionLoss, jsd_numpy, jsd_weights, relative_entropy
-from .label_loss import split_divisor
+from .divisor import split_divisor
 
 _kernel = kernels(__file__, "divergence.cu")
 
@@ -201,7 +201,8 @@ def kl_div(
         reduction: "batchmean" divides the sum of the terms by the number of rows that are not
             ignored, "mean" also by the number of classes, and "sum" by 1. "none" keeps each term.
         divisor: Replaces that divisor under any reduction, as gradient accumulation needs. A
-            number, or an array of one element on the device.
+            number, or an array of one element on the device. It may be 0 only if every row is
+            ignored.
 
     Returns:
         The float32 loss: one value, or the shape of `x` under "none".

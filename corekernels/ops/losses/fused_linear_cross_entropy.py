@@ -15,8 +15,9 @@ from corekernels.runtime.op import Arrays, Outputs
 from corekernels.runtime.plan import Plan
 from corekernels.runtime.views import Array, View, dtype_name, numpy_dtype
 
+from .divisor import split_divisor
 from .fused_linear import FusedLinear, Pairs
-from .label_loss import LabelLoss, loss_or_result, split_divisor
+from .label_loss import LabelLoss, loss_or_result
 from .live_rows import LiveRows
 
 

@@ -20,8 +20,8 @@ from corekernels.runtime.source import kernels
 from corekernels.runtime.views import Array, Spec, View, dtype_name
 
 from .distribution_loss import SCALES, DistributionLoss, jsd_numpy, jsd_weights
+from .divisor import split_divisor
 from .fused_linear import FusedLinear
-from .label_loss import split_divisor
 
 _kernel = kernels(__file__, "fused_linear_jsd.cu")
 

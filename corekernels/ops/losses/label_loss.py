@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-import numbers
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -18,7 +17,9 @@ from corekernels.runtime.index_errors import OutOfBoundsError
 from corekernels.runtime.op import Arrays, Op
 from corekernels.runtime.plan import Plan
 from corekernels.runtime.source import kernels
-from corekernels.runtime.views import FLOATS, INDICES, Array, Spec, View
+from corekernels.runtime.views import INDICES, Array, Spec, View
+
+from .divisor import BAD_DIVISOR, check_divisor, host_divisor
 
 _kernel = kernels(__file__, "cross_entropy.cu")
 
@@ -54,11 +55,6 @@ def live_targets(target: Array, ignore_index: int, classes: int) -> Array:
     return live
 
 
-def split_divisor(divisor: float | Array | None) -> tuple[Array | None, float | None]:
-    """A divisor is an input if it is an array, and an option if it is a number."""
-    return (None, divisor) if isinstance(divisor, (int, float, numbers.Real)) else (divisor, None)  # type: ignore[return-value]
-
-
 @dataclass(frozen=True)
 class LabelLoss(Op):
     ignore_index: int
@@ -84,8 +80,7 @@ class LabelLoss(Op):
             "target", t.target, dtypes=INDICES, shape=rows, why=f"to match the rows of {of}"
         )
         checks.array("class_weight", t.class_weight, shape=(classes,), why="to match the classes")
-        checks.single("divisor", t.divisor, FLOATS + INDICES)
-        checks.number("divisor", self.fixed_divisor, least=0)
+        check_divisor(t.divisor, self.fixed_divisor)
         checks.number("the number of classes", classes, least=1, most=MAX_CLASSES)
         checks.one_of("reduction", self.reduction, ("mean", "sum", "none"))
         checks.number("label_smoothing", self.label_smoothing, least=0, most=1)
@@ -129,6 +124,7 @@ class LabelLoss(Op):
             1024,
             **counting,
             divisor=t.divisor and t.divisor.merged(),
+            divisor_flag=p.error_flag(BAD_DIVISOR),
             norms=t.norms,
             unscale=getattr(t, "unscale", None),
             fixed_divisor=self._divisor(),
@@ -218,7 +214,7 @@ class LabelLoss(Op):
         weights = np.broadcast_to(f32(t.class_weight, 1), classes)
         divisors = f32([weights[live].sum(dtype=np.float64), live.size])
         if not self._counts_divisor(t):
-            divisors[:] = f32(t.divisor, self._divisor()).item()
+            divisors[:] = host_divisor(t.divisor, self._divisor(), live.size > 0)
         t.norms = np.empty(5, np.float32) if t.norms is None else t.norms
         t.norms[:] = *(1 / divisors if live.size else (0, 0)), weights.sum(), live.size, 1
         put(t.stats, 0)  # this path finds them again

@@ -61,6 +61,15 @@ DEVICE i64 live_rows(const A& a, u32 expert) {
   else return rows;
 }
 
+// An expert's global scale, or NaN if it is out of range.
+template <class A>
+DEVICE float checked_global_scale(const A& a, u32 expert, bool reports) {
+  const float global = *a.global_scale.at(expert);
+  if (global >= 0x1p-126f && global <= FLOAT_MAX) return global;
+  if (reports) report(a.flag, __float_as_uint(global));
+  return not_a_number();
+}
+
 template <class Scales>
 DEVICE auto scale_at(const Scales& scales, u32 expert, u32 row, u32 group) {
   return scales.at(expert, row / TILE_ROWS, group / 4, row % 32, row % TILE_ROWS / 32, group % 4);
@@ -81,7 +90,8 @@ DEVICE u32 quantise(const Pack<T, GROUP>& gate, const Pack<T, GROUP>& up, float 
   float y[GROUP];
   UNROLL for (int j = 0; j < GROUP; ++j) y[j] = Silu::at(gate[j]).value * up[j];
   const auto narrow = Pack<T, GROUP>::of(y);
-  float peak = 0.0f, poison = 0.0f;  // fmaxf drops a NaN; zero times a NaN or infinity does not
+  // fmaxf drops a NaN; zero times a NaN or infinity does not.
+  float peak = 0.0f, poison = global * 0.0f;
   UNROLL for (int j = 0; j < GROUP; ++j) {
     peak = fmaxf(peak, fabsf(narrow[j]));
     poison = fmaf(narrow[j], 0.0f, poison);
@@ -100,7 +110,8 @@ KERNEL(silu_and_mul_nvfp4) {
   const u32 rows = a.codes.shape[1], groups = a.codes.shape[2] / 8;
   const u32 padded_rows = a.scales.shape[1] * TILE_ROWS, padded_groups = a.scales.shape[2] * 4;
   const u32 live = live_rows(a, expert);
-  const float global = *a.global_scale.at(expert), inverse_global = 1.0f / global;
+  const float global = checked_global_scale(a, expert, live > 0 && first == 0);
+  const float inverse_global = 1.0f / global;
 
   // Tiles of scales with no live row are cleared 16 bytes at a time, if nothing else is to do.
   constexpr bool CLEAR = A::DENSE_SCALES && !A::ZERO_MASKED;
@@ -139,7 +150,7 @@ KERNEL(dequantize_nvfp4) {
     if constexpr (A::DENSE_CODES) word = *reinterpret_cast<const u32*>(from);
     else UNROLL for (int j = 0; j < 4; ++j) word |= u32(from[j * a.codes.step(2)]) << 8 * j;
     const float scale = from_e4m3(*scale_at(a.scales, expert, row, at / 2));
-    const float factor = scale / *a.global_scale.at(expert);
+    const float factor = scale / checked_global_scale(a, expert, i == 0);
     UNROLL for (int j = 0; j < 8; ++j) y[j] = from_e2m1(word >> 4 * j) * factor;
   }
   auto* to = a.y.at(expert, row, i64(at) * 8);

@@ -11,6 +11,7 @@ from corekernels.ops.activations.gated import GATES
 from corekernels.ops.shared.host import Floats, f32, put, rounded
 from corekernels.runtime import checks
 from corekernels.runtime.backend import call
+from corekernels.runtime.index_errors import OutOfBoundsError
 from corekernels.runtime.op import Arrays, Op, Outputs
 from corekernels.runtime.plan import Plan
 from corekernels.runtime.source import kernels
@@ -23,6 +24,7 @@ _kernel = kernels(__file__, "nvfp4.cu")
 GROUP = 16
 _MAX_ELEMENTS = 2**34  # of one expert, padded: the kernels count within it in 32 bits
 _THREADS, _GROUPS_PER_THREAD, _OCCUPANCY = 256, 4, 4
+_BAD_SCALE = "global_scale must be positive and finite for an expert with rows, got {number:g}"
 
 # The axes of each result from outermost to innermost in memory.
 _CODES_ORDER, _SCALES_ORDER = (2, 0, 1), (5, 2, 4, 0, 1, 3)
@@ -47,13 +49,14 @@ def _check_per_expert(t: Arrays, experts: int) -> None:
         raise ValueError(f"global_scale must have shape ({experts},) or one element, got {shape}")
 
 
-def _common(t: Arrays) -> dict[str, Any]:
+def _common(p: Plan, t: Arrays) -> dict[str, Any]:
     codes = t.codes.permute(*_CODES_ORDER)
     return {
         "codes": codes,
         "scales": t.scales.permute(*_SCALES_ORDER),
         "counts": t.row_counts,
         "global_scale": t.global_scale.broadcast_to(codes.shape[:1]),
+        "flag": p.error_flag(_BAD_SCALE),
         "DENSE_CODES": codes.dense_rows and codes.alignment >= 8,
     }
 
@@ -62,6 +65,15 @@ def _live(row_counts: Floats | None, rows: int) -> Floats:
     """Whether each row counts, in a shape that broadcasts to (experts, rows, groups, 16)."""
     counts = rows if row_counts is None else row_counts[:, None, None, None]
     return np.arange(rows)[:, None, None] < counts
+
+
+def _global_scales(t: Arrays, live: Floats) -> Floats:
+    """Checked as in nvfp4.cu, in a shape that broadcasts like `live`."""
+    g = f32(t.global_scale).reshape(-1, 1, 1, 1)
+    used = np.where(live.any(-3, keepdims=True), g, 1)
+    if (bad := used[~((used >= checks.SMALLEST_NORMAL) & (used <= checks.LARGEST))]).size:
+        raise OutOfBoundsError(_BAD_SCALE.format(number=bad[0]))
+    return used
 
 
 def _by_row(scales: Floats) -> Floats:
@@ -77,6 +89,7 @@ class SiluAndMulNvfp4(Op):
     inputs = ("x", "global_scale", "row_counts")
     optional = ("row_counts",)
     results = metrics = ("codes", "scales")
+    reads_indices = True
 
     def check(self, t: Arrays) -> Outputs:
         checks.array("x", t.x, axes="experts, rows, 2 * hidden")
@@ -92,7 +105,7 @@ class SiluAndMulNvfp4(Op):
         }
 
     def forward(self, p: Plan, t: Arrays) -> None:
-        (gate, up), common, experts = halves(t.x), _common(t), t.x.shape[0]
+        (gate, up), common, experts = halves(t.x), _common(p, t), t.x.shape[0]
         scales = common["scales"]
         if not scales.size:
             return
@@ -119,7 +132,7 @@ class SiluAndMulNvfp4(Op):
         (experts, rows, width), (gate, up) = t.x.shape, map(f32, halves(t.x))
         groups, live = width // (2 * GROUP), _live(t.row_counts, rows)
         y = rounded(GATES["Silu"](gate)[0] * up, t.x.dtype).reshape(experts, rows, groups, GROUP)
-        y, g = np.where(live, y, 0), f32(t.global_scale).reshape(-1, 1, 1, 1)
+        y, g = np.where(live, y, 0), _global_scales(t, live)
         peak = np.abs(y).max(-1, keepdims=True)
         s = rounded(np.clip(g * (peak * np.float32(1 / 6)), 0, 448), _E4M3)
         scaled = y * np.where(s > 0, 1 / (s * (1 / g)), 0)
@@ -143,6 +156,7 @@ class DequantizeNvfp4(Op):
     inputs = ("codes", "scales", "global_scale", "row_counts")
     optional = ("row_counts",)
     results = ("y",)
+    reads_indices = True
 
     def check(self, t: Arrays) -> Outputs:
         checks.one_of("dtype", self.dtype, FLOATS)
@@ -167,7 +181,7 @@ class DequantizeNvfp4(Op):
         experts, rows, cols = t.y.shape
         each = (rows * cols // 8 + _THREADS - 1) // _THREADS
         kernel = _kernel("dequantize_nvfp4")
-        p.launch(kernel, experts * each, _THREADS, y=t.y, blocks_each=each, **_common(t))
+        p.launch(kernel, experts * each, _THREADS, y=t.y, blocks_each=each, **_common(p, t))
 
     def forward_numpy(self, t: Arrays) -> None:
         (experts, rows, cols), tiles = t.y.shape, _by_row(t.scales)
@@ -175,8 +189,9 @@ class DequantizeNvfp4(Op):
         codes = np.stack([pairs & 15, pairs >> 4], -1).reshape(experts, rows, groups, GROUP)
         padded = tiles.reshape(experts, 128 * tiles.shape[1], 4 * tiles.shape[4])
         s = f32(padded[:, :rows, :groups, None].view(_E4M3))
-        y = f32(codes.view(_E2M1)) * (s / f32(t.global_scale).reshape(-1, 1, 1, 1))
-        put(t.y, np.where(_live(t.row_counts, rows), y, 0).reshape(t.y.shape))
+        live = _live(t.row_counts, rows)
+        y = f32(codes.view(_E2M1)) * (s / _global_scales(t, live))
+        put(t.y, np.where(live, y, 0).reshape(t.y.shape))
 
 
 def silu_and_mul_nvfp4(
@@ -198,8 +213,9 @@ def silu_and_mul_nvfp4(
 
     Args:
         x: Shape (experts, rows, 2 * hidden), with hidden a multiple of 16.
-        global_scale: float32, shape (experts,) or one element. Positive and finite; usually
-            448 * 6 over the expert's largest magnitude.
+        global_scale: float32, shape (experts,) or one element. Usually 448 * 6 over the
+            expert's largest magnitude. It must be positive and finite unless all the expert's
+            rows are masked; see `check_errors`.
         row_counts: Integers of shape (experts,), read on the device. An expert's rows from its
             count on are masked: they are not read, and their scales are 0. None masks nothing.
         zero_masked_rows: If false, the codes of masked rows are not written, which saves their
