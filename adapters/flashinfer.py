@@ -55,12 +55,18 @@ def gelu_tanh_and_mul(
 
 
 def silu_and_mul_scaled_nvfp4_experts_quantize(
-    a: Tensor, mask: Tensor, a_global_sf: Tensor
+    a: Tensor, mask: Tensor, a_global_sf: Tensor, nvfp4_4over6: None = None
 ) -> tuple[Tensor, Tensor]:
     """Quantise `silu_and_mul(a)` to NVFP4, for the first `mask[e]` rows of each expert e.
 
     Returns the uint8 codes and float8_e4m3fn scales of `corekernels.silu_and_mul_nvfp4`. The
-    codes of the other rows are uninitialised, and their scales are 0.
+    codes of the other rows are uninitialised, and their scales are 0. FlashInfer's "4 over 6"
+    search for a group's scale is not offered, so `nvfp4_4over6` must be None.
     """
+    if nvfp4_4over6 is not None:
+        raise ValueError(
+            "silu_and_mul_scaled_nvfp4_experts_quantize: nvfp4_4over6 must be None, since the "
+            f"search for scales is not offered, got {nvfp4_4over6!r}"
+        )
     codes, scales = ck.silu_and_mul_nvfp4(read(a), read(a_global_sf), mask, zero_masked_rows=False)
     return codes, scales.view(torch.float8_e4m3fn)

@@ -28,22 +28,48 @@ __all__ = [
 _grad_enabled = torch.is_grad_enabled
 
 
-def rmsnorm(input: Tensor, weight: Tensor, output: Tensor | None = None, eps: float = 1e-6) -> None:
-    """Write `rms_norm(input, weight)` to `output`, or over `input` if that is None."""
+def rmsnorm(
+    input: Tensor,
+    weight: Tensor,
+    output: Tensor | None = None,
+    eps: float = 1e-6,
+    *,
+    out: Tensor | None = None,
+    cast_x_before_out_mul: bool = False,
+) -> None:
+    """Write `rms_norm(input, weight)` to `output`, or over `input` if that is None.
+
+    `out` is SGLang's newer name for `output`. `cast_x_before_out_mul` rounds the normalised row to
+    the input's dtype before the weight multiplies it, as Hugging Face's Llama does.
+    """
     if output is None:
-        output = input
+        output = input if out is None else out
+    elif out is not None:
+        raise TypeError("rmsnorm: out and output name the same argument, got both")
     if _grad_enabled():
         input, weight, output = read(input), read(weight), overwritten(output)
-    ck.rms_norm(input, weight, eps=eps, out=output)
+    ck.rms_norm(input, weight, eps=eps, round_before_weight=cast_x_before_out_mul, out=output)
 
 
-def fused_add_rmsnorm(input: Tensor, residual: Tensor, weight: Tensor, eps: float = 1e-6) -> None:
-    """Overwrite `residual` with `input + residual`, and `input` with the norm of that sum."""
+def fused_add_rmsnorm(
+    input: Tensor,
+    residual: Tensor,
+    weight: Tensor,
+    eps: float = 1e-6,
+    *,
+    cast_x_before_out_mul: bool = False,
+) -> None:
+    """Overwrite `residual` with `input + residual`, and `input` with the norm of that sum.
+
+    `cast_x_before_out_mul` rounds as Hugging Face's Llama does: the sum before its mean square is
+    taken, and the normalised row before the weight multiplies it.
+    """
     if _grad_enabled():
         input, residual, weight = overwritten(input), overwritten(residual), read(weight)
     # This is `ck.fused_add_rms_norm` without its two frames, which cost a tenth of the call.
     caller = CALLERS.get(type(input)) or find_caller(type(input))
-    caller(FusedAddRmsNorm, (input, residual, weight, input, residual), (eps, 0.0, False, False))
+    options = (eps, 0.0, cast_x_before_out_mul, cast_x_before_out_mul)
+    caller(FusedAddRmsNorm, (input, residual, weight, input, residual), options)
 
 
 def fused_inplace_qknorm(

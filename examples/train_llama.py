@@ -48,7 +48,10 @@ class Fused:
     def add_norm(x: Tensor, residual: Tensor, weight: Tensor) -> tuple[Tensor, Tensor]:
         return ck.fused_add_rms_norm(x, residual, weight, eps=EPS)
 
-    rope = staticmethod(ck.rope)
+    @staticmethod
+    def rope(q: Tensor, k: Tensor, cos: Tensor, sin: Tensor) -> tuple[Tensor, Tensor]:
+        return ck.rope(q, k, cos, sin, rotary_dim=HEAD)
+
     swiglu = staticmethod(ck.swiglu)
     loss = staticmethod(ck.fused_linear_cross_entropy)
 

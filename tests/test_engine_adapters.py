@@ -11,6 +11,7 @@ from tests.cases.serving import ACTIVATIONS
 from tests.test_torch import Recorder
 
 MODES = [torch.enable_grad, torch.no_grad, torch.inference_mode]
+CAST = "cast_x_before_out_mul=False"
 
 
 @pytest.fixture
@@ -29,13 +30,16 @@ def assert_close(found, expected):
 @pytest.mark.parametrize(
     ("function", "signature"),
     [
-        (sglang.rmsnorm, "input, weight, output=None, eps=1e-06"),
-        (sglang.fused_add_rmsnorm, "input, residual, weight, eps=1e-06"),
+        (sglang.rmsnorm, "input, weight, output=None, eps=1e-06, out=None, " + CAST),
+        (sglang.fused_add_rmsnorm, "input, residual, weight, eps=1e-06, " + CAST),
         (sglang.fused_inplace_qknorm, "q, k, q_weight, k_weight, eps=1e-06, head_dim=0"),
         (sglang.fused_inplace_qknorm_across_heads, "q, k, q_weight, k_weight, eps=1e-06"),
         (sglang.can_use_fused_inplace_qknorm, "head_dim, dtype"),
         *((getattr(flashinfer, n), "input, out=None, enable_pdl=None") for n in ACTIVATIONS),
-        (flashinfer.silu_and_mul_scaled_nvfp4_experts_quantize, "a, mask, a_global_sf"),
+        (
+            flashinfer.silu_and_mul_scaled_nvfp4_experts_quantize,
+            "a, mask, a_global_sf, nvfp4_4over6=None",
+        ),
     ],
 )
 def test_signatures_are_upstreams(function, signature):
@@ -71,6 +75,17 @@ def test_the_norms_write_in_place_with_parameter_weights(randn, mode):
             expected = norm(q, weight), norm(k, other[:16])
             assert sglang.fused_inplace_qknorm_across_heads(q, k, weight, other[:16]) is None
             assert_close(torch.cat([q, k], 1), torch.cat(expected, 1))
+
+
+def test_cast_x_before_out_mul_rounds_as_llama_does(randn):
+    x, residual, weight, out = randn(64, 64), randn(64, 64), randn(64), randn(64, 64)
+    total = x + residual
+    expected = norm(total, torch.ones_like(weight)).bfloat16() * weight
+    sglang.rmsnorm(total, weight, out=out, cast_x_before_out_mul=True)
+    sglang.fused_add_rmsnorm(x, residual, weight, cast_x_before_out_mul=True)
+    assert torch.equal(residual, total)
+    for found in (out, x):  # rounding at another point changes a quarter of them
+        assert (found != expected).float().mean() < 0.002
 
 
 def test_activations_that_require_grad_are_overwritten_and_their_backward_raises(randn):
@@ -157,6 +172,12 @@ def test_bad_input_is_refused_before_anything_changes(randn):
     before, (q, k) = x.clone(), x.split(1, 1)
     for call, error, message in [
         (lambda: sglang.rmsnorm(x, weight, 1e-6), TypeError, "out must be a torch.Tensor"),
+        (lambda: sglang.rmsnorm(x, weight, x, out=x), TypeError, "got both"),
+        (
+            lambda: flashinfer.silu_and_mul_scaled_nvfp4_experts_quantize(x, None, None, object()),
+            ValueError,
+            "nvfp4_4over6 must be None",
+        ),
         (lambda: sglang.rmsnorm(x, weight[:32]), ValueError, "weight must have shape"),
         (lambda: sglang.fused_add_rmsnorm(x, x, weight), ValueError, "overlaps"),
         (lambda: sglang.fused_add_rmsnorm(q, k.float(), weight), TypeError, "must be bfloat16"),

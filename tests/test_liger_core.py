@@ -145,13 +145,39 @@ def test_arguments_that_liger_misreads_are_refused(randn):
         liger.liger_cross_entropy(q, labels(0, like=x))
 
 
+def test_the_choice_among_ligers_kernels_changes_nothing(randn):
+    x, w = randn(4, 8).log_softmax(1), randn(4, 8).log_softmax(1)
+    cross_entropy = (None, None, -100, 0.0, 0.0, "mean", None, False, None, False, False, False)
+    for name, arguments, prefix, rest in [
+        ("JSD", (x, w, None, 0.5, -100), "jsd", ()),
+        ("FusedLinearJSD", (x, w, w, x, None, 0.5, -100, 1.0, None), "jsd", ()),
+        ("FusedLinearCrossEntropy", (x, w, labels(0, 1, 2, 3, like=x), *cross_entropy), "ce", (2,)),
+    ]:
+        apply = getattr(liger, f"Liger{name}Function").apply
+        expected = first(apply(*arguments))
+        assert first(apply(*arguments, "nvidia-triton", "default", *rest)) == expected
+        assert (
+            first(apply(*arguments, **{f"{prefix}_impl": None, f"{prefix}_mode": None})) == expected
+        )
+
+
+def test_geglus_gate_gradient_is_rounded_once(randn):
+    """Liger and torch also round dy * up, which moves a quarter of these by a step."""
+    gate, up, dy = (randn(64, 64, dtype=torch.bfloat16) for _ in range(3))
+    found, exact = (
+        torch.autograd.grad(y, gate, dy.to(y))[0]
+        for y in (liger.liger_geglu(gate, up), F.gelu(gate.double(), approximate="tanh") * up)
+    )
+    assert (found != exact).float().mean() < 0.005
+
+
 def test_swiglu_without_autograd(randn):
     a, b, dc = randn(2, 3, 8), randn(2, 3, 8), randn(2, 3, 8)
-    rows_a, rows_b, c = liger.swiglu_forward(a, b)
+    rows_a, rows_b, c = liger.swiglu_forward(a, b, 2.0)
     assert (rows_a.shape, rows_b.shape, c.requires_grad) == ((6, 8), (6, 8), False)
-    torch.testing.assert_close(c, F.silu(a) * b)
-    expected = torch.autograd.grad(F.silu(a) * b, (a, b), dc)
-    torch.testing.assert_close(liger.swiglu_backward(rows_a, rows_b, dc), expected)
+    torch.testing.assert_close(c, F.silu(2 * a) * b)
+    expected = torch.autograd.grad(F.silu(2 * a) * b, (a, b), dc)
+    torch.testing.assert_close(liger.swiglu_backward(rows_a, rows_b, dc, 2.0), expected)
     torch.testing.assert_close(
         liger.LigerSiLUMulFunction.apply(a, b, 2.0, 3.0), F.silu(2 * a) * b * 3
     )

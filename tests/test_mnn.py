@@ -16,6 +16,7 @@ import corekernels as ck
 from corekernels.adapters import mnn
 
 SIZES = ("num_k_heads", "num_v_heads", "head_k_dim", "head_v_dim", "use_qk_l2norm")
+FOLD = " gate_fold=False gate_coef=None gate_bias=None"
 
 
 @pytest.fixture(params=[torch.float32, torch.bfloat16], ids=str)
@@ -70,6 +71,48 @@ def test_a_shared_cache_matches_mnn_in_a_copy_and_after_a_reset(golden):
             g.matches(torch.cat(parts, 1), key)
         owner.reset()
     assert original[0].cache.k is None and not list(sharer.children())
+
+
+def test_a_softcap_bounds_the_scores():
+    q, k, v = torch.randn(3, 1, 4, 1, 16)
+    scores = 0.5 * torch.tanh(q[0, :, 0] @ k[0, :, 0].T / 4 / 0.5)
+    expected = (scores + torch.full((4, 4), -torch.inf).triu(1)).softmax(1) @ v[0, :, 0]
+    for kv_cache in (False, True):
+        layer = mnn.FusedAttention(16, kv_cache, "attention", -1, -1, 16, 0.5)
+        assert_close(layer(q, k, v, None)[0], expected)
+
+
+def test_every_generation_of_arguments_gives_the_same_result():
+    q, k, table = torch.randn(1, 3, 4, 8), torch.randn(1, 3, 2, 8), torch.randn(1, 3, 1, 8)
+    inputs, norms = (q, k, table, table), (0.0, 0.0, 0, 0, "rope")
+    sizes = {"num_head": 4, "kv_num_head": 2, "head_dim": 8}
+    expected = mnn.FusedRoPE(8, "rope")(*inputs)
+    for found in [
+        mnn.FusedRoPE(rope_cut_head_dim=8, name="rope")(*inputs),
+        mnn.FusedRoPE(8, 4, 2, 8, "rope")(*inputs),
+        mnn.FusedRoPE(8, **sizes, name="rope")(*inputs),
+        mnn.FusedRoPEOp.apply(*inputs, None, None, 8, *norms),
+        mnn.FusedRoPEOp.apply(*inputs, None, None, 8, 4, 2, 8, *norms),
+    ]:
+        assert_close(found, expected)
+    for later in [(), (8,), (8, 0.0)]:
+        found = mnn.FusedAttentionOp.apply(q, k, k, None, 32, 0, "attention", -1, -1, *later)
+        assert_close(found, ck.attention(q, k, k).flatten(2))
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+def test_folded_gates_equal_those_made_beforehand(device, dtype):
+    shapes = (2, 32, 3), (2, 3, 2), (2, 3, 2), (32, 1, 4)
+    qkv, a, b, weight = (torch.randn(shape, device=device, dtype=dtype) for shape in shapes)
+    coef, bias = -torch.rand(2, device=device), torch.randn(2, device=device)
+    sizes = "mixer", "gated_delta_rule", 1, 2, 8, 8, True
+    plain = mnn.FusedLinearAttention(*sizes)
+    folded = mnn.FusedLinearAttention(*sizes, gate_fold=True, gate_coef=coef, gate_bias=bias)
+    for _ in range(2):
+        expected = plain(qkv, coef * (a + bias).exp().log1p(), b.float().sigmoid(), weight)
+        assert_close(folded(qkv, a, b, weight), expected)
+        coef = coef * 2
+        folded.gate_coef = coef.tolist()
 
 
 @pytest.mark.parametrize("name", ["rope_norm", "rope_partial"])
@@ -202,6 +245,17 @@ EXPERTS = Z(2, 3, 8), Z(2, 3, 8), Z(2, 8, 3)
             lambda: mnn.FusedLinearAttention("", "gla", 1, 1, 8, 8, 0)(Z(1, 5, 24), *[None] * 3),
             r"qkv must have shape \(batch, 24, tokens\)",
         ),
+        (lambda: mnn.FusedAttention(32, 0, "", head_dim=4)(*[HEADS] * 3, None), "heads, 4"),
+        (lambda: mnn.FusedAttention(32, 0, "", softcap=-1)(*[HEADS] * 3, None), "softcap must"),
+        (lambda: mnn.FusedRoPE(8, 4, 2, 8, "")(HEADS, HEADS, *Z(2, 1, 2, 1, 8)), "key must have"),
+        (lambda: mnn.FusedRoPE(8, 4, 2, 8), "got no name"),
+        (
+            lambda: mnn.FusedLinearAttention("", "gla", 1, 1, 8, 8, 0, True, [1.0])(
+                Z(1, 24, 5), Z(1, 5, 1), Z(1, 5, 1), None
+            ),
+            "gate_bias must have a number for each of the 1 heads, got 0",
+        ),
+        (lambda: mnn.FusedRoPEOp.apply(*[HEADS] * 13), r"without \(num_head, .* got 13 arguments"),
         (lambda: mnn.FakeLinearOp.apply(HEADS, 8, 4, False, ""), "call the module FakeLinear"),
         (lambda: mnn.FusedAttentionOp.apply(*[HEADS] * 3, None, 32, 1, "", 0, -1), "only exports"),
         (lambda: mnn.MoEOp.apply(HEADS), "takes hidden_states, .* got 1 arguments"),
@@ -218,12 +272,20 @@ def test_misuse_is_named(call, message):
         ("FakeLinear", "in_features out_features has_bias name", "x"),
         (
             "FusedAttention",
-            "hidden_size kv_cache name layer_index=-1 kv_shared_layer_index=-1",
+            "hidden_size kv_cache name layer_index=-1 kv_shared_layer_index=-1 head_dim=0 softcap=0.0",
             "query key value attention_mask",
         ),
-        ("FusedRoPE", "rope_cut_head_dim name", "query key cos sin q_norm=None k_norm=None"),
+        (
+            "FusedRoPE",
+            "rope_cut_head_dim num_head=0 kv_num_head=0 head_dim=0 name=None",
+            "query key cos sin q_norm=None k_norm=None",
+        ),
         ("MoE", "num_experts top_k layer_id", "hidden_states routing_weights selected_experts"),
-        ("FusedLinearAttention", "name attn_type " + " ".join(SIZES), "qkv gate beta conv_weight"),
+        (
+            "FusedLinearAttention",
+            "name attn_type " + " ".join(SIZES) + FOLD,
+            "qkv gate beta conv_weight",
+        ),
     ],
 )
 def test_signatures_are_mnns(name, constructor, forward):
@@ -249,7 +311,7 @@ def test_the_modules_compile_without_a_graph_break():
 
 
 def test_a_compiled_recurrence_keeps_its_state():
-    layer = mnn.FusedLinearAttention("mixer", "gated_delta_rule", 1, 1, 8, 8, True)
+    layer = mnn.FusedLinearAttention("mixer", "gated_delta_rule", 1, 1, 8, 8, True, True, [-1], [2])
     compiled = torch.compile(copy.deepcopy(layer), fullgraph=True, backend="aot_eager")
     inputs = torch.randn(1, 24, 3), -torch.rand(1, 3, 1), torch.rand(1, 3, 1), torch.randn(24, 1, 3)
     for _ in range(3):
@@ -260,7 +322,7 @@ def test_a_compiled_recurrence_keeps_its_state():
 def test_a_decoding_step_replays_in_a_graph():
     layers = [
         mnn.FusedAttention(32, True, "attention"),
-        mnn.FusedLinearAttention("mixer", "gated_delta_rule", 1, 1, 32, 32, True),
+        mnn.FusedLinearAttention("mixer", "gated_delta_rule", 1, 1, 32, 32, True, True, [-1], [2]),
     ]
     layers[0].cache = ck.KVCache(capacity=16)
     twins, weight = copy.deepcopy(layers), torch.randn(96, 1, 4, device="cuda")

@@ -43,10 +43,13 @@ class Block(torch.nn.Module):
         super().__init__()
         self.project = mnn.FakeLinear(24, 32, True, "/q").bind(torch.randn(32, 24), torch.randn(32))
         self.norm, self.rope = torch.nn.RMSNorm(8, 0.25), mnn.FusedRoPE(4, "/rope")
-        self.owner = mnn.FusedAttention(32, True, "/owner", 0)
+        self.owner = mnn.FusedAttention(32, True, "/owner", 0, -1, 8, 2.5)
         self.sharer = mnn.FusedAttention(32, True, "/sharer", 1, 0)
         self.experts = mnn.MoE(6, 2, 3)
-        self.mixer = mnn.FusedLinearAttention("/mixer", "gated_delta_rule", 1, 2, 4, 12, True)
+        fold = True, torch.tensor([-1.0, -0.5]), [0, 2]
+        self.mixer = mnn.FusedLinearAttention(
+            "/mixer", "gated_delta_rule", 1, 2, 4, 12, True, *fold
+        )
 
     def forward(self, x, key, cos, sin, mask, weights, ids, gate, beta, taps):
         q, k = self.rope(self.project(x).view(1, -1, 4, 8), key, cos, sin, self.norm)
@@ -62,8 +65,8 @@ def block_inputs():
     return inputs | {"ids": inputs["ids"].long(), "taps": torch.randn(32, 1, 3)}
 
 
-def attention_node(name, index, shared):
-    attributes = {"output_dim": 32, "kv_cache": 1, "name": name, "layer_index": index}
+def attention_node(name, index, shared, **later):
+    attributes = {"output_dim": 32, "kv_cache": 1, "name": name, "layer_index": index, **later}
     return "FusedAttention", attributes | {"kv_shared_layer_index": shared}, [[1, None, 32]]
 
 
@@ -79,13 +82,14 @@ NODES = [
         | {"q_norm": 1, "k_norm": 0, "name": b"/rope"},
         [[1, None, 4, 8], [1, None, 2, 8]],
     ),
-    attention_node(b"/owner", 0, -1),
+    attention_node(b"/owner", 0, -1, head_dim=8, softcap=2.5),
     attention_node(b"/sharer", 1, 0),
     ("MoE", {"num_experts": 6, "top_k": 2, "layer_id": 3}, [[1, None, 32]]),
     (
         "FusedLinearAttention",
         {"name": b"/mixer", "attn_type": b"gated_delta_rule", "num_k_heads": 1, "num_v_heads": 2}
-        | {"head_k_dim": 4, "head_v_dim": 12, "use_qk_l2norm": 1},
+        | {"head_k_dim": 4, "head_v_dim": 12, "use_qk_l2norm": 1}
+        | {"gate_fold": 1, "gate_coef": [-1.0, -0.5], "gate_bias": [0.0, 2.0]},
         [[1, None, 2, 12]],
     ),
 ]
@@ -155,13 +159,12 @@ def test_a_recurrence_that_mnn_lacks_exports_with_a_warning(dynamo, tmp_path):
     assert model.graph.node[-1].op_type == "FusedLinearAttention"
 
 
-@both_routes
 @pytest.mark.parametrize(
-    ("attn_type", "changed", "message"),
-    [
-        ("lstm", {}, "attn_type must be"),
-        ("gla", {"gate": torch.ones(1, 5, 1, 4)}, "to be exported, gate must have shape"),
-        ("short_conv", {}, r"conv_weight must have shape \(4, 1, taps\)"),
+    ("dynamo", "attn_type", "changed", "message"),
+    [  # the routes share their checks
+        (False, "lstm", {}, "attn_type must be"),
+        (False, "gla", {"gate": torch.ones(1, 5, 1, 4)}, "to be exported, gate must have shape"),
+        (True, "short_conv", {}, r"conv_weight must have shape \(4, 1, taps\)"),
     ],
 )
 def test_what_the_node_cannot_hold_is_refused(dynamo, tmp_path, attn_type, changed, message):
@@ -172,12 +175,19 @@ def test_what_the_node_cannot_hold_is_refused(dynamo, tmp_path, attn_type, chang
 class Hybrid(torch.nn.Module):
     def __init__(self):
         super().__init__()
-        self.attention = mnn.FusedAttention(64, False, "/attention")
+        self.weights = {"/q.weight": torch.randn(64, 24) / 5, "/q.bias": torch.randn(64)}
+        self.weights["/v.weight"] = torch.randn(32, 24) / 5
+        self.q = mnn.FakeLinear(24, 64, True, "/q").bind(*list(self.weights.values())[:2])
+        self.v = mnn.FakeLinear(24, 32, False, "/v").bind(self.weights["/v.weight"])
+        self.norm, self.rope = torch.nn.RMSNorm(16, 0.25), mnn.FusedRoPE(8, 4, 2, 16, "/rope")
+        torch.nn.init.uniform_(self.norm.weight)
+        self.attention = mnn.FusedAttention(64, False, "/attention", head_dim=16)
         self.mixer = mnn.FusedLinearAttention("/mixer", "gated_delta_rule", 1, 2, 16, 16, True)
         self.taps = torch.nn.Parameter(torch.randn(64, 1, 4))
 
-    def forward(self, query, key, value, gate, beta):
-        attended = self.attention(query, key, value, None)
+    def forward(self, x, key, cos, sin, gate, beta):
+        query, key = self.rope(self.q(x).view(1, -1, 4, 16), key, cos, sin, self.norm)
+        attended = self.attention(query, key, self.v(x).view(1, -1, 2, 16), None)
         return attended, self.mixer(attended.transpose(1, 2), -gate, beta, self.taps)
 
 
@@ -185,16 +195,18 @@ class Hybrid(torch.nn.Module):
 @pytest.mark.skipif(importlib.util.find_spec("MNN") is None, reason="needs the package mnn")
 def test_mnn_computes_what_the_modules_do_at_another_length(dynamo, tmp_path):
     def inputs(tokens):
-        shapes = {"query": (4, 16), "key": (2, 16), "value": (2, 16), "gate": (2,), "beta": (2,)}
+        shapes = {"x": (24,), "key": (2, 16), "cos": (1, 8), "sin": (1, 8)}
+        shapes |= {"gate": (2,), "beta": (2,)}
         return {name: torch.rand(1, tokens, *shape) for name, shape in shapes.items()}
 
     torch.manual_seed(0)
     model, longer, names = Hybrid(), inputs(9), ["attended", "mixed"]
     export(model, inputs(5), names, dynamo, tmp_path)
     np.savez(tmp_path / "inputs.npz", **longer)
+    np.savez(tmp_path / "weights.npz", **model.weights)
 
     runner = Path(__file__).with_name("mnn_runner.py")
-    subprocess.run([sys.executable, "-P", runner, tmp_path], check=True)
+    subprocess.run([sys.executable, runner, tmp_path], check=True)
 
     found = np.load(tmp_path / "outputs.npz")
     for name, ours in zip(names, model(**longer), strict=True):

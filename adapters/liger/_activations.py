@@ -75,21 +75,25 @@ def _as_rows(x: Tensor) -> Tensor:
 
 
 @torch.no_grad()
-def swiglu_forward(a: Tensor, b: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-    """Without autograd: a and b as (rows, hidden), and silu(a) * b in their own shape."""
-    result = ck.swiglu(a, b)
+def swiglu_forward(
+    a: Tensor, b: Tensor, gate_multiplier: float = 1.0
+) -> tuple[Tensor, Tensor, Tensor]:
+    """Without autograd: a and b as (rows, hidden), and silu(a * gate_multiplier) * b."""
+    result = ck.swiglu(a, b, gate_scale=gate_multiplier)
     return _as_rows(a), _as_rows(b), result
 
 
 @torch.no_grad()
-def swiglu_backward(a: Tensor, b: Tensor, dc: Tensor) -> tuple[Tensor, Tensor]:
+def swiglu_backward(
+    a: Tensor, b: Tensor, dc: Tensor, gate_multiplier: float = 1.0
+) -> tuple[Tensor, Tensor]:
     """The gradients of the a and b that `swiglu_forward` returned, in dc's shape."""
     if a.shape != b.shape or _as_rows(a).shape != _as_rows(dc).shape:
         shapes = ", ".join(str(tuple(x.shape)) for x in (a, b, dc))
         raise ValueError(f"swiglu_backward: a, b and dc must have the same rows, got {shapes}")
     wants = [gradients.spec_of(x)._replace(shape=tuple(dc.shape)) for x in (a, b)]
-    saved = (a.reshape(dc.shape), b.reshape(dc.shape))
-    da, db = gradients.backward(gradients.run_stage, SwiGlu, (1.0, 1.0), wants, (dc,), saved)
+    saved, scales = (a.reshape(dc.shape), b.reshape(dc.shape)), (gate_multiplier, 1.0)
+    da, db = gradients.backward(gradients.run_stage, SwiGlu, scales, wants, (dc,), saved)
     return da, db
 
 

@@ -107,10 +107,42 @@ def liger_fused_linear_jsd(
     )
 
 
+def _jsd(
+    input: Tensor,
+    target: Tensor,
+    shift_labels: Tensor | None = None,
+    beta: float = 0.5,
+    ignore_index: int = -100,
+    jsd_impl: str | None = None,
+    jsd_mode: str | None = None,
+) -> Tensor:
+    """`liger_jsd`. The last two choose among Liger's kernels, and change nothing here."""
+    return liger_jsd(input, target, shift_labels, beta, ignore_index)
+
+
+def _fused_linear_jsd(
+    student_input: Tensor,
+    student_weight: Tensor,
+    teacher_input: Tensor,
+    teacher_weight: Tensor,
+    shift_labels: Tensor | None = None,
+    jsd_beta: float = 0.5,
+    ignore_index: int = -100,
+    temperature: float = 1.0,
+    accum_dtype: torch.dtype | None = None,
+    jsd_impl: str | None = None,
+    jsd_mode: str | None = None,
+) -> Tensor:
+    """`liger_fused_linear_jsd`. The last two are ignored, as in `LigerJSDFunction`."""
+    heads = (student_input, student_weight, teacher_input, teacher_weight)
+    options = (jsd_beta, ignore_index, temperature, accum_dtype)
+    return liger_fused_linear_jsd(*heads, shift_labels, *options)
+
+
 LigerKLDivLossFunction = function_class("LigerKLDivLossFunction", _kl_div)
 LigerTVDLossFunction = function_class("LigerTVDLossFunction", _tvd)
-LigerJSDFunction = function_class("LigerJSDFunction", liger_jsd)
-LigerFusedLinearJSDFunction = function_class("LigerFusedLinearJSDFunction", liger_fused_linear_jsd)
+LigerJSDFunction = function_class("LigerJSDFunction", _jsd)
+LigerFusedLinearJSDFunction = function_class("LigerFusedLinearJSDFunction", _fused_linear_jsd)
 
 
 class LigerKLDIVLoss(torch.nn.KLDivLoss):

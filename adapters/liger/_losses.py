@@ -132,6 +132,8 @@ def _fused_linear_cross_entropy(
     use_token_scaling: bool = False,
     return_token_accuracy: bool = False,
     return_predicted_tokens: bool = False,
+    ce_impl: str | None = None,
+    ce_mode: str | None = None,
     chunk_mem_const: int = 1,
 ) -> Fields:
     _check_matrix("fused_linear_cross_entropy", input)

@@ -214,7 +214,8 @@ class LigerLayerNorm(_AffineNorm):
         backend: str | None = None,
     ) -> None:
         super().__init__(hidden_size, eps, bias, init_fn)
-        self.hidden_size = hidden_size
+        self.hidden_size, self.mode = hidden_size, mode
+        self.impl = self.backend = backend if impl is None else impl
 
     def forward(self, hidden_states: Tensor) -> Tensor:
         return _norms.liger_layer_norm(hidden_states, self.weight, self.bias, self.variance_epsilon)

@@ -4,9 +4,11 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
+import torch
 from torch import Tensor
 
 import corekernels.adapters.torch as ck
+from corekernels.ops.shared.angles import warn_if_ambiguous
 
 from ._function import function_class
 
@@ -17,6 +19,8 @@ __all__ = [
     "liger_qwen2vl_mrope",
     "liger_rope",
     "liger_rotary_pos_emb",
+    "liger_rotary_pos_emb_gpt_oss",
+    "liger_rotary_pos_emb_vision",
 ]
 
 
@@ -37,9 +41,45 @@ def liger_rope(
     unsqueeze_dim: int = 1,
     rotary_dim: int | None = None,
 ) -> tuple[Tensor, Tensor]:
-    """`rope`. `position_ids` is ignored, and partial rotary needs `rotary_dim`."""
+    """`rope` of as many channels as the tables are wide. `position_ids` is ignored.
+
+    Unlike in Liger, tables of half a head's width rotate the whole head. They warn, once, unless
+    `rotary_dim` says how many channels to rotate.
+    """
     _check_layout("rope", unsqueeze_dim)
+    if getattr(q, "ndim", 0) == 4 and getattr(cos, "ndim", 0) and getattr(sin, "ndim", 0):
+        dim, width = q.shape[-1], cos.shape[-1]
+        if cos.ndim == 4:  # already with an axis for the heads
+            cos, sin = cos.squeeze(1), sin.squeeze(1)
+        if rotary_dim is None:
+            rotary_dim = _inferred_rotary_dim(dim, width)
+        elif isinstance(rotary_dim, int) and rotary_dim // 2 < width < rotary_dim:
+            cos, sin = cos[..., : rotary_dim // 2], sin[..., : rotary_dim // 2]
     return ck.rope(q, k, cos, sin, rotary_dim=rotary_dim)
+
+
+def _inferred_rotary_dim(dim: int, width: int) -> int | None:
+    if width != dim // 2:
+        return width if 0 < width < dim and width % 2 == 0 else None
+    if torch.compiler.is_compiling():  # a warning here would break the graph, so rope gives it
+        return None
+    warn_if_ambiguous("liger_rope", dim, width, whole=True, other="Liger 0.8.7")
+    return 2 * width
+
+
+def liger_rotary_pos_emb_gpt_oss(
+    q: Tensor, k: Tensor, cos: Tensor, sin: Tensor
+) -> tuple[Tensor, Tensor]:
+    """`liger_rope` of the whole head, with tables half as wide."""
+    return liger_rope(q, k, cos, sin, rotary_dim=q.shape[-1])
+
+
+def liger_rotary_pos_emb_vision(
+    q: Tensor, k: Tensor, cos: Tensor, sin: Tensor
+) -> tuple[Tensor, Tensor]:
+    """`liger_rope` for q and k of shape (tokens, heads, dim), and tables (tokens, dim)."""
+    q, k = liger_rope(q.transpose(0, 1)[None], k.transpose(0, 1)[None], cos, sin)
+    return q[0].transpose(0, 1), k[0].transpose(0, 1)
 
 
 def liger_qwen2vl_mrope(

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import warnings
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, ClassVar
 
@@ -15,7 +15,15 @@ Shape = tuple[Any, ...]
 Arguments = Any
 """A `_Named` with a node's inputs, as tensors or as Shapes, and its attributes."""
 
-_SUFFIXES = {int: "i", float: "f", str: "s"}
+
+def floats(values: Any) -> tuple[float, ...]:
+    """The type of an attribute that lists numbers. None lists none."""
+    if values is None:
+        return ()
+    return tuple(float(x) for x in (values.tolist() if isinstance(values, Tensor) else values))
+
+
+_SUFFIXES: dict[Any, str] = {int: "i", float: "f", str: "s", floats: "f"}
 
 
 class _Named:
@@ -52,7 +60,10 @@ class Node:
     inputs: ClassVar[tuple[str, ...]]
     optional: ClassVar[tuple[str, ...]] = ()
     """Inputs that may be None outside an export."""
-    attributes: ClassVar[Mapping[str, type]]
+    attributes: ClassVar[Mapping[str, Callable[[Any], Any]]]
+    later: ClassVar[tuple[tuple[str, ...], ...]] = ()
+    """The attributes that MNN added, oldest group first. `apply` may lack the newest groups. Each
+    is 0 or empty by default, and is then not written."""
     fixed_axes: ClassVar[int] = 1
     """How many of an output's last axes have the same size in every call."""
 
@@ -75,11 +86,31 @@ class Node:
 
     @classmethod
     def named(cls, arguments: Sequence[Any]) -> Arguments:
-        names = (*cls.inputs, *cls.attributes)
-        if len(arguments) != len(names):
-            raise TypeError(f"{cls.kind}: takes {', '.join(names)}; got {len(arguments)} arguments")
-        named = dict(zip(names, arguments, strict=True))
-        return _Named(named | {n: kind(named[n]) for n, kind in cls.attributes.items()})
+        """Name the arguments of any generation of `apply`, which their number tells apart."""
+        names = [*cls.inputs, *cls.attributes]
+        given = names
+        for group in cls.later[::-1]:
+            if len(arguments) < len(given):
+                given = [name for name in given if name not in group]
+        if len(arguments) != len(given):
+            later = ", then ".join(f"({', '.join(group)})" for group in cls.later[::-1])
+            raise TypeError(
+                f"{cls.kind}: takes {', '.join(names)}{later and ', or these without '}{later}; "
+                f"got {len(arguments)} arguments"
+            )
+        named = dict(zip(given, arguments, strict=True))
+        for name, kind in cls.attributes.items():
+            named[name] = kind(named.get(name, None if kind is floats else 0))
+        return _Named(named)
+
+    @classmethod
+    def written(cls, attributes: Mapping[str, Any]) -> dict[str, Any]:
+        """The attributes that go into the file."""
+        return {
+            name: list(value) if isinstance(value, tuple) else value
+            for name, value in attributes.items()
+            if value or not any(name in group for group in cls.later)
+        }
 
     @classmethod
     def check(cls, a: Arguments) -> list[Shape]:
@@ -106,7 +137,7 @@ class Node:
             ranks = {name: getattr(a, name).ndim for name in cls.inputs}
             return _Legacy.apply(_Traced(cls, shapes, ranks, attributes), *tensors)
         # The dynamo route ignores `symbolic`, and would trace the placeholders instead.
-        dtypes = [t.dtype for t in tensors[: len(shapes)]]
+        dtypes, attributes = [t.dtype for t in tensors[: len(shapes)]], cls.written(attributes)
         found = torch.onnx.ops.symbolic_multi_out(
             f"LlmExporter::{cls.kind}", tensors, attributes, dtypes=dtypes, shapes=shapes, version=1
         )
@@ -134,7 +165,7 @@ class _Legacy(torch.autograd.Function):
     @staticmethod
     def symbolic(graph: Any, traced: _Traced, *values: Any) -> Any:
         node, a = traced.node, dict(traced.attributes)
-        attributes = {f"{n}_{_SUFFIXES[kind]}": a[n] for n, kind in node.attributes.items()}
+        attributes = {f"{n}_{_SUFFIXES[node.attributes[n]]}": x for n, x in node.written(a).items()}
         for name, value in zip(node.inputs, values, strict=True):  # None for what is not inferred
             a[name] = tuple(value.type().varyingSizes() or [None] * traced.ranks[name])
         shapes, fixed = node.shapes(_Named(a)), -node.fixed_axes
@@ -148,7 +179,8 @@ class _Legacy(torch.autograd.Function):
 def _shape(tensor: Tensor) -> Shape:
     if not torch.jit.is_tracing():
         return tuple(tensor.shape)
-    with warnings.catch_warnings(action="ignore", category=torch.jit.TracerWarning):
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore", torch.jit.TracerWarning)
         return tuple(map(int, tensor.shape))  # the example's, on which no node depends
 
 

@@ -2,22 +2,23 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Iterable
+from typing import Any, overload
 
 import torch
 from torch import Tensor
+from torch.nn.functional import softplus
 
 import corekernels.adapters.torch as ck
 
-from ._export import Arguments, Node, exporting, require_shape
+from ._export import Arguments, Node, exporting, floats, require_shape
 from ._nodes import (
     FakeLinearOp,
     FusedAttentionOp,
     FusedLinearAttentionOp,
     FusedRoPEOp,
     MoEOp,
-    masking,
+    attention_options,
 )
 
 
@@ -139,6 +140,7 @@ class FusedAttention(_Layer):
     """Grouped-query attention on (batch, tokens, heads, dim), giving (batch, tokens, hidden_size).
 
     A mask that is None or has no axes means causal. Any other is added to the scores as it is.
+    `head_dim`, unless 0, must be the heads' size. `softcap`, unless 0, is that of `attention`.
 
     Attributes:
         cache: The layer's `KVCache`, which grows. Put one with a capacity in its place to capture
@@ -146,6 +148,7 @@ class FusedAttention(_Layer):
     """
 
     _node = FusedAttentionOp
+    head_dim, softcap = 0, 0.0  # for a module that was pickled without them
 
     def __init__(
         self,
@@ -154,10 +157,13 @@ class FusedAttention(_Layer):
         name: str,
         layer_index: int = -1,
         kv_shared_layer_index: int = -1,
+        head_dim: int = 0,
+        softcap: float = 0.0,
     ) -> None:
         super().__init__()
         self.hidden_size, self.kv_cache, self.name = hidden_size, int(kv_cache), name
         self.layer_index, self.kv_shared_layer_index = layer_index, kv_shared_layer_index
+        self.head_dim, self.softcap = int(head_dim), float(softcap)
         self.cache = ck.KVCache()
         self._owners: tuple[FusedAttention, ...] = ()  # in a tuple, so as not to be a submodule
 
@@ -193,8 +199,10 @@ class FusedAttention(_Layer):
         return self._attend(self.cache, a, a.key, a.value)
 
     def _attend(self, cache: ck.KVCache, a: Arguments, key: Any, value: Any) -> Tensor:
-        options = masking(a.attention_mask)
-        if options and cache.capacity is None:  # then the host knows how long the cache is
+        options = attention_options(a)
+        if (
+            "mask" in options and cache.capacity is None
+        ):  # then the host knows how long the cache is
             tokens, keys = a.query.shape[1], cache._longest + (0 if key is None else key.shape[1])
             if (width := a.attention_mask.shape[-1]) not in (tokens, keys):
                 raise ValueError(
@@ -237,11 +245,41 @@ def _norm(norm: Any) -> tuple[Tensor | None, float, bool]:
 
 
 class FusedRoPE(torch.nn.Module):
-    """RMSNorm of each head, if a norm module is given, then the rotation of its first channels."""
+    """RMSNorm of each head, if a norm module is given, then the rotation of its first channels.
 
-    def __init__(self, rope_cut_head_dim: int, name: str) -> None:
+    Takes `(rope_cut_head_dim, num_head, kv_num_head, head_dim, name)` as MNN 3.6.1 does, or the
+    older `(rope_cut_head_dim, name)`. The three sizes, unless 0, must be those of query and key.
+    """
+
+    num_head = kv_num_head = head_dim = 0  # for a module that was pickled without them
+
+    @overload
+    def __init__(self, rope_cut_head_dim: int, name: str) -> None: ...
+
+    @overload
+    def __init__(
+        self, rope_cut_head_dim: int, num_head: int, kv_num_head: int, head_dim: int, name: str
+    ) -> None: ...
+
+    def __init__(  # type: ignore[misc]
+        self,
+        rope_cut_head_dim: int,
+        num_head: Any = 0,
+        kv_num_head: int = 0,
+        head_dim: int = 0,
+        name: str | None = None,
+    ) -> None:
         super().__init__()
+        if name is None and isinstance(num_head, str):
+            num_head, name = 0, num_head
+        if name is None:
+            raise TypeError(
+                "FusedRoPE: takes (rope_cut_head_dim, num_head, kv_num_head, head_dim, name) or "
+                "(rope_cut_head_dim, name), got no name"
+            )
         self.rope_cut_head_dim, self.name = rope_cut_head_dim, name
+        self.num_head, self.kv_num_head = int(num_head), int(kv_num_head)
+        self.head_dim = int(head_dim)
 
     def forward(
         self,
@@ -253,7 +291,8 @@ class FusedRoPE(torch.nn.Module):
         k_norm: torch.nn.Module | None = None,
     ) -> tuple[Tensor, Tensor]:
         weights, epsilons, flags = zip(_norm(q_norm), _norm(k_norm), strict=True)
-        attributes = (self.rope_cut_head_dim, *epsilons, *flags, self.name)
+        sizes = (self.rope_cut_head_dim, self.num_head, self.kv_num_head, self.head_dim)
+        attributes = (*sizes, *epsilons, *flags, self.name)
         return FusedRoPEOp.apply(query, key, cos, sin, *weights, *attributes)
 
 
@@ -271,11 +310,20 @@ def _frozen(state: Tensor) -> bool:
 class FusedLinearAttention(_Layer):
     """A causal convolution and SiLU on qkv (batch, channels, tokens), then a linear attention.
 
+    With `gate_fold`, gate and beta come as raw projections, and `gate_coef` and `gate_bias` have a
+    number for each value head:
+
+        gate = gate_coef * softplus(gate + gate_bias),  beta = sigmoid(beta)
+
     Attributes:
         conv_state, rnn_state: What earlier calls left, in float32. None before the first.
     """
 
     _node = FusedLinearAttentionOp
+    gate_fold = False  # for a module that was pickled without these
+    gate_coef: tuple[float, ...] = ()
+    gate_bias: tuple[float, ...] = ()
+    _folded: tuple[Any, Any] = (None, None)
 
     def __init__(
         self,
@@ -286,11 +334,16 @@ class FusedLinearAttention(_Layer):
         head_k_dim: int,
         head_v_dim: int,
         use_qk_l2norm: bool,
+        gate_fold: bool = False,
+        gate_coef: Iterable[float] | Tensor | None = None,
+        gate_bias: Iterable[float] | Tensor | None = None,
     ) -> None:
         super().__init__()
         self.name, self.attn_type, self.use_qk_l2norm = name, attn_type, use_qk_l2norm
         self.num_k_heads, self.num_v_heads = num_k_heads, num_v_heads
         self.head_k_dim, self.head_v_dim = head_k_dim, head_v_dim
+        self.gate_fold = gate_fold
+        self.gate_coef, self.gate_bias = floats(gate_coef), floats(gate_bias)
         FusedLinearAttentionOp.widths(self)
         self.conv_state: Tensor | None = None
         self.rnn_state: Tensor | None = None
@@ -319,7 +372,21 @@ class FusedLinearAttention(_Layer):
             self.conv_state = _updated(self.conv_state, past)
         return y
 
+    def _gate_constants(self, a: Arguments) -> Tensor:
+        """gate_coef and gate_bias on the device, kept since a CUDA graph can't capture the copy."""
+        values, device = (a.gate_coef, a.gate_bias), a.gate.device
+        if torch.compiler.is_compiling():
+            return torch.tensor(values, dtype=torch.float32, device=device)
+        if self._folded[0] != values or self._folded[1].device != device:
+            with torch.inference_mode(False):
+                constants = torch.tensor(values, dtype=torch.float32, device=device)
+            self._folded = values, constants
+        return self._folded[1]
+
     def _recur(self, a: Arguments, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+        if FusedLinearAttentionOp.folds(a):
+            coef, bias = self._gate_constants(a)
+            a.gate, a.beta = coef * softplus(a.gate + bias), a.beta.float().sigmoid()
         q, k = (t.unflatten(2, (a.num_k_heads, a.head_k_dim)) for t in (q, k))
         inputs = (q, k, v.unflatten(2, (a.num_v_heads, a.head_v_dim)), a.gate, a.beta)
         # Autograd allows no `out`, and must see the call in order to refuse a backward through it.

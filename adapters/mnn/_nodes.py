@@ -12,7 +12,7 @@ import corekernels.adapters.torch as ck
 from corekernels.ops.linear_attention.recurrence import ATTN_TYPES
 from corekernels.runtime import checks
 
-from ._export import Arguments, Node, Shape, require_shape
+from ._export import Arguments, Node, Shape, floats, require_shape
 
 _MNN_TYPES = ("gated_delta_rule", "short_conv")
 
@@ -30,9 +30,10 @@ class FakeLinearOp(Node):
         return [(*a.x[:-1], a.out_features)]
 
 
-def masking(mask: Tensor | None) -> dict[str, Any]:
-    """The options of `attention` for MNN's mask: without axes it means causal, and only then."""
-    return {} if mask is None or mask.ndim == 0 else {"mask": mask, "causal": False}
+def attention_options(a: Arguments) -> dict[str, Any]:
+    """The options of `attention`. MNN's mask means causal if it has no axes, and only then."""
+    mask, options = a.attention_mask, {"softcap": a.softcap or None}
+    return options if mask is None or mask.ndim == 0 else options | {"mask": mask, "causal": False}
 
 
 class FusedAttentionOp(Node):
@@ -47,11 +48,15 @@ class FusedAttentionOp(Node):
         "name": str,
         "layer_index": int,
         "kv_shared_layer_index": int,
+        "head_dim": int,
+        "softcap": float,
     }
+    later = (("head_dim",), ("softcap",))
 
     @classmethod
     def shapes(cls, a: Arguments) -> list[Shape]:
-        require_shape(cls.kind, "query", a.query, "batch", "tokens", "heads", "dim")
+        checks.number(f"{cls.kind}: softcap", a.softcap, least=0, most=3e38)
+        require_shape(cls.kind, "query", a.query, "batch", "tokens", "heads", a.head_dim or "dim")
         batch, tokens, heads, dim = a.query
         if type(heads) is type(dim) is int and heads * dim != a.output_dim:
             raise ValueError(
@@ -69,7 +74,7 @@ class FusedAttentionOp(Node):
     def compute(cls, a: Arguments) -> Tensor:
         if a.kv_cache or a.kv_shared_layer_index >= 0:
             return super().compute(a)
-        found: Any = ck.attention(a.query, a.key, a.value, **masking(a.attention_mask))
+        found: Any = ck.attention(a.query, a.key, a.value, **attention_options(a))
         return found.flatten(2)
 
     @classmethod
@@ -87,16 +92,22 @@ class FusedRoPEOp(Node):
     fixed_axes = 2
     attributes = {
         "rope_cut_head_dim": int,
+        "num_head": int,
+        "kv_num_head": int,
+        "head_dim": int,
         "q_norm_eps": float,
         "k_norm_eps": float,
         "q_norm": int,
         "k_norm": int,
         "name": str,
     }
+    later = (("num_head", "kv_num_head", "head_dim"),)
 
     @classmethod
     def shapes(cls, a: Arguments) -> list[Shape]:
-        require_shape(cls.kind, "query", a.query, "batch", "tokens", "heads", "dim")
+        for name, heads in (("query", a.num_head), ("key", a.kv_num_head)):
+            sizes = ("batch", "tokens", heads or "heads", a.head_dim or "dim")
+            require_shape(cls.kind, name, getattr(a, name), *sizes)
         dim, cut = a.query[3], a.rope_cut_head_dim
         if type(dim) is int:
             width = (cut if 0 < cut <= dim else dim) // 2 * 2
@@ -108,9 +119,8 @@ class FusedRoPEOp(Node):
     def compute(cls, a: Arguments) -> tuple[Tensor, Tensor]:
         weights = (a.q_norm_weight if a.q_norm else None, a.k_norm_weight if a.k_norm else None)
         tables = (a.cos[:, :, 0], a.sin[:, :, 0])
-        return ck.qk_norm_rope(
-            a.query, a.key, *tables, *weights, q_eps=a.q_norm_eps, k_eps=a.k_norm_eps
-        )
+        options = {"q_eps": a.q_norm_eps, "k_eps": a.k_norm_eps, "rotary_dim": a.cos.shape[-1]}
+        return ck.qk_norm_rope(a.query, a.key, *tables, *weights, **options)
 
     @classmethod
     def prepare_export(cls, a: Arguments) -> None:
@@ -147,7 +157,16 @@ class FusedLinearAttentionOp(Node):
         "head_k_dim": int,
         "head_v_dim": int,
         "use_qk_l2norm": int,
+        "gate_fold": int,
+        "gate_coef": floats,
+        "gate_bias": floats,
     }
+    later = (("gate_fold", "gate_coef", "gate_bias"),)
+
+    @classmethod
+    def folds(cls, a: Any) -> bool:
+        """Whether gate and beta come as raw projections. A short convolution reads neither."""
+        return bool(a.gate_fold) and a.attn_type != "short_conv"
 
     @classmethod
     def widths(cls, a: Any) -> list[int]:
@@ -173,6 +192,19 @@ class FusedLinearAttentionOp(Node):
         require_shape(cls.kind, "qkv", a.qkv, "batch", sum(widths), "tokens")
         channels = widths[0] if a.attn_type == "short_conv" else sum(widths)
         require_shape(cls.kind, "conv_weight", a.conv_weight, channels, 1, "taps")
+        if cls.folds(a):
+            for name in ("gate_coef", "gate_bias"):
+                if len(getattr(a, name)) != a.num_v_heads:
+                    raise ValueError(
+                        f"{cls.kind}: with gate_fold, {name} must have a number for each of the "
+                        f"{a.num_v_heads} heads, got {len(getattr(a, name))}"
+                    )
+            for name in ("gate", "beta"):
+                if getattr(a, name) is None:
+                    raise TypeError(
+                        f"{cls.kind}: with gate_fold, {name} must be a tensor, got None"
+                    )
+                require_shape(cls.kind, name, getattr(a, name), "batch", "tokens", a.num_v_heads)
         return [(a.qkv[0], a.qkv[2], a.num_v_heads, a.head_v_dim)]
 
     @classmethod

@@ -28,7 +28,12 @@ def kv_cache_append(r, k, v, k_cache, v_cache, lengths):
     return lengths + k.shape[1]
 
 
-def qk_norm_rope(r, q, k, cos, sin, q_weight=None, k_weight=None, q_eps=1e-6, k_eps=1e-6):
+def qk_norm_rope(
+    r, q, k, cos, sin, q_weight=None, k_weight=None, q_eps=1e-6, k_eps=1e-6, rotary_dim=None
+):
+    if rotary_dim == 2 * cos.shape[-1]:
+        cos, sin = cos.tile(2), sin.tile(2)
+
     def one(x, weight, eps):
         if weight is not None:
             x = torch.nn.functional.rms_norm(x, weight.shape, weight, eps)
@@ -114,6 +119,7 @@ CASES = [
     append("plain", 3, 16).laid_out("transposed", "k", "v_cache"),
     rotate("full", 64, (2, 3, 64), options={"k_eps": 0.5}, dtypes=FLOATS),
     rotate("partial", 80, (1, 3, 32), "k", table_dtype=F32),
+    rotate("half-table", 64, (3, 32), options={"rotary_dim": 64}),
     rotate("mixed-weights", 16, (3, 16), table_dtype=F32),
     rotate("odd", 101, (3, 20), dtypes=(F16,)),
     rotate("no-norm", 16, (3, 12), ""),

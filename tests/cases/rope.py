@@ -29,7 +29,7 @@ def rotary(formula, name, dim, table, tokens=5, table_dtype=None, **more):
 CASES = [
     rotary(rope, "full", 64, (2, 5, 64), dtypes=FLOATS),
     rotary(rope, "shared-table", 64, (1, 5, 64), table_dtype=F32),
-    rotary(rope, "half-table", 64, (5, 32)),
+    rotary(rope, "half-table", 64, (5, 32), options={"rotary_dim": 64}),
     rotary(rope, "odd", 7, (2, 5, 7), dtypes=(F16,)),
     rotary(rope, "partial", 80, (2, 5, 20), options={"rotary_dim": 20}),
     rotary(rope, "partial-vectors", 80, (2, 5, 32), options={"rotary_dim": 32}),

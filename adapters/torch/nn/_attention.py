@@ -36,9 +36,15 @@ class QKNormRoPE(OpModule):
     """`qk_norm_rope` as a module, with weights that start as ones."""
 
     def __init__(
-        self, head_dim: int, eps: float = 1e-6, *, device: Any = None, dtype: Any = None
+        self,
+        head_dim: int,
+        eps: float = 1e-6,
+        *,
+        rotary_dim: int | None = None,
+        device: Any = None,
+        dtype: Any = None,
     ) -> None:
-        super().__init__(ck.qk_norm_rope, q_eps=eps, k_eps=eps)
+        super().__init__(ck.qk_norm_rope, q_eps=eps, k_eps=eps, rotary_dim=rotary_dim)
         self.q_weight = filled(1, head_dim, device, dtype)
         self.k_weight = filled(1, head_dim, device, dtype)
 

@@ -3,6 +3,8 @@
 //   n = x / sqrt(mean(x^2) + eps) * weight, or x if there is no weight
 //   y[i] = n[i] cos[i] - n[j] sin[i],  y[j] = n[j] cos[j] + n[i] sin[j],  i < pairs, j = i + pairs
 //
+// With TABLE_SIDES = 1 the tables end at `pairs`, and column i serves as column j too.
+//
 // Bytes  q and k in and out. A token's threads are neighbours, so its tables are read once.
 // Work   LANES lanes share HEADS heads. Each holds ITEMS vectors from the first half and their
 //        partners; past the rotated channels, the partners alone.
@@ -79,8 +81,8 @@ KERNEL(qk_norm_rope) {
   }
   UNROLL for (int item = 0; item < A::ITEMS; ++item) UNROLL for (int side = 0; side < 2; ++side) {
     const bool turns = heads > 0 && live(item, 0);
-    load_if(turns, cos[item][side], a.cos.at(batch, token, column(item, side)));
-    load_if(turns, sin[item][side], a.sin.at(batch, token, column(item, side)));
+    load_if(turns, cos[item][side], a.cos.at(batch, token, column(item, side % A::TABLE_SIDES)));
+    load_if(turns, sin[item][side], a.sin.at(batch, token, column(item, side % A::TABLE_SIDES)));
     const auto* weights = is_q ? a.q_weight.data : a.k_weight.data;
     load_if(normed && live(item, side), weight[item][side],
             weights + offset(a.q_weight, a.k_weight, item, side));

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from corekernels.ops.shared.angles import check_rotary_dim, warn_if_ambiguous
 from corekernels.ops.shared.copy import aligned
 from corekernels.ops.shared.host import f32, put, row_mean
 from corekernels.runtime import checks
@@ -27,6 +28,7 @@ _OCCUPANCY = 6
 class QkNormRope(Op):
     q_eps: float
     k_eps: float
+    rotary_dim: int | None
 
     name = "qk_norm_rope"
     inputs = ("q", "k", "cos", "sin", "q_weight", "k_weight")
@@ -34,33 +36,49 @@ class QkNormRope(Op):
     results = ("q_out", "k_out")
     in_place = {"q_out": ("q",), "k_out": ("k",)}
 
+    def rotated(self, t: Arrays) -> int:
+        """How many channels of a head are rotated."""
+        return t.cos.shape[-1] if self.rotary_dim is None else self.rotary_dim
+
     def check(self, t: Arrays) -> Outputs:
         checks.array("q", t.q, axes=AXES)
         checks.array("k", t.k, dtypes=(t.q.dtype,), axes=AXES)
         batch, tokens, _, dim = t.q.shape
         checks.array("k", t.k, shape=(batch, tokens, t.k.shape[2], dim), why="to match q")
         checks.number("the head size", dim, least=1, most=_MAX_DIM)
-        checks.array("cos", t.cos, axes="..., tokens, rotary_dim")
+        checks.array("cos", t.cos, axes="..., tokens, width")
         width = t.cos.shape[-1]
         if t.cos.shape[:-1] not in [(batch, tokens), (1, tokens), (tokens,)]:
             raise ValueError(
                 f"cos must have shape {(batch, tokens, width)}, or a batch of 1, to match q, "
                 f"got {t.cos.shape}"
             )
-        if width % 2 or width > dim:
-            raise ValueError(f"cos must have an even width of at most {dim}, got {width}")
+        check_rotary_dim(self.rotary_dim, dim)
+        if self.rotary_dim is None:
+            if width % 2 or width > dim:
+                raise ValueError(
+                    f"cos must have an even width of at most {dim}, got {width}; "
+                    "for one angle to each pair of channels, pass rotary_dim"
+                )
+        elif width != self.rotary_dim // 2 and width != self.rotary_dim:
+            raise ValueError(
+                f"cos must be {self.rotary_dim // 2} or {self.rotary_dim} wide to rotate "
+                f"{self.rotary_dim} channels, got {width}"
+            )
         checks.array("sin", t.sin, shape=t.cos.shape, why="to match cos")
         checks.per_column("q_weight", t.q_weight, t.q, "q")
         checks.per_column("k_weight", t.k_weight, t.k, "k")
         checks.number("q_eps", self.q_eps, least=0)
         checks.number("k_eps", self.k_eps, least=0)
+        if self.rotary_dim is None:
+            warn_if_ambiguous(self.name, dim, width, whole=False, other="rope")
         return {"q_out": Spec(t.q.shape, t.q.dtype), "k_out": Spec(t.k.shape, t.k.dtype)}
 
     def forward(self, p: Plan, t: Arrays) -> None:
-        (batch, tokens, _, dim), pairs = t.q.shape, t.cos.shape[-1] // 2
+        (batch, tokens, _, dim), pairs, width = t.q.shape, self.rotated(t) // 2, t.cos.shape[-1]
         arrays = {name: getattr(t, name) for name in self.inputs + self.results}
         for name in ("cos", "sin"):
-            arrays[name] = arrays[name].broadcast_to((batch, tokens, 2 * pairs))
+            arrays[name] = arrays[name].broadcast_to((batch, tokens, width))
         # The kernel reads both weights as one type. A missing one is never read.
         weights = [w for w in (t.q_weight, t.k_weight) if w] or [None]
         if weights[0] and weights[0].dtype != weights[-1].dtype:
@@ -94,6 +112,7 @@ class QkNormRope(Op):
             ITEMS=vectors // lanes,
             HEADS=heads,
             WHOLE=whole,
+            TABLE_SIDES=1 if width < 2 * pairs else 2,
             NORM_Q=t.q_weight is not None,
             NORM_K=t.k_weight is not None,
             INDEX="u32" if count * lanes < 2**31 else "u64",
@@ -110,7 +129,9 @@ class QkNormRope(Op):
 
     def forward_numpy(self, t: Arrays) -> None:
         cos, sin = (f32(table[..., None, :]) for table in (t.cos, t.sin))
-        width = cos.shape[-1]
+        width = self.rotated(t)
+        if cos.shape[-1] < width:
+            cos, sin = np.tile(cos, 2), np.tile(sin, 2)
         for x, weight, eps, y in (
             (t.q, t.q_weight, self.q_eps, t.q_out),
             (t.k, t.k_weight, self.k_eps, t.k_out),
@@ -133,6 +154,7 @@ def qk_norm_rope(
     *,
     q_eps: float = 1e-6,
     k_eps: float = 1e-6,
+    rotary_dim: int | None = None,
     out: tuple[Array, Array] | None = None,
 ) -> tuple[Array, Array]:
     """Normalise each head of `q` and `k`, then rotate it. For inference: it has no backward.
@@ -147,10 +169,12 @@ def qk_norm_rope(
 
     Args:
         q, k: Shapes (batch, tokens, heads, dim), with dim up to 1024. Head counts may differ.
-        cos, sin: Shape (batch, tokens, rotary_dim), (1, tokens, rotary_dim) or
-            (tokens, rotary_dim). Their width says how many channels are rotated.
+        cos, sin: Shape (batch, tokens, width), (1, tokens, width) or (tokens, width), where width
+            is 2h, or h if column i is also to serve as column i + h.
         q_weight, k_weight: Shape (dim,). Without a weight, that array is not normalised.
         q_eps, k_eps: Keep a head of zeros finite.
+        rotary_dim: How many channels to rotate. By default the tables' width. Give it with tables
+            half a head wide, which `rope` reads another way: without it they warn, once.
         out: Where to write the results. They may be `q` and `k`.
 
     Returns:
@@ -161,5 +185,5 @@ def qk_norm_rope(
         >>> qk_norm_rope(x, x, cos, sin, np.float32([5, 10]), q_eps=0)
         (array([[[[-14.,   1.]]]], dtype=float32), array([[[[-7.,  1.]]]], dtype=float32))
     """
-    found = call(QkNormRope, (q, k, cos, sin, q_weight, k_weight), (q_eps, k_eps), out)
+    found = call(QkNormRope, (q, k, cos, sin, q_weight, k_weight), (q_eps, k_eps, rotary_dim), out)
     return found[0], found[1]

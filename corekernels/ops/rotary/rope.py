@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from corekernels.ops.shared.angles import check_rotary_dim, warn_if_ambiguous
 from corekernels.ops.shared.host import f32, put
 from corekernels.runtime import checks
 from corekernels.runtime.backend import call
@@ -141,10 +142,15 @@ class Rope(_Rotary):
     name = "rope"
 
     def half(self, dim: int) -> int:
-        checks.number("rotary_dim", self.rotary_dim, least=0, most=dim)
-        if self.rotary_dim is not None and self.rotary_dim % 2:
-            raise ValueError(f"rotary_dim must be even, got {self.rotary_dim}")
+        check_rotary_dim(self.rotary_dim, dim)
         return (dim if self.rotary_dim is None else self.rotary_dim) // 2
+
+    def check(self, t: Arrays) -> Outputs:
+        outputs = super().check(t)
+        if self.rotary_dim is None:
+            dim, width = t.q.shape[-1], t.cos.shape[-1]
+            warn_if_ambiguous(self.name, dim, width, whole=True, other="qk_norm_rope")
+        return outputs
 
 
 @dataclass(frozen=True)
@@ -183,7 +189,8 @@ def rope(
         cos, sin: Shape (batch, tokens, width), (1, tokens, width) or (tokens, width), where width
             is h or at least 2h. Only the first h columns are read. They get no gradient.
         rotary_dim: How many channels to rotate; the rest pass through. By default all, or all
-            but the last of an odd `dim`.
+            but the last of an odd `dim`. Give it with tables half a head wide, which
+            `qk_norm_rope` reads another way: without it they warn, once.
         out: Where to write the results. They may be `q` and `k`.
 
     Returns:
