@@ -3,34 +3,67 @@
 from __future__ import annotations
 
 import functools
-import types
-from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import nn
 from torch.nn.modules import module as torch_module
+from transformers.modeling_layers import GradientCheckpointingLayer
 
 from ._families import Family
-
-Forward = Callable[..., Any]
+from ._methods import STATE, attach, detach, owner
+from ._watch import Forward, Watch, changed, layers_of
 
 _PLAIN = (torch.Tensor, nn.Parameter)
 _FLOATS = (torch.float32, torch.float16, torch.bfloat16)
 
+# Newer transformers checkpoint inside the class's forward, and wrap that of each subclass again.
+CHECKPOINTS_IN_FORWARD = "__call__" not in vars(GradientCheckpointingLayer)
 
-class Unrecognised(Exception):
-    """Why a part of a model stays as it is."""
+
+class _Layer(GradientCheckpointingLayer):
+    pass
 
 
-@dataclass(frozen=True)
+_CHECKPOINTING = _Layer.forward.__code__ if CHECKPOINTS_IN_FORWARD else None
+
+
+@dataclass(frozen=True, eq=False)
 class Fusion:
-    """What a patched module's forward needs to know. It is the module's `_corekernels`."""
+    """How a module is patched, and what must stay as it is for that to be right."""
 
+    part: str
     family: Family
-    gated: Forward | None = None
-    logits: str = "on_request"
+    stock: Forward
+    """The class's forward."""
+    forward: Forward
+    """What replaces it. It takes this fusion, the module, and the call's arguments."""
+    watch: Watch = ()
+    methods: tuple[str, ...] = ()
+    """Those that `stock` calls, which the module must not have replaced."""
+    detail: Any = None
+    """What else `forward` needs."""
+
+    def __deepcopy__(self, memo: Any) -> Fusion:
+        return self
+
+    def obstacle(self, module: Any) -> str | None:
+        """The name of a function that has been replaced, so that the stock code must run."""
+        kind = type(module)
+        if kind.forward is not self.stock and not _only_checkpoints(kind.forward, self.stock):
+            return "forward"
+        for name in self.methods:
+            if name in module.__dict__:
+                return name
+        return changed(self.watch)
+
+
+def _only_checkpoints(forward: Any, stock: Forward) -> bool:
+    """Whether this is `stock` as a subclass inherits it, such as one that FSDP makes."""
+    while forward is not stock and getattr(forward, "__code__", False) is _CHECKPOINTING:
+        forward = forward.__wrapped__
+    return forward is stock
 
 
 class Overlay:
@@ -43,32 +76,17 @@ class Overlay:
         return self._replaced[name] if name in self._replaced else getattr(self._module, name)
 
 
-def with_globals(function: Any, values: dict[str, Any]) -> Forward:
-    """A copy of a function, inside its decorators, in which some globals have other values."""
-    inner, scope, cells = getattr(function, "__wrapped__", None), function.__globals__, None
-    if inner is None and values.keys() <= set(function.__code__.co_names):
-        # torch.compile would look globals up in the module that __name__ gives.
-        scope = {key: item for key, item in scope.items() if key != "__name__"} | values
-    elif inner and any(cell.cell_contents is inner for cell in function.__closure__ or ()):
-        changed = types.CellType(with_globals(inner, values))
-        cells = tuple(changed if c.cell_contents is inner else c for c in function.__closure__)
-    else:
-        raise Unrecognised(f"its forward does not call {', '.join(values)} directly")
-    code, cells = function.__code__.replace(), cells or function.__closure__
-    copy = types.FunctionType(code, scope, None, function.__defaults__, cells)
-    copy.__kwdefaults__ = function.__kwdefaults__
-    return copy
-
-
 @functools.cache
-def method_of(stock: Forward, fused: Forward) -> Forward:
-    """`fused` under the signature of the class's forward, which Trainer and generate inspect."""
+def _method_for(stock: Forward) -> Forward:
+    """Our forward under the signature of the class's, which Trainer and generate inspect."""
 
     @functools.wraps(stock)
     def forward(self: Any, *args: Any, **kwargs: Any) -> Any:
-        if self._corekernels is None:  # unpatched, inside a wrapper that still holds this method
-            return type(self).forward(self, *args, **kwargs)
-        return fused(self, *args, **kwargs)
+        module = owner(self)
+        fusion = module.__dict__.get(STATE)  # none if unpatched inside another's wrapper
+        if fusion is None or fusion.obstacle(module) or _sees_last_op(module):
+            return type(module).forward(module, *args, **kwargs)
+        return fusion.forward(fusion, module, *args, **kwargs)
 
     # torch.compile limits the variants of each code.
     forward.__code__ = forward.__code__.replace()  # type: ignore[attr-defined]
@@ -79,43 +97,40 @@ def method_of(stock: Forward, fused: Forward) -> Forward:
 _METHODS: set[Forward] = set()
 
 
-def _replicate_for_data_parallel(module: Any) -> nn.Module:
-    """A replica copies the attributes, so its forward would run the original's weights."""
-    replica = type(module)._replicate_for_data_parallel(module)
-    for name in ("forward", "_replicate_for_data_parallel"):
-        if getattr(method := vars(module).get(name), "__self__", None) is module:
-            vars(replica)[name] = types.MethodType(method.__func__, replica)
-    return replica
+def _sees_last_op(module: Any) -> bool:
+    """A hook from `register_backward_hook` gets the gradients of the forward's last operation."""
+    if module._backward_hooks and not module._is_full_backward_hook:
+        return True
+    everywhere = torch_module._global_backward_hooks
+    return bool(everywhere) and not torch_module._global_is_full_backward_hook
 
 
-def bind(module: nn.Module, method: Forward, fusion: Fusion) -> None:
-    if not wrapped(module):
-        vars(module)["forward"] = types.MethodType(method, module)
-    vars(module).update(
-        _corekernels=fusion,
-        _replicate_for_data_parallel=types.MethodType(_replicate_for_data_parallel, module),
-    )
+def bind(module: nn.Module, fusion: Fusion) -> None:
+    attach(module, None if wrapped(module) else _method_for(fusion.stock), fusion)
 
 
 def unbind(module: nn.Module) -> None:
-    if "_corekernels" not in vars(module):
-        return
-    if wrapped(module):
-        vars(module)["_corekernels"] = None
-        return
-    for name in ("forward", "_corekernels", "_replicate_for_data_parallel"):
-        vars(module).pop(name, None)
+    if STATE in vars(module):
+        detach(module, keep_forward=wrapped(module))
 
 
 def _own_forward(module: Any) -> Any:
+    """The instance's forward if it has one: as a function, if it is a method of this module."""
     own = module.__dict__.get("forward")
-    return getattr(own, "__func__", own)
+    if own is not None and owner(getattr(own, "__self__", None)) is module:
+        return getattr(own, "__func__", own)
+    return own
 
 
 def wrapped(module: Any) -> bool:
     """Whether something else has given this instance a forward."""
     own = _own_forward(module)
     return own is not None and own not in _METHODS and own is not type(module).forward
+
+
+def wraps_ours(module: Any) -> bool:
+    """Whether the instance's forward is a decorator around ours, as for mixed precision."""
+    return any(f is method for f in layers_of(module.forward) for method in _METHODS)
 
 
 def hooks(module: Any) -> list[Forward]:
@@ -127,16 +142,37 @@ def hooks(module: Any) -> list[Forward]:
     ]
 
 
+def global_hooks() -> bool:
+    return bool(torch_module._has_any_global_hook())
+
+
+def _inputs_unseen(module: Any) -> bool:
+    """Whether a call's arguments reach the forward, and their gradients leave it, unobserved."""
+    if module._forward_pre_hooks or module._backward_pre_hooks or module._backward_hooks:
+        return False
+    if module._forward_hooks_with_kwargs or torch_module._has_any_global_hook():
+        return False
+    return type(module).__call__ is nn.Module.__call__
+
+
 def bare(module: Any) -> bool:
     """Whether calling the module just runs its forward, so that we may do that work elsewhere."""
-    if not isinstance(module, nn.Module) or hooks(module) or wrapped(module):
+    if not isinstance(module, nn.Module) or module._forward_hooks:
         return False
-    return not torch_module._has_any_global_hook()
+    return _inputs_unseen(module) and not wrapped(module)
 
 
-def fusion_of(module: Any) -> Fusion | None:
-    """How a module is patched, if it is, and if nothing else has a say in its calls."""
-    return module.__dict__.get("_corekernels") if bare(module) else None
+def fusion_of(module: Any, part: str, *, called: bool = False) -> Fusion | None:
+    """How a module is patched as this part, if it is, and if nothing else has a say in its calls.
+
+    If it will still be `called`, hooks on its result do no harm. transformers leaves such hooks
+    behind after a call with `output_hidden_states`.
+    """
+    fusion = module.__dict__.get(STATE) if isinstance(module, nn.Module) else None
+    if fusion is None or fusion.part != part or (module._forward_hooks and not called):
+        return None
+    ours = _inputs_unseen(module) and _own_forward(module) in _METHODS
+    return fusion if ours and not fusion.obstacle(module) else None
 
 
 def supported(*tensors: Any) -> bool:
@@ -148,4 +184,4 @@ def supported(*tensors: Any) -> bool:
 
 
 def _placed(t: torch.Tensor) -> bool:
-    return t.is_cuda or t.is_cpu
+    return (t.is_cuda or t.is_cpu) and t.layout is torch.strided

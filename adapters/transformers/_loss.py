@@ -4,23 +4,36 @@ from __future__ import annotations
 
 import dataclasses
 import functools
-import inspect
+import sys
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
+from transformers.loss import loss_utils
 from transformers.loss.loss_utils import ForCausalLMLoss
 
 import corekernels as ck
 
 from . import _tied
-from ._binding import Forward, Overlay, bare, hooks, supported, wrapped
+from ._binding import Fusion, Overlay, bare, global_hooks, hooks, supported, wrapped
+from ._families import Family
+from ._recompute import LINEAR
+from ._watch import Forward, changed, original, originals
 
 _METRICS = ("token_accuracy", "predicted_tokens")
 _FSDP = "torch.distributed.fsdp"
 _TENSOR_PARALLEL = ("torch.distributed.tensor", "transformers.distributed.tensor_parallel")
+_CROSS_ENTROPY = originals(loss_utils, "fixed_cross_entropy") + originals(F, "cross_entropy")
+_STOCK_LOSS = ForCausalLMLoss if original(ForCausalLMLoss) else None
+
+
+class Settings(NamedTuple):
+    logits: str
+    """As given to `patch`."""
+    labels_at: int
+    """The place of `labels` among the forward's arguments."""
 
 
 def active_head(model: Any) -> Any:
@@ -49,8 +62,12 @@ def _split_by_vocabulary(weight: Any) -> bool:
 
 def head_obstacle(head: Any, usable: Callable[..., bool] = supported) -> str | None:
     """Why the head can't be folded into the loss."""
-    if type(head).forward is not nn.Linear.forward:
+    if not isinstance(head, nn.Linear) or type(head).forward is not nn.Linear.forward:
         return f"lm_head is a {type(head).__module__}.{type(head).__name__}, not a plain Linear"
+    if name := changed(LINEAR):
+        return f"something else has replaced torch's {name}"
+    if global_hooks():
+        return "there is a hook on all modules"
     if bare(head):
         plain = usable(head.weight, head.bias)
         return None if plain else "lm_head's weight has a type, dtype or device that no op takes"
@@ -62,7 +79,10 @@ def head_obstacle(head: Any, usable: Callable[..., bool] = supported) -> str | N
 
 
 def loss_obstacle(model: Any) -> str | None:
-    return None if model.loss_function is ForCausalLMLoss else "the model has its own loss_function"
+    if model.loss_function is not _STOCK_LOSS:
+        return "the model has its own loss_function"
+    name = changed(_CROSS_ENTROPY)
+    return name and f"something else has replaced {name}"
 
 
 @torch.compiler.disable
@@ -78,8 +98,8 @@ def _call_sharded(head: Any, x: Tensor, loss: Forward) -> Any:
 class _Loss:
     """Stands in for `lm_head` and `loss_function` during one call of the model."""
 
-    def __init__(self, model: Any, options: dict[str, bool]) -> None:
-        self.model, self.options = model, options
+    def __init__(self, model: Any, family: Family, options: dict[str, bool]) -> None:
+        self.model, self.family, self.options = model, family, options
         self.hidden: Any = None
         self.tied_weight: Tensor | None = None
         self.metrics: dict[str, Tensor] = {}
@@ -119,7 +139,7 @@ class _Loss:
         return found.loss
 
     def _fused(self, target: Tensor, options: dict[str, Any]) -> Any:
-        family, config = self.model._corekernels.family, self.model.config
+        family, config = self.family, self.model.config
         if family.logit_divisor:
             options["logit_scale"] = 1 / getattr(config, family.logit_divisor)
         if family.softcap:  # Gemma 3 with its vision tower has none
@@ -149,38 +169,73 @@ def _whole(t: Any) -> Any:
 def _with_metrics(output: type) -> type:
     """The output class with more fields: DDP and FSDP rebuild an output from its items."""
     fields = [(name, Any, dataclasses.field(default=None)) for name in _METRICS]
-    return dataclasses.make_dataclass(output.__name__, fields, bases=(output,))
+    # Pickle could not find this class by its name.
+    methods = {"__reduce__": lambda self: (_output_with_metrics, (output, dict(self)))}
+    return dataclasses.make_dataclass(output.__name__, fields, bases=(output,), namespace=methods)
 
 
-@functools.cache
-def model_forward(stock: Forward) -> Forward:
-    at = list(inspect.signature(stock).parameters).index("labels") - 1
+def _output_with_metrics(output: type, items: dict[str, Any]) -> Any:
+    return _with_metrics(output)(**items)
 
-    def forward(self: Any, *args: Any, return_logits: bool | None = None, **kwargs: Any) -> Any:
-        options = {f"return_{name}": True for name in _METRICS if kwargs.pop(f"return_{name}", 0)}
-        labels = args[at] if len(args) > at else kwargs.get("labels")
-        if labels is None or loss_obstacle(self):
-            if options:
-                raise ValueError(f"{', '.join(options)} needs labels and the stock loss_function")
-            return stock(self, *args, **kwargs)
-        if return_logits is None:
-            when = self._corekernels.logits
-            return_logits = when == "always" or (when == "eval" and not self.training)
-        loss = _Loss(self, options)
-        replaced: dict[str, Any] = {"loss_function": loss.loss_function}
-        if not return_logits and head_obstacle(active_head(self)) is None:
-            replaced["lm_head"] = loss.lm_head
-            only_ids = not args and kwargs.get("inputs_embeds") is None
-            if only_ids and (tied := _tied.embed(self, active_head(self), kwargs.get("input_ids"))):
-                kwargs["input_ids"], (kwargs["inputs_embeds"], loss.tied_weight) = None, tied
-        output = stock(Overlay(self, replaced), *args, **kwargs)
-        if options and not loss.metrics:
-            raise TypeError(
-                f"{', '.join(options)} needs logits that are a plain 16 or 32-bit tensor"
-            )
-        return _finished(output, loss)
 
-    return forward
+def _trainer_predicts(model: Any, kwargs: dict[str, Any]) -> bool:
+    """Whether Trainer will take predictions from this call. It tells the model nothing of that."""
+    if model.training or torch.is_grad_enabled():
+        return False
+    if torch.compiler.is_compiling() or getattr(model, "_is_replica", False):
+        # The caller is out of sight, so any call that may be Trainer's counts.
+        return "num_items_in_batch" in kwargs or not getattr(model, "accepts_loss_kwargs", True)
+    frame: Any = sys._getframe(1)
+    while frame and frame.f_code.co_name != "prediction_step":
+        frame = frame.f_back
+    return frame is not None and not frame.f_locals.get("prediction_loss_only")
+
+
+def _wants_logits(when: str, model: Any, kwargs: dict[str, Any]) -> bool:
+    always = when == "always" or (when == "eval" and not model.training)
+    return always or _trainer_predicts(model, kwargs)
+
+
+def _scalars_are_numbers(family: Family, config: Any) -> bool:
+    """The op takes a positive scale and cap, and no tensor such as a learnt temperature."""
+    for name in (family.logit_divisor, family.softcap):
+        value = getattr(config, name, None) if name else None
+        if value is not None and not (isinstance(value, (int, float)) and value > 0):
+            return False
+    return True
+
+
+def model_forward(
+    fusion: Fusion,
+    self: Any,
+    *args: Any,
+    return_logits: bool | None = None,
+    skip_logits: bool | None = None,
+    **kwargs: Any,
+) -> Any:
+    options = {f"return_{name}": True for name in _METRICS if kwargs.pop(f"return_{name}", 0)}
+    at = fusion.detail.labels_at
+    labels = args[at] if len(args) > at else kwargs.get("labels")
+    if labels is None or loss_obstacle(self):
+        if options:
+            raise ValueError(f"{', '.join(options)} needs labels and the stock loss_function")
+        return fusion.stock(self, *args, **kwargs)
+    if return_logits is None and skip_logits is not None:
+        return_logits = not skip_logits
+    if return_logits is None:
+        return_logits = _wants_logits(fusion.detail.logits, self, kwargs)
+    loss, head = _Loss(self, fusion.family, options), active_head(self)
+    replaced: dict[str, Any] = {"loss_function": loss.loss_function}
+    foldable = head_obstacle(head) is None and _scalars_are_numbers(fusion.family, self.config)
+    if foldable and not return_logits:
+        replaced["lm_head"] = loss.lm_head
+        only_ids = not args and kwargs.get("inputs_embeds") is None
+        if only_ids and (tied := _tied.embed(self, head, kwargs.get("input_ids"))):
+            kwargs["input_ids"], (kwargs["inputs_embeds"], loss.tied_weight) = None, tied
+    output = fusion.stock(Overlay(self, replaced), *args, **kwargs)
+    if options and not loss.metrics:
+        raise TypeError(f"{', '.join(options)} needs logits that are a plain 16 or 32-bit tensor")
+    return _finished(output, loss)
 
 
 def _finished(output: Any, loss: _Loss) -> Any:

@@ -6,6 +6,7 @@ import collections
 import inspect
 import re
 import sys
+import warnings
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any
@@ -13,19 +14,13 @@ from typing import Any
 import torch
 from torch import nn
 
-from . import _layers, _loss, _probes
-from ._binding import (
-    Fusion,
-    Unrecognised,
-    bind,
-    fusion_of,
-    method_of,
-    supported,
-    unbind,
-    wrapped,
-)
+from . import _layers, _loss, _parts
+from ._activation import gate_for
+from ._binding import Fusion, bare, bind, fusion_of, supported, unbind, wrapped, wraps_ours
 from ._families import FAMILIES, Family
+from ._methods import STATE
 from ._recompute import plain_linear
+from ._watch import Unrecognised, layers_of, original, package_of
 
 _LOGITS = ("on_request", "eval", "always")
 _PARTS = {
@@ -37,6 +32,15 @@ _PARTS = {
     "loss": r".*For(CausalLM|ConditionalGeneration)",
 }
 """The class names of each part, in an order in which a part follows those that it builds on."""
+_MAKERS = {
+    "norms": _parts.norm,
+    "RoPE": _parts.attention,
+    "MLP": _parts.mlp,
+    "residual adds": _parts.layer,
+    "masks": _parts.stack,
+    "loss": _parts.model,
+}
+_TRL = "TRL's trainers compute the loss themselves, and never call the fused one"
 
 
 @dataclass(frozen=True)
@@ -54,6 +58,8 @@ class Report:
         for part, reasons in self.left.items():
             counts = collections.Counter(reasons.values())
             rows += [("left", part, f"{_count(n)}: {why}") for why, n in counts.items()]
+        if "loss" in self.fused and "trl" in sys.modules:  # its trainer may be yet to come
+            rows.append(("note", "loss", _TRL))
         return "\n".join(f"{state:<6} {part:<18} {text}" for state, part, text in rows)
 
 
@@ -88,7 +94,7 @@ class _Patcher:
     def __init__(self, model: nn.Module, logits: str) -> None:
         self.logits, self.report = logits, Report()
         self.modules = dict(model.named_modules())
-        self.probed: set[Any] = set()
+        self.fusions: dict[Any, Fusion] = {}
 
     def note(self, part: str, name: str, obstacle: str | None) -> None:
         if obstacle is None:
@@ -106,10 +112,10 @@ class _Patcher:
         for part, pattern in _PARTS.items():
             members = list(self.members(pattern))
             if part == "masks":
-                members = [m for m in members if _layers.mask_makers(m[2].forward)]
+                members = [m for m in members if _makes_masks(m[1], m[2])]
             for name, module, kind, family in members:
                 try:
-                    self.note(part, name, self.fuse(part, module, kind, family))
+                    self.note(part, name, self.fuse(part, name, module, kind, family))
                 except Unrecognised as error:
                     unbind(module)
                     self.note(part, name, str(error))
@@ -122,71 +128,87 @@ class _Patcher:
                 self.note("vision tower", name, "only the language model is fused")
         return self.report
 
-    def once(self, probe: Any, *args: Any) -> None:
-        """Modules of one class and fusion pass or fail together."""
-        key = (probe, *(type(arg) if isinstance(arg, nn.Module) else arg for arg in args))
-        if key not in self.probed:
-            probe(*args)
-            self.probed.add(key)
-
-    def fuse(self, part: str, module: Any, kind: type[nn.Module], family: Family) -> str | None:
-        """Patch a module. Returns what keeps its part unfused for now, if anything does."""
-        if wrapped(module) and "_corekernels" not in vars(module):
-            raise Unrecognised("something else has replaced this module's forward")
-        if inspect.unwrap(type(module).forward).__globals__["__name__"] != kind.__module__:
+    def bind(self, make: Any, module: Any, kind: Any, family: Family, *more: Any) -> None:
+        """Patch a module. Those of one class share a fusion, so each is probed once."""
+        if wrapped(module) and not (STATE in vars(module) or wraps_ours(module)):
+            raise Unrecognised(_wrapper_obstacle(module))
+        forward = type(module).forward
+        home = getattr(inspect.unwrap(forward), "__globals__", {}).get("__name__")
+        if not original(forward) or home != kind.__module__:
             raise Unrecognised(f"the forward of {type(module).__name__} is not transformers' own")
         _require_supported(
             *(p for p in module.parameters() if p.is_floating_point() and p.itemsize > 1)
         )
-        fusion, obstacle = Fusion(family), None
-        if part == "norms":
-            self.once(_probes.norm, module, fusion)
-            forward: Any = _layers.norm_forward
-        elif part == "RoPE":
-            forward = self.attention(kind)
-        elif part == "MLP":
-            fusion = Fusion(family, gated=_probes.gated_op(module, family))
-            self.once(_probes.mlp, module, fusion)
-            forward = _layers.mlp_forward
-        elif part == "residual adds":
-            self.once(_probes.layer, module, fusion)
-            forward = _layers.layer_forward
-            if fusion_of(getattr(module, family.mlp_norm)) is None:
-                obstacle = f"{family.mlp_norm} is hooked or unfused"
-        elif part == "masks":
-            forward = _layers.stack_forward(kind.forward)
-        else:
-            fusion = Fusion(family, logits=self.logits)
-            _probes.model(module, Fusion(family))
-            forward = _loss.model_forward(kind.forward)
+        key: tuple[Any, ...] = (make, type(module))
+        if make is _parts.mlp:
+            gate = gate_for(getattr(module, family.activation, None))
+            key, more = (*key, gate.kind, repr(gate.settings)), (gate,)
+        if key not in self.fusions:
+            self.fusions[key] = make(module, kind, family, *more)
+        if name := self.fusions[key].obstacle(module):
+            raise Unrecognised(f"something else has replaced {name}")
+        bind(module, self.fusions[key])
+
+    def fuse(self, part: str, name: str, module: Any, kind: Any, family: Family) -> str | None:
+        """Patch a module. Returns what keeps its part unfused for now, if anything does."""
+        more = (self.logits,) if part == "loss" else ()
+        self.bind(_MAKERS[part], module, kind, family, *more)
+        if wrapped(module) and not wraps_ours(module):
+            return _wrapper_obstacle(module)
+        if part == "RoPE":
+            return self.tables(name)
+        if part == "residual adds" and not fusion_of(getattr(module, family.mlp_norm, 0), "norms"):
+            return f"{family.mlp_norm} is hooked or unfused"
+        if part == "loss":
             obstacle = _loss.head_obstacle(_loss.active_head(module), _supported_later)
             obstacle = 'logits is "always"' if self.logits == "always" else obstacle
             obstacle = obstacle and f"{obstacle}, so the logits are formed"
-            obstacle = _loss.loss_obstacle(module) or obstacle
-        bind(module, method_of(kind.forward, forward), fusion)
-        return obstacle
+            return _loss.loss_obstacle(module) or obstacle
+        return None
 
-    def attention(self, kind: type[nn.Module]) -> Any:
-        # The op reads half of each table, which is enough only if the halves are equal.
-        for name, module in self.modules.items():
-            if name.endswith("rotary_emb") and type(module).__module__ != kind.__module__:
-                raise Unrecognised(f"{name} is a {type(module).__name__}, not the family's own")
-        stock = getattr(sys.modules[kind.__module__], _layers.ROPE, None)
-        if stock is None:
-            raise Unrecognised(f"this version of the family has no {_layers.ROPE}")
-        self.once(_probes.rope, stock)
-        return _layers.attention_forward(kind.forward, stock)
+    def tables(self, name: str) -> str | None:
+        """Patch the rotary embedding that serves an attention: that of its nearest ancestor."""
+        while (rotary := getattr(self.modules[name], "rotary_emb", None)) is None:
+            if not name:
+                return "found no rotary_emb that makes its tables"
+            name = name.rpartition(".")[0]
+        found = _stock_class(rotary)
+        if not found or not re.fullmatch(r"(?!.*Vision).*RotaryEmbedding", found[0].__name__):
+            return f"rotary_emb is a {type(rotary).__name__}, not the family's own"
+        try:
+            self.bind(_parts.tables, rotary, *found)
+        except Unrecognised as error:
+            unbind(rotary)
+            return f"in rotary_emb, {error}"
+        return None if bare(rotary) else "rotary_emb has a hook, or a forward of its own"
+
+
+def _makes_masks(module: nn.Module, kind: Any) -> bool:
+    """If its forward has been replaced, a stack is known by its layers."""
+    return bool(_parts.mask_makers(kind)) or "layers" in module._modules
+
+
+def _wrapper_obstacle(module: nn.Module) -> str:
+    by_trl = any(package_of(function) == "trl" for function in layers_of(module.forward))
+    return _TRL if by_trl else "something else has replaced this module's forward"
 
 
 def _recompute_obstacle(layer: Any, family: Family) -> str | None:
-    if not vars(layer).get("_corekernels"):
+    if STATE not in vars(layer):
         return "the layer is unfused"
-    for name in ("input_layernorm", "self_attn", family.mlp_norm, "mlp"):
-        if fusion_of(getattr(layer, name)) is None:
+    with torch.enable_grad():
+        inputs = {
+            "input_layernorm": fusion_of(layer.input_layernorm, "norms"),
+            "self_attn": _layers.attention_inputs(layer.self_attn),
+            family.mlp_norm: fusion_of(getattr(layer, family.mlp_norm), "norms"),
+            "mlp": _layers.mlp_inputs(layer.mlp),
+        }
+    for name, found in inputs.items():
+        if not found:
             return f"{name} is hooked or unfused"
     owners = {
-        layer.self_attn: family.attention_inputs,
-        layer.mlp: (*family.mlp_inputs, "down_proj"),
+        layer.self_attn: layer.self_attn._corekernels.family.attention_inputs,
+        layer.mlp: (*layer.mlp._corekernels.family.mlp_inputs, "down_proj"),
     }
     linears = {name: getattr(owner, name) for owner, names in owners.items() for name in names}
     others = [
@@ -208,22 +230,26 @@ def patch(model: nn.Module, *, logits: str = "on_request") -> Report:
 
     A call with `labels` now returns `logits=None`. It also takes `return_logits`,
     `return_token_accuracy` and `return_predicted_tokens`; only the first forms the logits.
+    `skip_logits` is its opposite. Trainer's `predict` and `compute_metrics` get their logits.
 
     Args:
         model: A Llama, Mistral, Qwen2, Qwen3, Qwen2-VL, Gemma 2, Gemma 3, Phi-3 or Granite, or a
             module that holds one, such as PEFT's or DDP's.
         logits: When a call with labels returns logits unless it says otherwise: "on_request",
-            "eval" (after `model.eval()`, for Trainer's `compute_metrics` and `predict`) or
-            "always".
+            "eval" (after `model.eval()`) or "always".
 
     Returns:
-        What was fused, what was left, and why.
+        What was fused, what was left, and why. If nothing was fused, there is also a warning.
     """
     _check_model("patch", model)
     if logits not in _LOGITS:
         raise ValueError(f"patch: logits must be one of {_LOGITS}, got {logits!r}")
     with torch.device("cpu"), torch.autocast("cpu", enabled=False):  # for the probes
-        return _Patcher(model, logits).run()
+        report = _Patcher(model, logits).run()
+    if not report.fused:
+        reason = next(why for reasons in report.left.values() for why in reasons.values())
+        warnings.warn(f"patch: fused nothing in {type(model).__name__}: {reason}", stacklevel=2)
+    return report
 
 
 def unpatch(model: nn.Module) -> None:

@@ -14,11 +14,9 @@ import torch
 from torch import Tensor, nn
 from transformers.loss.loss_utils import ForCausalLMLoss
 
-import corekernels as ck
-
-from . import _layers, _loss
-from ._binding import Forward, Fusion, Overlay, Unrecognised, bare
-from ._families import Family
+from . import _rotary
+from ._binding import Fusion, Overlay
+from ._watch import Forward, Unrecognised
 
 
 def _numbers(*shape: int) -> Tensor:
@@ -26,9 +24,9 @@ def _numbers(*shape: int) -> Tensor:
     return torch.arange(1.0, torch.Size(shape).numel() + 1).float().square().sin().view(shape)
 
 
-def _stand_in(module: nn.Module, fusion: Fusion, **attributes: Any) -> Any:
-    made = object.__new__(type(module))
-    vars(made).update(attributes, _corekernels=fusion)
+def _stand_in(kind: type, **attributes: Any) -> Any:
+    made: Any = object.__new__(kind)
+    vars(made).update(attributes)
     return made
 
 
@@ -43,43 +41,33 @@ def _require_same(stock: Callable[[], Any], ours: Callable[[], Any]) -> None:
         raise Unrecognised(f"its forward is not the one we know: a trial {detail}") from error
 
 
-def _compare(stand_in: Any, ours: Forward, *args: Any, **kwargs: Any) -> None:
+def _compare(stand_in: Any, fusion: Fusion, *args: Any, **kwargs: Any) -> None:
     _require_same(
-        lambda: type(stand_in).forward(stand_in, *args, **kwargs),
-        lambda: ours(stand_in, *args, **kwargs),
+        lambda: fusion.stock(stand_in, *args, **kwargs),
+        lambda: fusion.forward(fusion, stand_in, *args, **kwargs),
     )
 
 
-def gated_op(mlp: nn.Module, family: Family) -> Forward:
-    """The op whose gate is this MLP's activation."""
-    activation, x = getattr(mlp, family.activation), 5 * _numbers(64)
-    if bare(activation) and not activation.state_dict():
-        for op in (ck.swiglu, ck.geglu):
-            if torch.allclose(op(x, torch.ones_like(x)), activation(x.clone()), 1e-5, 1e-5):
-                return op
-    name = type(activation).__name__
-    raise Unrecognised(f"its activation, {name}, is not plain SiLU or GELU in the tanh form")
-
-
-def norm(module: nn.Module, fusion: Fusion) -> None:
+def norm(kind: type, fusion: Fusion) -> None:
     attributes = {"weight": _numbers(8), fusion.family.eps: 0.25}
-    _compare(_stand_in(module, fusion, **attributes), _layers.norm_forward, _numbers(3, 8))
+    _compare(_stand_in(kind, **attributes), fusion, _numbers(3, 8))
 
 
-def mlp(module: nn.Module, fusion: Fusion) -> None:
+def mlp(kind: type, fusion: Fusion, activation: nn.Module) -> None:
     family = fusion.family
     parts = dict(zip(family.mlp_inputs, (torch.sinh, torch.cos), strict=False))
-    parts |= {"down_proj": torch.atan, family.activation: getattr(module, family.activation)}
-    _compare(_stand_in(module, fusion, **parts), _layers.mlp_forward, _numbers(3, 8))
+    parts |= {"down_proj": torch.atan, family.activation: activation}
+    _compare(_stand_in(kind, **parts), fusion, _numbers(3, 8))
 
 
 def rope(stock: Forward) -> None:
     angles = _numbers(1, 3, 4).repeat(1, 1, 2)
-    arguments = (_numbers(1, 2, 3, 8), _numbers(1, 1, 3, 8), angles.cos(), angles.sin())
-    _require_same(lambda: stock(*arguments), lambda: _layers.fused_rope(stock)(*arguments))
+    tables = _rotary.mark(angles.cos()), _rotary.mark(angles.sin())
+    arguments = (_numbers(1, 2, 3, 8), _numbers(1, 1, 3, 8), *tables)
+    _require_same(lambda: stock(*arguments), lambda: _rotary.fused_rope(stock)(*arguments))
 
 
-def layer(module: nn.Module, fusion: Fusion) -> None:
+def layer(kind: type, fusion: Fusion) -> None:
     def attention(hidden_states: Tensor, **kwargs: Any) -> tuple[Tensor, None]:
         passed = kwargs["attention_mask"] * kwargs["position_embeddings"] + kwargs["other"]
         return (hidden_states * passed).sin(), None
@@ -90,9 +78,9 @@ def layer(module: nn.Module, fusion: Fusion) -> None:
     parts: dict[str, Any] = {n: f for n, f in zip(names, functions, strict=True) if n}
     if family.branch_scale:
         parts[family.branch_scale] = 0.3
-    stand_in = _stand_in(module, fusion, self_attn=attention, **parts)
+    stand_in = _stand_in(kind, self_attn=attention, **parts)
     passed = {"attention_mask": 2, "position_embeddings": 3, "other": 1}
-    _compare(stand_in, _layers.layer_forward, _numbers(1, 3, 8), **passed)
+    _compare(stand_in, fusion, _numbers(1, 3, 8), **passed)
 
 
 class _Hidden(SimpleNamespace):
@@ -105,15 +93,14 @@ class _Hidden(SimpleNamespace):
         return None
 
 
-def model(module: Any, fusion: Fusion) -> None:
+def model(kind: type, fusion: Fusion, config: Any) -> None:
     head = nn.Linear(8, 5, bias=False, device="meta")
     head.weight = nn.Parameter(20 * _numbers(5, 8))  # large, to meet a soft cap
     hidden = _Hidden(last_hidden_state=_numbers(2, 3, 8).flip(1))
     small = {"vocab_size": 5, "text_config": SimpleNamespace(vocab_size=5)}
     stand_in = _stand_in(
-        module,
-        fusion,
-        config=Overlay(module.config, small),
+        kind,
+        config=Overlay(config, small),
         vocab_size=5,
         training=True,
         model=lambda *args, **kwargs: hidden,
@@ -123,6 +110,6 @@ def model(module: Any, fusion: Fusion) -> None:
     labels = torch.tensor([[0, 4, 1], [2, -100, 3]])
     given = {"labels": labels, "num_items_in_batch": 7, "return_dict": True}
     _require_same(
-        lambda: type(module).forward(stand_in, **given).loss,
-        lambda: _loss.model_forward(type(module).forward)(stand_in, **given).loss,
+        lambda: fusion.stock(stand_in, **given).loss,
+        lambda: fusion.forward(fusion, stand_in, return_logits=False, **given).loss,
     )

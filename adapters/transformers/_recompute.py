@@ -20,10 +20,15 @@ from corekernels.ops.norms.rms_norm_replay import _rms_norm_replay
 from corekernels.runtime.op import OPS
 
 from ._binding import bare, supported
+from ._watch import changed, originals
+
+LINEAR = originals(nn.Linear, "forward") + originals(F, "linear")
 
 
 def plain_linear(module: Any, usable: Callable[..., bool] = supported) -> bool:
-    return type(module) is nn.Linear and bare(module) and usable(module.weight, module.bias)
+    if type(module) is not nn.Linear or not bare(module) or changed(LINEAR):
+        return False
+    return usable(module.weight, module.bias)
 
 
 def worthwhile(linears: Sequence[Any]) -> bool:
@@ -104,7 +109,8 @@ class _GateProject(torch.autograd.Function):
     def forward(ctx: Any, op: str, gate: Tensor, up: Tensor, weight: Tensor, bias: Any) -> Tensor:
         ctx.activation = OPS[op].activation  # type: ignore[attr-defined]
         ctx.save_for_backward(gate, up, weight)
-        return F.linear(getattr(ck, op)(gate, up), weight, bias)
+        # A view, which this is with a bias, could not be changed in place by a hook.
+        return F.linear(getattr(ck, op)(gate, up), weight, bias).detach()
 
     @staticmethod
     @once_differentiable

@@ -12,10 +12,12 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.autograd.function import once_differentiable
 
-from ._binding import bare
+from ._binding import bare, fusion_of
 from ._recompute import worthwhile
+from ._watch import changed, originals
 
 _CLASSES_PER_TOKEN = 4  # with fewer, the rows are not few
+_EMBEDDING = originals(nn.Embedding, "forward") + originals(F, "embedding")
 
 
 class _Embed(torch.autograd.Function):
@@ -27,7 +29,7 @@ class _Embed(torch.autograd.Function):
     ) -> tuple[Tensor, Tensor]:
         ctx.padding = padding
         ctx.save_for_backward(ids)
-        return F.embedding(ids, weight), weight
+        return F.embedding(ids, weight).detach(), weight  # no view, so that hooks may write to it
 
     @staticmethod
     @once_differentiable
@@ -49,8 +51,11 @@ def embed(model: Any, head: Any, ids: Tensor | None) -> tuple[Tensor, Tensor] | 
     if ids is None or type(table) is not nn.Embedding or not worthwhile([head]):
         return None
     usual = table.max_norm is None and not (table.sparse or table.scale_grad_by_freq)
-    if not (usual and table.weight is head.weight and bare(table) and bare(model.model)):
+    if not (usual and table.weight is head.weight and bare(table)) or changed(_EMBEDDING):
+        return None
+    if fusion_of(model.model, "masks") is None:  # another forward may need the ids
         return None
     if not 0 < ids.numel() * _CLASSES_PER_TOKEN <= len(table.weight):
         return None
-    return _Embed.apply(table.weight, ids, table.padding_idx)
+    padding = None if table.padding_idx is None else table.padding_idx % len(table.weight)
+    return _Embed.apply(table.weight, ids, padding)

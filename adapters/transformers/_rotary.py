@@ -1,0 +1,60 @@
+"""RoPE. The op reads half of each table, which is enough only if the two halves are equal.
+
+Comparing them would wait for the GPU. So the family's own rotary embedding marks the tables that it
+makes, and any table that is not marked, or has been written to since, goes to the stock function.
+"""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+import corekernels as ck
+
+from ._binding import Fusion, bare, supported
+from ._watch import Forward
+
+ROPE = "apply_rotary_pos_emb"
+
+
+def mark(table: Tensor) -> Tensor:
+    """Vouch for a table's equal halves."""
+    version = 0
+    if not torch.compiler.is_compiling():
+        if table.is_inference():  # it would not count writes
+            with torch.inference_mode(False):
+                table = table.clone()
+        version = table._version
+    table._equal_halves_at = version  # type: ignore[attr-defined]
+    return table
+
+
+def marked(table: Tensor) -> bool:
+    version = getattr(table, "_equal_halves_at", None)
+    return version is not None and (torch.compiler.is_compiling() or version == table._version)
+
+
+def tables_forward(fusion: Fusion, self: Any, *args: Any, **kwargs: Any) -> Any:
+    cos, sin = fusion.stock(self, *args, **kwargs)
+    return (mark(cos), mark(sin)) if bare(self) else (cos, sin)
+
+
+def fused_rope(stock: Forward) -> Forward:
+    is_module = isinstance(stock, nn.Module)  # as it is once `kernels` is installed
+
+    def rope(q: Tensor, k: Tensor, cos: Tensor, sin: Tensor, *args: Any, **kwargs: Any) -> Any:
+        usual = not args and not kwargs and (not is_module or bare(stock))
+        if not (usual and marked(cos) and marked(sin) and _takes(q, k, cos, sin)):
+            return stock(q, k, cos, sin, *args, **kwargs)
+        width = None if cos.shape[-1] == q.shape[-1] else int(cos.shape[-1])
+        return ck.rope(q, k, cos, sin, rotary_dim=width)
+
+    return rope
+
+
+def _takes(q: Tensor, k: Tensor, cos: Tensor, sin: Tensor) -> bool:
+    if not supported(q, k, cos, sin) or cos.requires_grad or sin.requires_grad:
+        return False
+    return cos.ndim == 3 and cos.shape[1] == q.shape[2]  # the stock function would broadcast
