@@ -70,7 +70,8 @@ def _convert(stage: Stage, arrays: Sequence[Array]) -> tuple[list[Array], int]:
             converted.append(None)
             continue
         try:
-            index = HOST if isinstance(array, np.generic) else device_index(array)
+            trains = bool(stage.op.differentiable)
+            index = HOST if isinstance(array, np.generic) else device_index(array, trains)
             first = first if first[0] else (name, index)
             if (index == HOST) != (first[1] == HOST):
                 here, there = ("the CPU", "a GPU") if index == HOST else ("a GPU", "the CPU")

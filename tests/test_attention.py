@@ -1,6 +1,7 @@
 """Attention, its cache and the fused rotation: MNN's results, padding, state and bad input."""
 
 import contextlib
+import tracemalloc
 from pathlib import Path
 
 import numpy as np
@@ -109,6 +110,63 @@ def test_truncate_and_reset_forget_tokens(target):
     cache.append(target.put(v), target.put(k))
     cache.reset()
     assert_attends(target.get(cache.attend(*map(target.put, (q, k, v)))), q, k, v)
+
+
+def test_a_growing_cache_follows_its_lengths_not_its_history(target):
+    (_, k, v), cache = map(target.put, qkv(100)), ck.KVCache()
+    cache.append(k, v)
+    for _ in range(3):
+        cache.append(k, v)
+        cache.lengths -= 100
+    assert cache.k.shape[1] == 256
+    cache.truncate(0)
+    cache.lengths = [200]  # rows that were written, taken back into use
+    cache.append(k, v)
+    assert (cache.k.shape[1], target.get(cache.lengths).tolist()) == (512, [300])
+
+
+@pytest.mark.parametrize("make", [np.array, torch.tensor])
+@pytest.mark.parametrize("rows", [[0, 1], [1]])  # the second drops a sequence
+def test_assigned_lengths_are_copied(make, rows):
+    (_, k, v), cache = map(make, qkv(3, batch=2, dtype=F32)), ck.KVCache(8)
+    cache.append(k, v)
+    own, mine = cache.lengths, make([2] * len(rows))
+    cache.k, cache.v, cache.lengths = cache.k[rows], cache.v[rows], mine
+    cache.append(k[rows], v[rows])
+    assert (set(mine.tolist()), set(cache.lengths.tolist())) == ({2}, {5})
+    assert (cache.lengths is own) == (len(rows) == 2)
+    with pytest.raises(TypeError, match="KVCache: lengths must be int.*, got float"):
+        cache.lengths = make([1.5, 2])
+
+
+@pytest.mark.parametrize("causal", [True, False])
+def test_the_host_scores_only_the_keys_near_a_window(causal, monkeypatch):
+    sizes, exp2 = [], np.exp2
+    monkeypatch.setattr(np, "exp2", lambda x: (sizes.append(x.size), exp2(x))[1])
+    x = random(1, 2048, 1, 4, dtype=F32)
+    ck.attention(x, x, x, window=16, causal=causal)
+    assert 2048 * 16 <= sum(sizes) <= 2048 * 128
+
+
+def test_a_windowed_step_on_the_host_copies_only_its_window():
+    (q, k, v), cache = qkv(1, 4096), ck.KVCache(4100)
+    cache.append(k, v)
+    step = (q, k[:, :1], v[:, :1])
+    cache.attend(*step, window=16)
+    tracemalloc.start()
+    cache.attend(*step, window=16)
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert peak < k.nbytes / 10
+
+
+@pytest.mark.parametrize("width", [140, 170, 200])  # the queries', more, and every key's
+@pytest.mark.parametrize("causal", [True, False])
+def test_a_window_and_a_mask_line_up_in_every_run_of_queries_on_the_host(width, causal):
+    arrays, mask = qkv(140, 200, batch=3, dtype=F32), random(140, width, dtype=F32)
+    options = {"lengths": np.int32([200, 150, 30]), "window": 50, "causal": causal}
+    out = ck.attention(*arrays, mask=mask, **options)
+    assert_attends(out, *arrays, mask=exact(mask), **options)
 
 
 def test_a_growing_cache_takes_another_batch_after_reset():

@@ -6,22 +6,19 @@ goes through DTensor's own differentiable steps, so each gradient is of its inpu
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch.distributed.tensor import DTensor, Replicate, Shard
 
-from corekernels.ops.losses.distribution_loss import DistributionLoss
-from corekernels.ops.losses.fused_linear_cross_entropy import FusedLinearCrossEntropy
-from corekernels.ops.losses.label_loss import LabelLoss
-from corekernels.runtime.backend import call as call_locally
 from corekernels.runtime.op import Arrays, Op
 from corekernels.runtime.views import Array, Spec
 
-from . import _sharded_losses
 from ._backend import name_of
 from ._mesh import Cut
+from ._sharded_losses import with_a_sharded_head
 
 
 def call(op: type[Op], arrays: Sequence[Array], options: tuple[Any, ...]) -> Sequence[Array]:
@@ -34,24 +31,29 @@ def call(op: type[Op], arrays: Sequence[Array], options: tuple[Any, ...]) -> Seq
         specs = op.forward_stage.check(declared, given, ())
     whole = dict(zip(op.inputs, arrays, strict=True))
     leaders = [whole[name] for name in op.row_wise if isinstance(whole[name], DTensor)]
-    head = whole["weight"] if op is FusedLinearCrossEntropy else None
+    head = whole[op.class_wise[0]] if op.class_wise else None
     classes = _shards(head, (0,), mesh.ndim)
-    axes = declared.row_axes(whole[op.row_wise[0]].ndim)
-    rows = _shards(leaders[0] if leaders else None, axes, mesh.ndim)
+    shape = whole[op.row_wise[0]].shape
+    rows = _shards(leaders[0] if leaders else None, declared.row_axes(len(shape)), mesh.ndim)
     # Where both are cut, it is the rows that are gathered: they are far smaller than the head.
     rows = tuple(Replicate() if c.is_shard() else r for r, c in zip(rows, classes, strict=True))
     cut = Cut(mesh, rows, classes)
+    if head is not None and cut.cuts_classes:
+        cut.over_classes = functools.partial(with_a_sharded_head, cut, head.shape[0])
 
-    layouts = {"weight": classes, "bias": classes} | dict.fromkeys(op.row_wise, rows)
-    t = Arrays(**{name: cut.piece(array, layouts.get(name)) for name, array in whole.items()})
-    if isinstance(declared, LabelLoss):
-        found = _sharded_losses.label_loss(declared, t, cut, 0 if head is None else head.shape[0])
-    elif isinstance(declared, DistributionLoss):
-        found = _sharded_losses.distribution_loss(declared, t, cut)
-    else:
-        found = call_locally(op, tuple(getattr(t, name) for name in op.inputs), options)
-    results = zip(found[: len(op.results)], specs, strict=False)
-    return [_joined(cut, piece, spec) if leaders else piece for piece, spec in results]
+    def placed(name: str, array: Any) -> Sequence[Any]:
+        if name in op.class_wise:
+            return classes
+        return cut.placements(declared.cut_with(name, array.shape, shape))
+
+    pieces = {n: t if t is None else cut.piece(t, placed(n, t)) for n, t in whole.items()}
+    found = declared.on_pieces(Arrays(**pieces), cut)[: len(op.results)]
+    if not leaders:
+        return found
+    return [
+        None if spec is None else _joined(cut, piece, spec, placed(name, spec))
+        for name, piece, spec in zip(op.results, found, specs, strict=False)
+    ]
 
 
 def _common_mesh(op: type[Op], arrays: Sequence[Array]) -> Any:
@@ -79,14 +81,9 @@ def _shards(array: Array, axes: Sequence[int], mesh_axes: int) -> tuple[Any, ...
     return tuple(p if type(p) is Shard and p.dim in axes else Replicate() for p in array.placements)
 
 
-def _joined(cut: Cut, piece: Array, spec: Spec | None) -> Array:
-    if spec is None:
-        return None
-    if not spec.shape:
-        joined = DTensor.from_local(piece, cut.mesh, cut.replicas)
-    else:
-        shape = torch.Size(spec.shape)
-        joined = DTensor.from_local(piece, cut.mesh, cut.rows, shape=shape, stride=spec.strides)
+def _joined(cut: Cut, piece: Array, spec: Spec, placements: Sequence[Any]) -> Array:
+    shape = torch.Size(spec.shape)
+    joined = DTensor.from_local(piece, cut.mesh, placements, shape=shape, stride=spec.strides)
     if joined.requires_grad and not torch.compiler.is_compiling():
         joined.register_hook(cut.distributed)  # the caller may hand backward a plain gradient
     return joined

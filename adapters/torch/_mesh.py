@@ -8,10 +8,13 @@ from typing import Any
 from torch import Tensor
 from torch.distributed.tensor import DTensor, Partial, Replicate, Shard
 
+from corekernels.runtime import backend
+from corekernels.runtime.op import Cuts, Op
+from corekernels.runtime.pieces import Pieces
 from corekernels.runtime.views import Array, ceil_div
 
 
-class Cut:
+class Cut(Pieces):
     """Each axis of the mesh cuts the rows, cuts the classes of a head, or repeats the work."""
 
     def __init__(self, mesh: Any, rows: Sequence[Any], classes: Sequence[Any]) -> None:
@@ -20,16 +23,28 @@ class Cut:
         self.cuts_rows = any(p.is_shard() for p in rows)
         self.cuts_classes = any(p.is_shard() for p in classes)
 
+    def call(
+        self, op: type[Op], arrays: tuple[Array, ...], options: tuple[Any, ...]
+    ) -> Sequence[Array]:
+        return backend.call(op, arrays, options)
+
+    def constant(self, array: Tensor) -> Tensor:
+        return array.detach().float()
+
+    def placements(self, cuts: Cuts) -> list[Any]:
+        """Those of an array that is cut with the rows."""
+        dims = {row_axis: dim for dim, row_axis in enumerate(cuts) if row_axis is not None}
+        return [Shard(dims[p.dim]) if p.is_shard() and p.dim in dims else Replicate() for p in self.rows]
+
     def distributed(self, array: Array) -> Array:
         if array is None or isinstance(array, DTensor):
             return array
         return DTensor.from_local(array, self.mesh, self.replicas)
 
-    def piece(self, array: Array, placements: Sequence[Any] | None) -> Array:
-        """This rank's part of an input, or all of it if there are no placements."""
-        placements = placements or self.replicas
+    def piece(self, array: Array, placements: Sequence[Any]) -> Array:
+        """This rank's part of an input."""
         whole = not any(p.is_shard() for p in placements)
-        if array is None or (whole and not isinstance(array, DTensor) and not array.requires_grad):
+        if whole and not isinstance(array, DTensor) and not array.requires_grad:
             return array
         # Ranks that share an input but not their work each hold a part of its gradient.
         partial = [
@@ -40,7 +55,6 @@ class Cut:
         return moved.to_local(grad_placements=partial)
 
     def sum_over_rows(self, part: Tensor) -> Tensor:
-        """The sum of `part` over the ranks that hold other rows."""
         placements = [Partial() if p.is_shard() else p for p in self.rows]
         return DTensor.from_local(part, self.mesh, placements).full_tensor()
 

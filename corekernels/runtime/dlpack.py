@@ -14,6 +14,12 @@ _KINDS = {0: "int", 1: "uint", 2: "float", 4: "bfloat"}
 _NAMED = {6: "bool", 10: "float8_e4m3fn"}
 _READ_ONLY, _COPIED = 1, 2
 
+_ADAPTER = "under jax.jit or jax.grad use corekernels.adapters.jax"
+OUTSIDE_JIT = (
+    "this op is for inference and can't be traced; call it from corekernels on concrete arrays, "
+    "outside jax.jit, jax.grad and jax.vmap"
+)
+
 
 class _Tensor(ctypes.Structure):
     _fields_ = (
@@ -46,9 +52,10 @@ _pointer = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, c_char_p)(
 )
 
 
-def device_index(array: Any) -> int:
+def device_index(array: Any, differentiable: bool = True) -> int:
+    """`differentiable` tells of the op that was given the array, for the advice about a tracer."""
     if "Tracer" in type(array).__name__:
-        raise TypeError("is a JAX tracer; under jax.jit or jax.grad use corekernels.adapters.jax")
+        raise TypeError(f"is a JAX tracer; {_ADAPTER if differentiable else OUTSIDE_JIT}")
     if not hasattr(array, "__dlpack_device__"):
         raise TypeError(f"must be an array with __dlpack__, got {type(array).__name__}")
     kind, index = array.__dlpack_device__()

@@ -11,6 +11,7 @@ from . import checks
 from .views import Array, Spec
 
 if TYPE_CHECKING:
+    from .pieces import Pieces
     from .plan import Plan
 
 
@@ -32,6 +33,8 @@ class Arrays:
 
 
 Outputs = Mapping[str, Spec | None]
+Cuts = tuple[int | None, ...]
+"""For each axis of an array, the one of `Op.row_axes` that it is cut with, if any."""
 Run = Callable[..., Sequence[Array]]
 """Runs a stage: `run(stage, arrays, options, wants)`, as `execute` does."""
 
@@ -60,6 +63,8 @@ class Op:
     row_wise: ClassVar[tuple[str, ...]] = ()
     """The inputs that may be cut, like the results, along `row_axes`. Each piece needs all of the
     other inputs. An op that lists none refuses DTensors."""
+    class_wise: ClassVar[tuple[str, ...]] = ()
+    """The inputs whose first axis, the classes, may be cut instead (`Pieces.over_classes`)."""
 
     differentiable: ClassVar[tuple[str, ...]] = ()
     """Inputs that have a gradient."""
@@ -117,6 +122,16 @@ class Op:
     def row_axes(self, ndim: int) -> Sequence[int]:
         """The axes of the first `row_wise` input along which the op mixes no values."""
         return range(ndim - 1)
+
+    def cut_with(self, name: str, shape: Sequence[int], rows: Sequence[int]) -> Cuts:
+        """How an input, result or extra is cut, if the first `row_wise` input has shape `rows`."""
+        whole = not self.row_wise or (name in self.inputs and name not in self.row_wise)
+        axes = () if whole else self.row_axes(len(rows))
+        return tuple(axis if axis in axes else None for axis in range(len(shape)))
+
+    def on_pieces(self, t: Arrays, pieces: Pieces) -> Sequence[Array]:
+        """One device's results from its inputs. An op that reduces over rows overrides this."""
+        return pieces.run(self, t)
 
     def overwrites(self) -> tuple[str, ...]:
         """The saved inputs that the caller lets backward replace with their gradients."""

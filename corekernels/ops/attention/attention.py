@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -27,6 +28,7 @@ NO_ROOM = -1
 _BAD_LENGTH = "lengths must be from 0 to the number of keys in k, got {}"
 _LOG2_E = math.log2(math.e)
 _HOST_SCORES = 2**22  # the most that the NumPy path holds at a time
+_HOST_ROWS = 64  # queries that it takes together, over all keys that any of them sees
 
 
 @dataclass(frozen=True)
@@ -126,11 +128,7 @@ class Attention(Op):
         if (bad := lengths[(lengths < NO_ROOM) | (lengths > keys)]).size:
             raise OutOfBoundsError(_BAD_LENGTH.format(bad[0]))
         for b, length in enumerate(lengths.tolist() if t.out.size else ()):
-            k, v = (f32(x[b, : max(length, 0)].swapaxes(0, 1))[:, None] for x in (t.k, t.v))
-            step = max(1, _HOST_SCORES // (heads * max(length, 1)))
-            for start in range(0, tokens, step):
-                rows = slice(start, start + step)
-                scores = self._scores(t, b, rows, k)
+            for rows, scores, v in self._blocks(t, b, max(length, 0)):
                 peak = scores.max(-1, keepdims=True, initial=np.finfo(np.float32).min)
                 weights = np.exp2(scores - peak)
                 total = row_sum(weights) + np.float32(np.nan if length == NO_ROOM else 0)
@@ -140,22 +138,35 @@ class Attention(Op):
                 if t.lse is not None:
                     put(t.lse[b, rows], ((peak + np.log2(total)) / _LOG2_E)[..., 0].T)
 
-    def _scores(self, t: Arrays, b: int, rows: slice, k: Floats) -> Floats:
-        """(heads, rows, keys) of sequence `b`, in powers of two."""
-        (batch, tokens, heads, _), length = t.q.shape, k.shape[2]
-        (behind, ahead), (scale, cap) = self._reach(t), self._factors(t)
-        q = f32(t.q[b, rows].swapaxes(0, 1))
-        scores = q.reshape(len(k), -1, *q.shape[1:]) @ k.swapaxes(2, 3) * scale
-        scores = (np.tanh(scores) * cap if cap else scores).reshape(heads, q.shape[1], length)
-        if t.mask is not None:
-            width = t.mask.shape[-1]
-            mask = np.broadcast_to(t.mask, (batch, heads, tokens, width))[b, :, rows]
-            mask = (
-                mask[..., :length] if width == t.k.shape[1] else mask[..., max(width - length, 0) :]
-            )
-            scores[..., length - mask.shape[-1] :] += f32(mask) * _LOG2_E
-        distance = np.arange(length) - np.arange(length - tokens, length)[rows, None]
-        return np.where((distance < -behind) | (distance > ahead), -np.inf, scores)
+    def _blocks(self, t: Arrays, b: int, length: int) -> Iterator[tuple[slice, Floats, Floats]]:
+        """Runs of sequence `b`'s queries, with the scores and values of the keys in their reach."""
+        (_, tokens, heads, _), (behind, ahead) = t.q.shape, self._reach(t)
+        origin = length - tokens  # the first query's position
+        oldest = max(origin - behind, 0)
+        k, v = (f32(x[b, oldest:length].swapaxes(0, 1))[:, None] for x in (t.k, t.v))
+        widest = max(min(behind + _HOST_ROWS + ahead, length), 1)
+        step = max(min(_HOST_SCORES // (heads * widest), _HOST_ROWS), 1)
+        for start in range(0, tokens, step):
+            rows = slice(start, min(start + step, tokens))
+            first = max(origin + start - behind, 0)
+            end = max(min(origin + rows.stop + ahead, length), first)
+            seen = np.s_[:, :, first - oldest : end - oldest]
+            scores = self._scores(t, t.q[b, rows], k[seen])
+            if t.mask is not None:
+                width = t.mask.shape[-1]
+                mask = np.broadcast_to(t.mask, (len(t.q), heads, tokens, width))[b, :, rows]
+                left = 0 if width == t.k.shape[1] else length - width  # its first column's key
+                mask = mask[..., max(first - left, 0) : max(end - left, 0)]
+                scores[..., end - first - mask.shape[-1] :] += f32(mask) * _LOG2_E
+            distance = np.arange(first, end) - (origin + np.arange(start, rows.stop))[:, None]
+            hidden = (distance < -behind) | (distance > ahead)
+            yield rows, np.where(hidden, -np.inf, scores), v[seen]
+
+    def _scores(self, t: Arrays, q: Array, k: Floats) -> Floats:
+        """(heads, rows, keys), in powers of two."""
+        (rows, heads, dim), (scale, cap) = q.shape, self._factors(t)
+        scores = f32(q.swapaxes(0, 1)).reshape(len(k), -1, rows, dim) @ k.swapaxes(2, 3) * scale
+        return (np.tanh(scores) * cap if cap else scores).reshape(heads, rows, k.shape[2])
 
 
 def attention(

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from copy import deepcopy
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -20,6 +21,7 @@ from corekernels.runtime.views import (
     Array,
     Spec,
     ceil_div,
+    dtype_name,
     next_power_of_two,
 )
 
@@ -152,11 +154,13 @@ class KVCache:
 
     Args:
         capacity: The most tokens in a sequence. With a capacity the arrays never move, so any
-            call after the first can be captured in a CUDA graph. Without one the cache grows.
+            call after the first can be captured in a CUDA graph. Without one the cache grows,
+            and waits for the GPU to read its lengths whenever it may be full.
 
     Attributes:
         k, v: Shape (batch, capacity, kv_heads, dim). None until the first keys come.
         lengths: Shape (batch,), int32, beside the keys. Lower one to shorten that sequence alone.
+            Assigning to it copies the values.
 
     Example:
         >>> cache, zero = KVCache(capacity=8), np.zeros((1, 1, 1, 1), "float32")
@@ -172,8 +176,32 @@ class KVCache:
         checks.number("KVCache: capacity", self.capacity, least=1, most=MAX_TOKENS)
         self.k: Array = None
         self.v: Array = None
-        self.lengths: Array = None
+        self._lengths: Array = None
         self._longest = 0  # no sequence is longer; only a growing cache needs to know
+
+    @property
+    def lengths(self) -> Array:
+        return self._lengths
+
+    @lengths.setter
+    def lengths(self, given: Array) -> None:
+        own = self._lengths
+        if given is own:  # as after `cache.lengths -= 1`
+            return
+        if given is not None:
+            given = given if hasattr(given, "dtype") else np.asarray(given)
+            spec = Spec(tuple(given.shape), dtype_name(given.dtype))
+            checks.array("KVCache: lengths", spec, dtypes=INDICES, axes="batch")
+        # Appending writes to the lengths, so they must never be the caller's array.
+        if given is None or own is None or own.shape != given.shape:
+            self._lengths = deepcopy(given)
+        elif isinstance(given, type(own)):
+            own[...] = given.clip(-(2**31), 2**31 - 1)  # in place: a CUDA graph may read them
+        else:
+            for at, length in enumerate(given.tolist()):
+                own[at] = length
+        if self.capacity is None:
+            self._longest = self._read_longest()
 
     def append(self, k: Array, v: Array) -> None:
         """Add keys and values (batch, tokens, kv_heads, dim), as `kv_cache_append` does."""
@@ -194,7 +222,7 @@ class KVCache:
         ends = self._append(k, v)
         try:
             return attention(q, self.k, self.v, lengths=ends, **options)
-        except Exception:
+        except BaseException:
             self.lengths[...] = self.lengths - (ends >= 0) * _tokens(k)
             vars(self).update(before)
             raise
@@ -215,15 +243,32 @@ class KVCache:
         self.truncate(0)
 
     def _append(self, k: Array, v: Array) -> Array:
-        longest = self._longest + _tokens(k)
-        stored = self.k, self.v, self.lengths
-        if self.k is None or (self.capacity is None and longest > self.k.shape[1]):
-            capacity = self.capacity or max(next_power_of_two(longest), _FIRST_CAPACITY)
-            stored = tuple(call(_Allocate, (k if self.k is None else self.k,), (capacity,)))
-            if self.k is not None:
-                kv_cache_append(self.k, self.v, *stored)
-                stored = (*stored[:2], self.lengths)
+        tokens = _tokens(k)
+        if self.k is None:
+            stored = self._allocate(k, tokens)
+        else:
+            if self.capacity is None:
+                self._make_room(tokens)
+            stored = self.k, self.v, self._lengths
         ends = kv_cache_append(k, v, *stored)
-        self.k, self.v, self.lengths = stored
-        self._longest = longest
+        self.k, self.v, self._lengths = stored
+        self._longest += tokens
         return ends
+
+    def _allocate(self, like: Array, tokens: int) -> tuple[Array, ...]:
+        capacity = self.capacity or max(next_power_of_two(tokens), _FIRST_CAPACITY)
+        return tuple(call(_Allocate, (like,), (capacity,)))
+
+    def _read_longest(self) -> int:
+        return 0 if self._lengths is None else int(max([0, *self._lengths.tolist()]))
+
+    def _make_room(self, tokens: int) -> None:
+        capacity = self.k.shape[1]
+        if self._longest + tokens <= capacity:
+            return
+        # The caller may have lowered the lengths, and only they can tell.
+        self._longest = min(self._read_longest(), capacity)
+        if self._longest + tokens > capacity:
+            larger = self._allocate(self.k, self._longest + tokens)
+            kv_cache_append(self.k, self.v, *larger)
+            self.k, self.v = larger[:2]

@@ -43,6 +43,10 @@ class MultiTokenAttention(Op):
     results = ("y",)
     extras = ("p",)
     saves = ("p", "weight")
+    row_wise = ("scores",)
+
+    def row_axes(self, ndim: int) -> tuple[int, ...]:
+        return (0,)
 
     def check(self, t: Arrays) -> Outputs:
         checks.array("scores", t.scores, axes="batch, channels, tokens, tokens")

@@ -43,10 +43,13 @@ class FusedNeighborhoodAttention(Op):
     scale: float | None
 
     name = "fused_neighborhood_attention"
-    inputs = differentiable = ("query", "key", "value")
+    inputs = differentiable = row_wise = ("query", "key", "value")
     results = ("y",)
     extras = ("lse",)
     saves = ("query", "key", "value", "lse")
+
+    def row_axes(self, ndim: int) -> tuple[int, ...]:
+        return (0, 1)
 
     def check(self, t: Arrays) -> Outputs:
         checks.array("query", t.query, axes="batch, heads, tokens, dim")

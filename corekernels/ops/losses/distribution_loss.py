@@ -3,14 +3,17 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
+from corekernels.ops.losses import sharded
 from corekernels.ops.shared.host import Floats, f32, put
 from corekernels.runtime import checks
 from corekernels.runtime.op import Arrays, Op
+from corekernels.runtime.pieces import Pieces
 from corekernels.runtime.plan import Plan
 from corekernels.runtime.source import kernels
 from corekernels.runtime.views import INDICES, Spec
@@ -38,6 +41,9 @@ class DistributionLoss(Op):
         checks.array("labels", t.labels, dtypes=INDICES, shape=rows, why="to match the rows of x")
         check_divisor(t.divisor, self.fixed_divisor)
         checks.one_of("reduction", self.reduction, reductions)
+
+    def on_pieces(self, t: Arrays, pieces: Pieces) -> Sequence[Any]:
+        return sharded.distribution_loss(self, t, pieces)
 
     def divisor_per_row(self, classes: int) -> int:
         """What each row that is not ignored adds to the divisor; 0 if rows are not counted."""

@@ -31,6 +31,7 @@ class FusedLinearCrossEntropy(FusedLinear, LabelLoss):
     inputs = ("x", "weight", "target", "bias", "class_weight", "divisor")
     optional = ("bias", "class_weight", "divisor")
     row_wise = ("x", "target")
+    class_wise = ("weight", "bias")
     heads = (("x", "weight"),)
     differentiable = ("x", "weight", "bias")
     early = ("early_x", "early_weight", "early_bias", "unscale")

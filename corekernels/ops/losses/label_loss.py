@@ -9,12 +9,14 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from corekernels.ops.losses import sharded
 from corekernels.ops.shared.host import Floats, f32, put, rounded, row_sum
 from corekernels.ops.shared.row_totals import spans, total
 from corekernels.ops.shared.rows import Mode, launch_rows
 from corekernels.runtime import checks
 from corekernels.runtime.index_errors import OutOfBoundsError
 from corekernels.runtime.op import Arrays, Op
+from corekernels.runtime.pieces import Pieces
 from corekernels.runtime.plan import Plan
 from corekernels.runtime.source import kernels
 from corekernels.runtime.views import INDICES, Array, Spec, View
@@ -95,6 +97,9 @@ class LabelLoss(Op):
             "norms": Spec((5,), "float32"),
             "stats": Spec((math.prod(rows), 3), "float32"),
         }
+
+    def on_pieces(self, t: Arrays, pieces: Pieces) -> Sequence[Array]:
+        return sharded.label_loss(self, t, pieces)
 
     def _counts_divisor(self, t: Arrays) -> bool:
         return self.reduction == "mean" and t.divisor is None and self.fixed_divisor is None

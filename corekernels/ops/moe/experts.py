@@ -96,9 +96,11 @@ class Moe(Op):
             raise OutOfBoundsError(BAD_ID.format(bad[0]))
         top_k, weights = t.expert_ids.shape[-1], f32(t.routing_weights).reshape(-1, 1)
         parts = np.zeros((ids.size, x.shape[1]), np.float32)
-        for expert in np.unique(ids[ids >= 0]):
-            (slots,) = np.nonzero(ids == expert)
-            parts[slots] = weights[slots] * self._expert_numpy(t, expert, x[slots // top_k])
+        order = np.argsort(ids, kind="stable")
+        experts, starts = np.unique(ids[order], return_index=True)
+        for expert, slots in zip(experts, np.split(order, starts)[1:], strict=True):
+            if expert >= 0:
+                parts[slots] = weights[slots] * self._expert_numpy(t, expert, x[slots // top_k])
         put(t.y, parts.reshape(-1, top_k, x.shape[1]).sum(1).reshape(t.y.shape))
 
     def _expert_numpy(self, t: Arrays, expert: int, x: Floats) -> Floats:

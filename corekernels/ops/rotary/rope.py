@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -13,7 +14,7 @@ from corekernels.ops.shared.host import f32, put
 from corekernels.runtime import checks
 from corekernels.runtime.backend import call
 from corekernels.runtime.gradients import explicit
-from corekernels.runtime.op import Arrays, Op, Outputs
+from corekernels.runtime.op import Arrays, Cuts, Op, Outputs
 from corekernels.runtime.plan import Plan
 from corekernels.runtime.source import kernels
 from corekernels.runtime.views import VECTOR_BYTES, Array, Spec, View, ceil_div
@@ -33,7 +34,13 @@ class _Rotary(Op):
     gradient_order = _TOKEN_MAJOR
 
     def row_axes(self, ndim: int) -> tuple[int, ...]:
-        return (1,)  # all heads share the tables
+        return (0, 1, 2)
+
+    def cut_with(self, name: str, shape: Sequence[int], rows: Sequence[int]) -> Cuts:
+        if name not in ("cos", "sin"):
+            return super().cut_with(name, shape, rows)
+        batch = 0 if len(shape) > 2 and shape[-3] != 1 else None
+        return (None, batch, 2, None)[-len(shape) :]  # planes, batch, tokens, width
 
     def half(self, dim: int) -> int:
         return dim // 2
