@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
-from corekernels.runtime.backend import CALLERS, Backend, OtherKind, load_adapter
+from corekernels.runtime.backend import CALLERS, Allocator, Backend, OtherKind, load_adapter
 from corekernels.runtime.execute import execute
 from corekernels.runtime.gradients import RUNNERS
 from corekernels.runtime.op import Op, Run, Stage
@@ -20,6 +20,15 @@ def view_of(array: Array, writable: bool) -> View:
         raise ValueError(f"must have strides of whole elements, got {array.strides} bytes")
     strides = tuple(step // array.itemsize for step in array.strides)
     return View(array.shape, array.dtype.name, strides, writable=writable)
+
+
+def dense_allocator(
+    empty: Callable[..., Array], dtype: Any, order: tuple[int, ...] | None
+) -> Allocator:
+    if order is None:
+        return lambda shape, strides: empty(shape, dtype)
+    back = tuple(map(order.index, range(len(order))))
+    return lambda shape, strides: empty(tuple(shape[axis] for axis in order), dtype).transpose(back)
 
 
 def register_runner(kind: type, run: Run) -> None:

@@ -7,18 +7,18 @@ import operator
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
-from corekernels.runtime.backend import CALLERS, Backend, OtherKind
+from corekernels.runtime.backend import CALLERS, Allocator, Backend, OtherKind
 from corekernels.runtime.driver import capturing
-from corekernels.runtime.execute import program_for, recall, remember
+from corekernels.runtime.execute import is_due, program_for, recall, remember
 from corekernels.runtime.gradients import RUNNERS
 from corekernels.runtime.op import Op
 from corekernels.runtime.plan import Product
-from corekernels.runtime.shortcuts import Shortcut, first_occurrences, has_room, shortcut
+from corekernels.runtime.shortcuts import Shortcut, first_occurrences, shortcut
 from corekernels.runtime.toolchain import load_cupy
-from corekernels.runtime.views import Array, Spec, View, numpy_dtype
+from corekernels.runtime.views import Array, View, numpy_dtype
 
 from . import _cublas
-from ._arrays import register, view_of
+from ._arrays import dense_allocator, register, view_of
 
 cupy = load_cupy()
 _ndarray, _current_stream = cupy.ndarray, cupy.cuda.get_current_stream
@@ -26,7 +26,13 @@ _ndarray, _current_stream = cupy.ndarray, cupy.cuda.get_current_stream
 _held_by_graphs: list[Array] = []
 
 
+def _dtype(name: str) -> Any:
+    return numpy_dtype("uint8" if name.startswith("float8") else name)  # CuPy has no 8-bit floats
+
+
 class CupyBackend(Backend):
+    strides_in_bytes = True
+
     def fingerprint(self, arrays: Sequence[Array], key: list[Hashable]) -> list[int]:
         addresses = []
         for a in arrays:
@@ -51,14 +57,20 @@ class CupyBackend(Backend):
     def view(self, array: Array) -> tuple[View, int]:
         return view_of(array, writable=True), array.data.device_id
 
-    def allocator(self, spec: Spec, index: int) -> Callable[[], Array]:
-        # CuPy has no 8-bit float type.
-        dtype = numpy_dtype("uint8" if spec.dtype.startswith("float8") else spec.dtype)
-        if spec.order is None:
-            return functools.partial(_ndarray, spec.shape, dtype)
-        stored = tuple(spec.shape[axis] for axis in spec.order)
-        back = tuple(spec.order.index(axis) for axis in range(spec.ndim))
-        return lambda: _ndarray(stored, dtype).transpose(back)
+    def allocator(self, dtype: str, order: tuple[int, ...] | None, index: int) -> Allocator:
+        return dense_allocator(_ndarray, _dtype(dtype), order)
+
+    def allocator_if_current(
+        self,
+        dtype: str,
+        order: tuple[int, ...] | None,
+        index: int,
+        shape: tuple[int, ...],
+        strides: tuple[int, ...],
+    ) -> Callable[[], Array]:
+        if order is None:
+            return functools.partial(_ndarray, shape, _dtype(dtype))
+        return super().allocator_if_current(dtype, order, index, shape, strides)
 
     address = operator.attrgetter("data.ptr")  # type: ignore[assignment]
 
@@ -98,7 +110,7 @@ def _call(op: type[Op], arrays: tuple[Array, ...], options: tuple[Any, ...]) -> 
             return outputs
     outputs = RUNNERS[_ndarray](op.forward_stage, arrays, options)
     plain = all(a is None or type(a) is _ndarray for a in arrays)
-    if plain and has_room(shortcuts, BACKEND, arrays):
+    if plain and is_due(key, BACKEND, arrays):
         remember(key, (*shortcuts, _shortcut(op, arrays, options)))
     return outputs
 
@@ -107,13 +119,13 @@ def _shortcut(op: type[Op], arrays: Sequence[Array], options: tuple[Any, ...]) -
     conditions, scope = [], {"ndarray": _ndarray}
     for at in first_occurrences(arrays):
         a, t = arrays[at], f"t{at}"
-        scope[f"dtype{at}"] = a.dtype
+        scope |= {f"dtype{at}": a.dtype, f"shape{at}": a.shape, f"strides{at}": a.strides}
         conditions += [f"type({t}) is ndarray", f"{t}.dtype is dtype{at}"]
-        conditions += [f"{t}.shape == {a.shape}"] * (at > 0)  # the first is in the key
-        conditions += [f"{t}._c_contiguous" if a._c_contiguous else f"{t}.strides == {a.strides}"]
+        conditions += [f"{t}.shape == shape{at}"] * (at > 0)  # the first is in the key
+        conditions += [f"{t}._c_contiguous" if a._c_contiguous else f"{t}.strides == strides{at}"]
         conditions += [f"{t}.data.device_id == {a.data.device_id}"]
-    program = program_for(BACKEND, op.forward_stage, arrays, options)
-    return shortcut(program, arrays, conditions, "{}.data.ptr", scope)
+    run, one_launch = program_for(BACKEND, op.forward_stage, arrays, options)
+    return shortcut(run, arrays, conditions, "{}.data.ptr", scope, one_launch=one_launch)
 
 
 register(_ndarray, BACKEND)

@@ -6,6 +6,7 @@ and launch geometry, whose hash ignores comments and file names and needs no GPU
 
 from __future__ import annotations
 
+import collections
 import functools
 import hashlib
 import importlib
@@ -13,7 +14,6 @@ import json
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
-from dataclasses import replace
 from typing import Any
 from unittest import mock
 
@@ -23,8 +23,10 @@ from corekernels.adapters.torch import _dispatch
 from corekernels.runtime import execute
 from corekernels.runtime.backend import HOST
 from corekernels.runtime.index_errors import FLAG_WORDS, ErrorFlags
+from corekernels.runtime.lists import stage_for
 from corekernels.runtime.op import OPS, Stage
-from corekernels.runtime.plan import Device, Launch, Plan, Product
+from corekernels.runtime.plan import Device, Launch, Launcher, Plan, Product
+from corekernels.runtime.programs import described
 from corekernels.runtime.source import Variant
 from corekernels.runtime.toolchain import compile_options
 from corekernels.runtime.views import Spec, View
@@ -47,18 +49,19 @@ def _describe(
 def recording() -> Iterator[list[str]]:
     """Collect the distinct calls that are made inside. Those on the host count as on Hopper."""
     calls: list[str] = []
-    prepare = execute.prepare
+    new_program = execute._new_program
 
-    def noting(backend: Any, stage: Stage, views: Any, index: int, *call: Any) -> Any:
-        program = prepare(backend, stage, views, index, *call)
+    def noting(key: Any, arrays: Any, addresses: Any) -> Any:
+        program, (backend, stage, *call) = new_program(key, arrays, addresses), key[:4]
+        views, index = execute.views_of(backend, stage, arrays, addresses)
         arch = _HOPPER if index == HOST else backend.device(index).arch
         if (line := _describe(stage, arch, views, *call)) not in calls:
             calls.append(line)
         return program
 
-    execute._programs.clear()
+    execute.forget()
     _dispatch._latest.clear()
-    with mock.patch.object(execute, "prepare", noting):
+    with mock.patch.object(execute, "_new_program", noting):
         yield calls
 
 
@@ -75,8 +78,8 @@ class _StandIn(Device):
     def map_encoder(self, tensor_map: Any) -> Callable[[int], bytes]:
         return lambda address: b""
 
-    def launcher(self, launch: Launch) -> Callable[[Sequence[int], int], None]:
-        return lambda addresses, stream: None
+    def launcher(self, launch: Launch) -> Launcher:
+        return lambda blocks, arguments, stream: None
 
 
 def _tuples(value: Any) -> Any:
@@ -87,16 +90,16 @@ def _plan(line: str) -> Plan:
     name, backward, arch, arrays, options, wants = json.loads(line)
     op = OPS[name](**{option: _tuples(value) for option, value in options.items()})
     stage = op.backward_stage if backward else op.forward_stage
+    if op.lists:
+        counts = collections.Counter(name.partition("[")[0] for name in arrays)
+        stage = stage_for(type(op), tuple(counts.get(name) for name in op.lists))
     wants = tuple(w and Spec(*w) for w in _tuples(wants)) if backward else tuple(wants)
     names = stage.inputs + stage.outputs
     views: list[View | None] = [None] * len(names)
-    for array, described in arrays.items():
-        dtype, shape, strides, phase = _tuples(described)
-        view = View(shape, dtype, strides, names.index(array), phase=phase)
-        views[view.slot] = replace(view, writable=array in stage.mutates + stage.outputs)
-    specs = stage.check(op, [v and Spec(v.shape, v.dtype) for v in views], wants)
-    for slot, spec in enumerate(specs, len(stage.inputs)):
-        views[slot] = views[slot] or (spec and View(spec.shape, spec.dtype, spec.strides, slot))
+    for array, layout in arrays.items():
+        (dtype, shape, strides, phase), slot = _tuples(layout), names.index(array)
+        views[slot] = View(shape, dtype, strides, slot, phase=phase)
+    views, _ = described(stage, op, views, wants)
     plan = Plan(_StandIn(arch), name, len(names))
     (op.backward if backward else op.forward)(plan, stage.names(views, wants))
     return plan

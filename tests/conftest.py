@@ -57,7 +57,7 @@ def forget_programs():
     """A function after which every call is planned anew. It also runs before and after the test."""
 
     def forget():
-        execute._programs.clear()  # in place, since `recall` is bound to it
+        execute.forget()
         _dispatch._latest.clear()
 
     forget()

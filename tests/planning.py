@@ -41,7 +41,7 @@ class Recorder(Emulator):
         self.launches.append(launch)
 
 
-def _plan(name, arrays, options, backward, wrt=None):
+def plan(name, arrays, options, backward, wrt=None):
     op = OPS[name]
     if not (backward and op.differentiable):
         function(name)(**arrays, **options)
@@ -61,7 +61,7 @@ def case_variants(arch=None):
                 name: Phantom(device, i.shape, i.dtype or dtype, strided(i.shape, i.layout)[2])
                 for name, i in case.inputs.items()
             }
-            _plan(case.op, arrays, case.options, backward=True, wrt=case.wrt)
+            plan(case.op, arrays, case.options, backward=True, wrt=case.wrt)
             for launch in device.launches:
                 variants.setdefault(launch.variant.kernel.name, {})[launch.variant] = None
     return {name: list(found) for name, found in variants.items()}
@@ -77,7 +77,7 @@ def benchmark_launches(benchmark, arch=90):
         for n, t in tensors.items()
     }
     for backward in sorted({False, benchmark.backward}):
-        _plan(benchmark.op, arrays, benchmark.options, backward)
+        plan(benchmark.op, arrays, benchmark.options, backward)
     return list({launch.variant: launch for launch in device.launches}.values())
 
 

@@ -21,13 +21,13 @@ def check_reverse(**faults):
     plan = Plan(BACKEND.device(90), "reverse", slots=2)
     x, y = (View((64,), "float32", (1,), slot) for slot in (0, 1))
     plan.launch(KERNEL, 1, 64, shared=256, x=x, y=y, **dict.fromkeys(FAULTS, 0) | faults)
-    launch = plan.device.launcher(plan.steps[0])
+    launch, pack = plan.device.launcher(plan.steps[0]), plan.steps[0].arguments.packer(None)
     for order in range(3):
         for at_end in (True, False):
             source, target = (memory.guarded(256, at_end).view("float32") for _ in range(2))
             source[:] = np.arange(64)
             with emulating(order=order):
-                launch([source.ctypes.data, target.ctypes.data], 0)
+                launch(1, pack([source.ctypes.data, target.ctypes.data]), 0)
             np.testing.assert_array_equal(target, source[::-1])
 
 

@@ -21,11 +21,12 @@ from tests.targets import NEEDS_X86, TARGETS
 from tests.test_torch import Recorder
 
 
-@pytest.fixture(params=[1, 3], ids=["once", "in-a-row"])
+@pytest.fixture(params=[2, 4], ids=["twice", "in-a-row"])
 def arrays(device, request, forget_programs):
-    """x, weight and out, after a call with `out` and some without."""
+    """x, weight and out, after calls with `out` and some without."""
     x, weight, out = (torch.randn(*s, device=device) for s in ((8, 8), (8,), (8, 8)))
-    ck.rms_norm(x, weight, out=out)
+    for _ in range(request.param):
+        ck.rms_norm(x, weight, out=out)
     for _ in range(request.param):
         ck.rms_norm(x, weight)
     return x, weight, out
@@ -139,9 +140,9 @@ def bound(request, monkeypatch, forget_programs):
     bound, device, status = [], BACKEND.devices[90], request.param
 
     def binder(launch):
-        def bind(addresses, stream):
-            bound.append(addresses)
-            return lambda: status or device.launcher(launch)(addresses, stream) or 0
+        def bind(*values):
+            bound.append(values)
+            return lambda: status or device.launcher(launch)(*values) or 0
 
         return bind
 
@@ -169,9 +170,10 @@ def test_a_written_out_call_fills_what_is_given_and_allocates_the_rest(bound):
     stage, options, ran = OPS["fused_add_rms_norm"].forward_stage, (1e-6, 0.0, False, True), []
     x, residual = map(TARGETS["emulator"].put, values)
     arrays = (x, residual, None, None, residual)
-    program = execute.program_for(BACKEND, stage, arrays, options)
+    run, one_launch = execute.program_for(BACKEND, stage, arrays, options)
     address, scope = "address({})", {"ran": ran}
-    call = shortcut(program, arrays, ["t0.ndim == 2"], address, scope, after="ran.append(1)")
+    more = {"one_launch": one_launch, "after": "ran.append(1)"}
+    call = shortcut(run, arrays, ["t0.ndim == 2"], address, scope, **more)
     for other in [(x[0], *arrays[1:]), (*arrays[:4], x), (x, residual, x, None, residual)]:
         assert call(other) is None
     assert call((x[:, 1:], *arrays[1:])) is None

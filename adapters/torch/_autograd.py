@@ -64,7 +64,7 @@ class Differentiation:
         It skips `Function.apply`'s Python, which only serves functorch.
         """
         needs = self.needs(inputs)
-        program = program_for(BACKEND, self.stage, inputs, options, needs)
+        program = program_for(BACKEND, self.stage, inputs, options, needs).written_out().run
         apply = super(torch.autograd.Function, self.function).apply  # type: ignore[misc]
         return functools.partial(apply, (program, options, self._wants(needs, inputs)))
 
@@ -135,7 +135,7 @@ class Differentiation:
             raise NotImplementedError(f"{op.name}: a second derivative is not supported")
 
         register, library = torch.library.register_autograd, _operators.LIBRARY
-        if not op.mutates:
+        if not (op.mutates or op.lists):
             register(f"corekernels::{op.name}", backward, setup_context=setup, lib=library)
         if op.differentiable:
             register(f"corekernels::{op.backward_stage.name}", refuse, lib=library)

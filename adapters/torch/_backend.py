@@ -9,21 +9,19 @@ from typing import Any
 import numpy as np
 import torch
 
-from corekernels.runtime.backend import HOST, Backend
+from corekernels.runtime.backend import HOST, Allocator, Backend
 from corekernels.runtime.plan import Product
-from corekernels.runtime.views import CUDA_TYPES, Array, Spec, View, host_array, numpy_dtype
+from corekernels.runtime.views import CUDA_TYPES, Array, View, host_array, numpy_dtype
 
 DTYPES = {name: getattr(torch, name) for name in CUDA_TYPES}
 NAMES = {dtype: name for name, dtype in DTYPES.items()}
+
+_empty_here = torch._C._dynamo.guards._empty_strided_cuda  # type: ignore[attr-defined]
 
 
 def name_of(dtype: torch.dtype) -> str:
     """Names any dtype: the op refuses one that it can't take, and says what it needs."""
     return NAMES.get(dtype) or str(dtype).removeprefix("torch.")
-
-
-def _layout(spec: Spec) -> tuple[tuple[int, ...], tuple[int, ...], torch.dtype]:
-    return tuple(map(int, spec.shape)), tuple(map(int, spec.strides)), DTYPES[spec.dtype]
 
 
 def _window(buffer: torch.Tensor, view: View) -> torch.Tensor:
@@ -51,20 +49,25 @@ class TorchBackend(Backend):
         view = View(tuple(array.shape), name_of(array.dtype), array.stride())
         return view, array.device.index if array.is_cuda else HOST
 
-    def allocator(self, spec: Spec, index: int) -> Callable[[], Array]:
+    def allocator(self, dtype: str, order: tuple[int, ...] | None, index: int) -> Allocator:
+        kind, current = DTYPES[dtype], self.current_device
         device = torch.device("cpu") if index == HOST else torch.device("cuda", index)
-        shape, strides, dtype = _layout(spec)
-        anywhere = functools.partial(
-            torch.empty_strided, shape, strides, dtype=dtype, device=device
-        )
+        anywhere = functools.partial(torch.empty_strided, dtype=kind, device=device)
         if index == HOST:
             return anywhere
-        here, current = self.allocator_if_current(spec, index), self.current_device
-        return lambda: here() if current() == index else anywhere()
+        return lambda shape, strides: (
+            _empty_here(shape, strides, kind) if current() == index else anywhere(shape, strides)
+        )
 
-    def allocator_if_current(self, spec: Spec, index: int) -> Callable[[], Array]:
-        # Inductor's allocator takes half the time.
-        return functools.partial(torch._C._dynamo.guards._empty_strided_cuda, *_layout(spec))  # type: ignore[attr-defined]
+    def allocator_if_current(
+        self,
+        dtype: str,
+        order: tuple[int, ...] | None,
+        index: int,
+        shape: tuple[int, ...],
+        strides: tuple[int, ...],
+    ) -> Callable[[], Array]:
+        return functools.partial(_empty_here, shape, strides, DTYPES[dtype])
 
     address = staticmethod(torch.Tensor.data_ptr)  # type: ignore[assignment]
 

@@ -53,7 +53,7 @@ def _mark_written(stage: Stage, arrays: Sequence[Array]) -> None:
     _changed([t for slot in written(stage, len(arrays)) if (t := arrays[slot]) is not None])
 
 
-@functools.cache
+@functools.lru_cache(maxsize=1024)
 def written(stage: Stage, count: int) -> list[int]:
     """Which of a call's `count` arrays it changes."""
     return [*map(stage.inputs.index, stage.mutates), *range(len(stage.inputs), count)]

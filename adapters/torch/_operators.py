@@ -12,6 +12,7 @@ from typing import Any
 
 import torch
 
+from corekernels.runtime.lists import flattened
 from corekernels.runtime.op import Op, Stage
 from corekernels.runtime.views import Array, Spec
 
@@ -34,6 +35,9 @@ def begin() -> None:
 def run(stage: Stage, arrays: Sequence[Array], options: Any, wants: Any = ()) -> Sequence[Array]:
     """Run a stage through the dispatcher."""
     inputs, outs = arrays[: len(stage.inputs)], arrays[len(stage.inputs) :]
+    if stage.op.lists:
+        named = stage.grouped(dict(zip(stage.inputs, inputs, strict=True)))
+        inputs = [named[name] or () if name in stage.op.lists else named[name] for name in stage.op.inputs]
     if any(out is None for out in outs):
         made = run(stage, inputs, options, wants)
         return [
@@ -92,7 +96,10 @@ def _define(name: str, parameters: list[str], returns: int, kernel: Any, fake: A
 
 def _parameters(stage: Stage, outs: Sequence[str] = ()) -> list[str]:
     written = {name: f"({chr(ord('a') + i)}!)" for i, name in enumerate((*stage.mutates, *outs))}
-    tensors = [f"Tensor{written.get(name, '')}? {name}" for name in (*stage.inputs, *outs)]
+    tensors = [
+        f"Tensor{written.get(name, '')}{'[]' if name in stage.op.lists else '?'} {name}"
+        for name in (*stage.inputs, *outs)
+    ]
     options = stage.op.option_types().items()
     return tensors + [
         f"{_TYPES[kind.removesuffix(' | None')]}{'?' * kind.endswith('None')} {name}"
@@ -101,16 +108,20 @@ def _parameters(stage: Stage, outs: Sequence[str] = ()) -> list[str]:
 
 
 def _define_stage(stage: Stage) -> None:
+    def unpack(args: Sequence[Any]) -> tuple[Any, ...]:
+        inputs, *rest = split(stage, args)
+        return *(flattened(stage.op, inputs) if stage.op.lists else (stage, inputs)), *rest
+
     def kernel(*args: Any) -> Any:
-        inputs, options, wants = split(stage, args)
-        return _returned(_eager.run(stage, inputs, options, wants), inputs)
+        flat, inputs, options, wants = unpack(args)
+        return _returned(_eager.run(flat, inputs, options, wants), inputs)
 
     def fake(*args: Any) -> Any:
-        inputs, options, wants = split(stage, args)
+        flat, inputs, options, wants = unpack(args)
         like = next(t for t in inputs if t is not None)
         made = [
             spec and like.new_empty_strided(spec.shape, spec.strides, dtype=DTYPES[spec.dtype])
-            for spec in _describe(stage, inputs, options, wants)
+            for spec in _describe(flat, inputs, options, wants)
         ]
         return _returned(made, inputs)
 
@@ -134,7 +145,7 @@ def _define_out(stage: Stage) -> None:
 
 def define(op: type[Op]) -> None:
     _define_stage(op.forward_stage)
-    if op.results:
+    if op.results and not op.lists:
         _define_out(op.forward_stage)
     if op.differentiable:
         _define_stage(op.backward_stage)

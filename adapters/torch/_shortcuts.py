@@ -12,9 +12,9 @@ from typing import Any
 
 import torch
 
-from corekernels.runtime.execute import program_for, recall, remember
+from corekernels.runtime.execute import is_due, program_for, recall, remember
 from corekernels.runtime.op import Op
-from corekernels.runtime.shortcuts import first_occurrences, has_room, shortcut
+from corekernels.runtime.shortcuts import first_occurrences, shortcut
 from corekernels.runtime.views import Array
 
 from ._autograd import Differentiation
@@ -31,8 +31,7 @@ def add(
     if _Guards is None or op.autocast:
         return
     key, stage = (op, options, len(arrays), arrays[0].numel()), op.forward_stage
-    others = recall(key, ())
-    if not has_room(others, BACKEND, arrays):
+    if not is_due(key, BACKEND, arrays):
         return
     tensors = {f"t{at}": arrays[at] for at in first_occurrences(arrays)}
     guards = _Guards(*tensors.values(), dynamic_dims_sizes=None, dynamic_dims_strides=None)
@@ -40,15 +39,18 @@ def add(
     if any(t.requires_grad for t in tensors.values()):
         conditions.insert(0, f"grad_enabled() is {recorded is not None}")
     changed = [f"t{at}" for at in written(stage, len(arrays)) if arrays[at] is not None]
+    if recorded:
+        run, one_launch = recorded.repeater(options, arrays), None
+    else:
+        run, one_launch = program_for(BACKEND, stage, arrays, options)
     made = shortcut(
-        recorded.repeater(options, arrays)
-        if recorded
-        else program_for(BACKEND, stage, arrays, options),
+        run,
         arrays,
         conditions,
         "{}.data_ptr()",
         {"matches": guards.check, "changed": _changed, "grad_enabled": torch.is_grad_enabled},
+        one_launch=one_launch,
         after=f"changed(({', '.join(changed)},))" if changed else "",
         spread=recorded is not None,
     )
-    remember(key, (*others, made))
+    remember(key, (*recall(key, ()), made))

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import importlib
 from collections.abc import Callable, Hashable, Sequence
 from types import ModuleType
@@ -10,7 +11,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from .lock import LOCK
-from .views import Array, Spec, View
+from .views import Array, View
 
 if TYPE_CHECKING:
     from .op import Op
@@ -19,7 +20,12 @@ if TYPE_CHECKING:
 Caller = Callable[["type[Op]", tuple[Array, ...], tuple[Any, ...]], Sequence[Any]]
 """Runs an op forward: `caller(op, arrays, options)`, where any `out` arrays follow the inputs."""
 
+Allocator = Callable[[tuple[int, ...], tuple[int, ...]], Array]
+"""Makes an uninitialised array, given its shape and its strides in elements."""
+
 HOST = -1
+ITEMS = 5
+"""How many items `Backend.fingerprint` adds for an array."""
 
 
 class OtherKind(Exception):
@@ -29,10 +35,13 @@ class OtherKind(Exception):
 class Backend:
     """An array library. `index` is a CUDA device's number, or HOST."""
 
+    strides_in_bytes = False
+
     def fingerprint(self, arrays: Sequence[Array], key: list[Hashable]) -> list[int]:
         """Return the addresses, and add to `key` all else that `view` would report.
 
-        This is the hot path. None has address 0.
+        An array adds its shape, its strides or True if it is row-major, its dtype, its place and
+        its alignment. None adds None, and has address 0. This is the hot path.
         """
         raise NotImplementedError
 
@@ -40,13 +49,20 @@ class Backend:
         """Describe an array and give its device index."""
         raise NotImplementedError
 
-    def allocator(self, spec: Spec, index: int) -> Callable[[], Array]:
-        """Return a function that makes an uninitialised array."""
+    def allocator(self, dtype: str, order: tuple[int, ...] | None, index: int) -> Allocator:
+        """For dense arrays with this `Spec.order`."""
         raise NotImplementedError
 
-    def allocator_if_current(self, spec: Spec, index: int) -> Callable[[], Array]:
-        """The same, to be called only while `index` is the current device."""
-        return self.allocator(spec, index)
+    def allocator_if_current(
+        self,
+        dtype: str,
+        order: tuple[int, ...] | None,
+        index: int,
+        shape: tuple[int, ...],
+        strides: tuple[int, ...],
+    ) -> Callable[[], Array]:
+        """The same for one shape, to be called only while `index` is the current device."""
+        return functools.partial(self.allocator(dtype, order, index), shape, strides)
 
     def address(self, array: Array) -> int:
         raise NotImplementedError

@@ -19,7 +19,7 @@ import numpy as np
 
 from .index_errors import FLAG_WORDS, ErrorFlags
 from .lock import LOCK
-from .plan import Binder, Device, Launch
+from .plan import Binder, Device, Launch, Launcher
 from .source import Variant
 from .tensor_map import MAP_ALIGNMENT, MAP_BYTES, TensorMap
 from .toolchain import SetupError, driver_library, load_cupy, load_kernel
@@ -34,7 +34,7 @@ _PORTABLE_AND_MAPPED, _CAPTURE_RELAXED = 3, 2
 _MAP_TYPES = {1: 0, 2: 1, 4: 2}  # unsigned integers, by size
 _MAP_OPTIONS = (0, 3, 2, 0)  # not interleaved, 128-byte swizzle, 128-byte L2 reads, zeros outside
 _ATTRIBUTE = struct.Struct("I4x3I52x")
-_CONFIG = struct.Struct("32sQ16s")  # sizes, stream, attributes
+_CONFIG = struct.Struct("I28sQ16s")  # blocks, the other sizes, stream, attributes
 
 
 def driver(function: str, *arguments: Any) -> None:
@@ -137,22 +137,23 @@ class CudaDevice(Device):
                 for launch in new.values():
                     pool.submit(self._function, launch)
 
-    def _config(self, launch: Launch) -> Callable[[int], bytes]:
-        """Return a function that makes the launch's CUlaunchConfig for a stream."""
+    def _config(self, launch: Launch) -> tuple[bytes, bytes]:
+        """The parts of the launch's CUlaunchConfig after its blocks and after its stream."""
         wanted = []
         if launch.cluster > 1:
             wanted.append(_ATTRIBUTE.pack(_LAUNCH_CLUSTER, launch.cluster, 1, 1))
         if launch.overlap and self.arch >= 90:
             wanted.append(_ATTRIBUTE.pack(_LAUNCH_OVERLAP, 1, 0, 0))
-        head = struct.pack("7I4x", launch.blocks, 1, 1, launch.threads, 1, 1, launch.shared)
+        head = struct.pack("6I4x", 1, 1, launch.threads, 1, 1, launch.shared)
         tail = struct.pack("QI4x", ctypes.addressof(_pinned(b"".join(wanted))), len(wanted))
-        return functools.lru_cache(8)(lambda stream: _CONFIG.pack(head, stream, tail))
+        return head, tail
 
     def resident_blocks(self, launch: Launch) -> int:
         function = self._function(launch)
         with self._setting_up():
             if launch.cluster > 1:
-                config = self._config(launch)(0)
+                head, tail = self._config(launch)
+                config = _CONFIG.pack(launch.cluster, head, 0, tail)
                 return launch.cluster * _query(
                     c_int, "cuOccupancyMaxActiveClusters", function, config
                 )
@@ -178,23 +179,23 @@ class CudaDevice(Device):
 
         return encode
 
-    def launcher(self, launch: Launch) -> Callable[[Sequence[int], int], None]:
-        function, config, pack = self._function(launch), self._config(launch), launch.pack
-        start = driver_library().cuLaunchKernelEx
+    def launcher(self, launch: Launch) -> Launcher:
+        function, (head, tail) = self._function(launch), self._config(launch)
+        start, config = driver_library().cuLaunchKernelEx, _CONFIG.pack
+        what = f"launching {launch.variant.kernel.name}"
 
-        def run(addresses: Sequence[int], stream: int) -> None:
-            if status := start(config(stream), function, byref(c_char_p(pack(addresses))), None):
-                _fail(f"launching {launch.variant.kernel.name}", status)
+        def run(blocks: int, arguments: bytes, stream: int) -> None:
+            pointer = byref(c_char_p(arguments))
+            if status := start(config(blocks, head, stream, tail), function, pointer, None):
+                _fail(what, status)
 
         return run
 
     def binder(self, launch: Launch) -> Binder | None:
-        if any(member.startswith("TensorMap ") for member in launch.variant.members):
-            return None  # encoding one needs the context
-        function, config, pack = self._function(launch), self._config(launch), launch.pack
+        function, (head, tail) = self._function(launch), self._config(launch)
         start, handle = driver_library().cuLaunchKernelEx, c_void_p.from_param(function.value)
-        return lambda addresses, stream: functools.partial(
-            start, config(stream), handle, byref(c_char_p(pack(addresses))), None
+        return lambda blocks, arguments, stream: functools.partial(
+            start, _CONFIG.pack(blocks, head, stream, tail), handle, byref(c_char_p(arguments)), None
         )
 
 

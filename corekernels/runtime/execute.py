@@ -1,34 +1,28 @@
-"""Runs a stage of an op: checked and planned once per signature, then replayed."""
+"""Runs a stage of an op: finds the program for the call's signature, or has one made."""
 
 from __future__ import annotations
 
-import logging
-import os
-import time
 from collections import OrderedDict
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Hashable, Sequence
+from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
-import numpy as np
-
-from . import overlap
-from .backend import HOST, Backend
-from .op import Op, Stage
-from .plan import Launch, Plan
-from .shortcuts import OneLaunch, Program
-from .views import VECTOR_BYTES, Array, Spec, View
+from . import templates
+from .backend import Backend
+from .op import Stage
+from .programs import Program, place, prepare
+from .templates import Key, Template
+from .views import VECTOR_BYTES, Array, View
 
 MAX_PROGRAMS = 4096
+MAX_TEMPLATES = 24  # for each stage
+MAX_SHORTCUTS = 8  # for each key
 
 _programs: OrderedDict[Any, Any] = OrderedDict()
+_templates: dict[tuple[Backend, Stage], tuple[Template, ...]] = {}
+"""The one used last comes first."""
 recall = _programs.get
-_log = logging.getLogger("corekernels")
-_LOGGING = os.environ.get("COREKERNELS_LOG", "0") not in ("", "0")
-if _LOGGING:
-    _log.setLevel(logging.INFO)
-    if not _log.hasHandlers():
-        _log.addHandler(logging.StreamHandler())
 
 
 def execute(
@@ -39,11 +33,10 @@ def execute(
     wants: tuple[Any, ...] = (),
 ) -> Sequence[Array]:
     """Return the stage's outputs. `arrays` are its inputs, then any `out` arrays."""
-    options = stage.as_key(options)
-    key: list[Hashable] = [backend, stage, options, wants]
-    addresses = backend.fingerprint(arrays, key)
-    program = recall(tuple(key)) or program_for(backend, stage, arrays, options, wants)
-    return program(arrays, addresses)
+    items: list[Hashable] = [backend, stage, stage.as_key(options), wants]
+    addresses = backend.fingerprint(arrays, items)
+    key = tuple(items)
+    return (recall(key) or _new_program(key, arrays, addresses)).run(arrays, addresses)
 
 
 def program_for(
@@ -53,28 +46,69 @@ def program_for(
     options: tuple[Any, ...],
     wants: tuple[Any, ...] = (),
 ) -> Program:
-    """Find or make the program for a call's signature."""
-    key: list[Hashable] = [backend, stage, stage.as_key(options), wants]
-    addresses = backend.fingerprint(arrays, key)
-    program = recall(tuple(key))
-    if program is None:
-        with stage.named_errors():
-            views, index = _view_all(backend, stage, arrays, addresses)
-            program = prepare(backend, stage, views, index, options, wants)
-        remember(tuple(key), program)
-    return program
+    """The program that `execute` would run."""
+    items: list[Hashable] = [backend, stage, stage.as_key(options), wants]
+    addresses = backend.fingerprint(arrays, items)
+    return recall(tuple(items)) or _new_program(tuple(items), arrays, addresses)
 
 
 def remember(key: Any, value: Any) -> None:
-    """Add to the cache of programs, where adapters may keep their own faster ways to them."""
+    """Add to the cache of programs, where adapters keep their shortcuts too."""
     _programs[key] = value
     while len(_programs) > MAX_PROGRAMS:
         _programs.popitem(last=False)  # one step, so threads need no lock
 
 
-def _view_all(
+def is_due(key: Any, backend: Backend, arrays: Sequence[Array]) -> bool:
+    """Whether to add a shortcut for these arrays to those under `key`.
+
+    Writing one costs several calls, so a key's first call is only noted.
+    """
+    if (shortcuts := recall(key)) is None:
+        remember(key, ())
+        return False
+    addresses = (backend.address(a) for a in arrays if a is not None)
+    return len(shortcuts) < MAX_SHORTCUTS and all(a and not a % VECTOR_BYTES for a in addresses)
+
+
+def forget() -> None:
+    """Have every call planned anew."""
+    _programs.clear()
+    _templates.clear()
+
+
+def _new_program(key: Key, arrays: Sequence[Array], addresses: Sequence[int]) -> Program:
+    owner, stage = key[:2], key[1]
+    earlier = _templates.get(owner, ())
+    for at, template in enumerate(earlier):
+        if (program := template.bind(key)) is not None:
+            if at:
+                _templates[owner] = (template, *earlier[:at], *earlier[at + 1 :])
+            if not stage.op.lists:  # their keys are large, and a schedule never repeats one
+                remember(key, program)
+            return program
+    with stage.named_errors():
+        program, template = _plan(key, *views_of(key[0], stage, arrays, addresses), earlier)
+    _templates[owner] = (template, *earlier[: MAX_TEMPLATES - 1])
+    remember(key, program := program.written_out())
+    return program
+
+
+def _plan(
+    key: Key, views: Sequence[View | None], index: int, earlier: Sequence[Template]
+) -> tuple[Program, Template]:
+    if variables := templates.variables_for(key, earlier):
+        with suppress(TypeError, ValueError):  # bad input gets its message from plain numbers
+            return templates.traced(key, variables, views, index)
+    backend, stage, options, wants = key[:4]
+    op = stage.op.with_options(options)
+    return prepare(backend, stage, op, views, index, wants), Template(key)
+
+
+def views_of(
     backend: Backend, stage: Stage, arrays: Sequence[Array], addresses: Sequence[int]
 ) -> tuple[list[View | None], int]:
+    """Describe a call's arrays, and give the index of their device."""
     views: list[View | None] = [None] * len(arrays)
     places: dict[int, str] = {}
     for slot, (name, array) in enumerate(zip(stage.inputs + stage.outputs, arrays, strict=False)):
@@ -90,163 +124,6 @@ def _view_all(
     if len(places) > 1:
         (here, first), (there, second), *_ = places.items()
         raise ValueError(
-            f"{first} is on {_place(here)} but {second} is on {_place(there)}; move it there first"
+            f"{first} is on {place(here)} but {second} is on {place(there)}; move it there first"
         )
     return views, next(iter(places))
-
-
-def _place(index: int) -> str:
-    return "the CPU" if index == HOST else f"cuda:{index}"
-
-
-def prepare(
-    backend: Backend,
-    stage: Stage,
-    views: Sequence[View | None],
-    index: int,
-    options: tuple[Any, ...],
-    wants: tuple[Any, ...],
-) -> Program:
-    """Check a signature, plan it and compile its kernels."""
-    started = time.perf_counter()
-    op, count = stage.op.with_options(options), len(stage.inputs)
-    specs = stage.check(op, [Spec(v.shape, v.dtype) if v else None for v in views], wants)
-    names = stage.inputs + stage.outputs
-    given = {name: view for name, view in zip(names, views, strict=False) if view is not None}
-    written = [name for name in stage.mutates + stage.outputs if name in given]
-    guard = overlap.guard(stage.name, given, written, stage.aliases(op, wants))
-
-    passed = len(views)
-    views = [
-        v if v is None or n in written else v.read_only()
-        for n, v in zip(names, views, strict=False)
-    ]
-    views += [None] * (len(names) - len(views))
-    made = {}
-    for slot, spec in enumerate(specs, count):
-        if spec is not None and views[slot] is None:
-            views[slot] = View(spec.shape, spec.dtype, spec.strides, slot)
-            made[slot] = spec
-
-    if index == HOST:
-        program, route = _on_host(backend, stage, op, wants, made, guard), ["NumPy"]
-    else:
-        for name, view in given.items():
-            if view.size and view.phase % view.itemsize:
-                raise ValueError(f"{name} must start at a multiple of {view.itemsize} bytes")
-        plan = Plan(backend.device(index), op.name, len(names))
-        (op.backward if stage.backward else op.forward)(plan, stage.names(views, wants))
-        program = _on_device(backend, stage, plan, index, passed, made, guard)
-        route = [s.variant.kernel.name if isinstance(s, Launch) else "cuBLAS" for s in plan.steps]
-    if not _LOGGING:
-        return program
-    shapes = ", ".join(f"{name}={v.dtype}{list(v.shape)}" for name, v in given.items())
-    line = f"{stage.name}({shapes}) on {_place(index)}: {', '.join(dict.fromkeys(route))}"
-    _log.info("%s; planned and compiled in %.1f ms", line, 1e3 * (time.perf_counter() - started))
-    return _logged(program, line)
-
-
-def _logged(program: Program, line: str) -> Program:
-    def run(arrays: Sequence[Array], addresses: list[int]) -> Sequence[Array]:
-        _log.info("%s", line)
-        return program(arrays, addresses)
-
-    return run
-
-
-_Made = dict[int, Spec]
-"""The outputs to allocate, by slot."""
-_Guard = Callable[[Sequence[int]], None] | None
-
-
-def _on_host(
-    backend: Backend, stage: Stage, op: Op, wants: Any, made: _Made, guard: _Guard
-) -> Program:
-    compute = op.backward_numpy if stage.backward else op.forward_numpy
-    count, slots = len(stage.inputs), len(stage.inputs + stage.outputs)
-    allocations = [(slot, backend.allocator(spec, HOST)) for slot, spec in made.items()]
-
-    def run(arrays: Sequence[Array], addresses: list[int]) -> list[Array]:
-        if guard:
-            guard(addresses)
-        buffers = [*arrays, *[None] * (slots - len(arrays))]
-        for slot, allocate in allocations:
-            buffers[slot] = allocate()
-        views = [a if a is None else backend.to_numpy(a) for a in buffers]
-        # NumPy can run out of memory between two writes, so inputs that are outputs are kept.
-        outs = () if stage.backward else zip(views[count:], addresses[count:], strict=False)
-        kept = [(v, v.copy()) for v, at in outs if v is not None and at in addresses[:count]]
-        try:
-            with np.errstate(all="ignore"), stage.named_errors():
-                compute(stage.names(views, wants))
-        except BaseException:
-            for view, values in kept:
-                view[...] = values
-            raise
-        return buffers[count:]
-
-    return run
-
-
-def _on_device(
-    backend: Backend,
-    stage: Stage,
-    plan: Plan,
-    index: int,
-    passed: int,
-    made: _Made,
-    guard: _Guard,
-) -> Program:
-    device, name = plan.device, stage.op.name
-    count, slots = len(stage.inputs), len(stage.inputs + stage.outputs)
-    scratch = dict(enumerate(plan.scratch, slots + 1))
-    allocations = [(at, backend.allocator(spec, index)) for at, spec in (made | scratch).items()]
-    no_buffers: list[Array] = [None] * (slots - passed + 1 + len(scratch))
-    no_addresses = [0] * (slots - passed) + [device.errors.address] + [0] * len(scratch)
-    device.compile_together([step for step in plan.steps if isinstance(step, Launch)])
-    steps: list[tuple[bool, Callable[[Any, int], None]]] = [
-        (True, device.launcher(s)) if isinstance(s, Launch) else (False, backend.product(s, index))
-        for s in plan.steps
-    ]
-    reports = stage.op.reads_indices and not stage.backward
-    has_reported = device.errors.watcher(name)
-    address, current_stream, enter = backend.address, backend.stream, device.enter
-
-    def run(arrays: Sequence[Array], addresses: list[int]) -> list[Array]:
-        if guard:
-            guard(addresses)
-        buffers = [*arrays, *no_buffers]
-        addresses += no_addresses
-        switched = enter()
-        try:
-            stream = current_stream(index)
-            if reports and has_reported() and not device.capturing(stream):
-                device.errors.check(name)
-            for slot, allocate in allocations:
-                buffers[slot] = buffer = allocate()
-                addresses[slot] = address(buffer)
-            for is_launch, step in steps:
-                step(addresses if is_launch else buffers, stream)
-            if scratch:
-                backend.release(buffers[slots + 1 :], stream)
-        finally:
-            if switched:
-                device.leave()
-        return buffers[count:slots]
-
-    only = plan.steps[0] if len(plan.steps) == 1 and not scratch else None
-    if not (isinstance(only, Launch) and (binder := device.binder(only))):
-        return run
-    places = [*range(passed), *made]
-
-    def bind(stream: int, *known: int) -> Callable[[], int]:
-        addresses = [0] * slots + [device.errors.address]
-        for slot, value in zip(places, known):  # noqa: B905 (the keyword costs time)
-            addresses[slot] = value
-        if guard:
-            guard(addresses)
-        launch = binder(addresses, stream)
-        return (lambda: has_reported() or launch()) if reports else launch  # `run` then raises it
-
-    allocators = {slot: backend.allocator_if_current(spec, index) for slot, spec in made.items()}
-    return OneLaunch(backend, index, range(count, slots), allocators, bind, run).program(passed)

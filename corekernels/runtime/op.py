@@ -51,6 +51,8 @@ class Op:
     inputs: ClassVar[tuple[str, ...]]
     optional: ClassVar[tuple[str, ...]] = ()
     """Inputs that may be None."""
+    lists: ClassVar[tuple[str, ...]] = ()
+    """Inputs that are lists of arrays. Such an op has no gradient, and runs by `call_with_lists`."""
     mutates: ClassVar[tuple[str, ...]] = ()
     """Inputs that the op updates in place."""
     results: ClassVar[tuple[str, ...]]
@@ -202,7 +204,7 @@ class Stage:
         for name, spec in given.items():
             if spec is None and name not in op.optional:
                 raise TypeError(f"{name} must be an array, got None")
-        found = op.check(Arrays(**given, needs=wants))
+        found = op.check(Arrays(**self.grouped(given), needs=wants))
         made = self.outputs if wants else op.results
         outputs = [found.get(name) if name in made else None for name in self.outputs]
         for name, out, spec in zip(op.results, specs[len(given) :], outputs, strict=False):
@@ -212,9 +214,13 @@ class Stage:
                 checks.array("out", out, dtypes=(spec.dtype,), shape=spec.shape)
         return outputs
 
+    def grouped(self, named: dict[str, Any]) -> dict[str, Any]:
+        """The arrays under the op's own names, which differ only if it takes lists."""
+        return named
+
     def names(self, arrays: Sequence[Any], wants: Any) -> Arrays:
         """Name the inputs followed by the outputs."""
-        named = dict(zip(self.inputs + self.outputs, arrays, strict=True))
+        named = self.grouped(dict(zip(self.inputs + self.outputs, arrays, strict=True)))
         return Arrays(**named) if self.backward else Arrays(**named, needs=wants)
 
     def aliases(self, op: Op, wants: Any) -> Mapping[str, tuple[str, ...]]:

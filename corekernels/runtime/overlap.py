@@ -2,14 +2,15 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
+import functools
+from collections.abc import Callable, Collection, Mapping, Sequence
 from types import SimpleNamespace
 
 import numpy as np
 
 from .views import View
 
-_MAX_SAFE = 64  # distances remembered for each pair of arrays whose extents meet
+_MAX_SAFE = 64  # sets of addresses remembered
 
 
 def _extent(view: View) -> tuple[int, int]:
@@ -31,6 +32,7 @@ def _repeats(view: View) -> bool:
     return False
 
 
+@functools.lru_cache(maxsize=1024)
 def _share(a: View, b: View, distance: int) -> bool:
     """Whether two views whose extents meet have an element in common: slices of qkv don't."""
 
@@ -52,39 +54,44 @@ def _share(a: View, b: View, distance: int) -> bool:
 
 def guard(
     op_name: str,
-    given: Mapping[str, View],
-    written: Sequence[str],
+    given: Sequence[tuple[str, View]],
+    written: Collection[str],
     aliases: Mapping[str, tuple[str, ...]],
-) -> Callable[[Sequence[int]], None] | None:
+) -> Callable[[Sequence[int]], None]:
     """Check the `written` arrays, and return the part of the check that needs their addresses."""
-    pairs: list[tuple[int, int, int, int, bool, set[int]]] = []
-    for at, name in enumerate(written):
-        view = given[name]
-        if not view.writable:
+    for name, view in given:
+        if name in written and not view.writable:
             raise ValueError(f"the array for {name} must be writable, got a read-only one")
-        if view.size and _repeats(view):
+        if name in written and view.size and _repeats(view):
             raise ValueError(
                 f"the array for {name} must not overlap itself, "
                 f"got shape {view.shape} with strides {view.strides}"
             )
-        low, high = _extent(view)
-        for other_name, other in given.items():
-            if view.size and other.size and other_name not in written[: at + 1]:
-                start, end = _extent(other)
-                same = other.itemsize == view.itemsize and _steps(other) == _steps(view)
-                may_be = same and other_name in aliases.get(name, ())
-                pairs.append((view.slot, other.slot, low - end, high - start, may_be, set()))
-    by_slot = {view.slot: (name, view) for name, view in given.items()}
+    extents = [(view.slot, *_extent(view)) for _, view in given if view.size]
+    by_slot = {view.slot: (name, view) for name, view in given}
+    safe: set[tuple[int, ...]] = set()
+
+    def compare(a: int, b: int, addresses: Sequence[int]) -> None:
+        """Two arrays whose extents meet."""
+        a, b = sorted((a, b), key=lambda slot: (by_slot[slot][0] not in written, slot))
+        (name, view), (other_name, other) = by_slot[a], by_slot[b]
+        distance = addresses[b] - addresses[a]
+        same = not distance and other.itemsize == view.itemsize and _steps(other) == _steps(view)
+        allowed = name not in written or (same and other_name in aliases.get(name, ()))
+        if not allowed and _share(view, other, distance):
+            raise ValueError(f"{op_name}: the array for {name} overlaps {other_name}")
 
     def check(addresses: Sequence[int]) -> None:
-        for a, b, low, high, may_be, safe in pairs:
-            distance = addresses[b] - addresses[a]
-            if low < distance < high and distance not in safe:
-                (name, view), (other_name, other) = by_slot[a], by_slot[b]
-                if not (may_be and distance == 0) and _share(view, other, distance):
-                    raise ValueError(f"{op_name}: the array for {name} overlaps {other_name}")
-                if len(safe) >= _MAX_SAFE:
-                    safe.clear()
-                safe.add(distance)
+        if (key := tuple(addresses)) in safe:
+            return
+        unended: list[tuple[int, int]] = []
+        for start, end, a in sorted((key[a] + low, key[a] + high, a) for a, low, high in extents):
+            unended = [each for each in unended if each[0] > start]
+            for _, b in unended:
+                compare(a, b, key)
+            unended.append((end, a))
+        if len(safe) >= _MAX_SAFE:
+            safe.clear()
+        safe.add(key)
 
-    return check if pairs else None
+    return check

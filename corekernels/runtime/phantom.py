@@ -6,11 +6,11 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
-from .backend import CALLERS, Backend
-from .execute import prepare
+from .backend import CALLERS, Allocator, Backend
 from .gradients import RUNNERS
 from .op import Stage
 from .plan import Device, Product
+from .programs import prepare
 from .views import Array, Spec, View
 
 
@@ -34,8 +34,8 @@ class _Planning(Backend):
     def device(self, index: int) -> Device:
         return self._device
 
-    def allocator(self, spec: Spec, index: int) -> Callable[[], Array]:
-        return lambda: None
+    def allocator(self, dtype: str, order: tuple[int, ...] | None, index: int) -> Allocator:
+        return lambda shape, strides: None
 
     def product(self, product: Product, index: int) -> Callable[[list[Array], int], None]:
         return lambda buffers, stream: None
@@ -45,9 +45,10 @@ def _run(stage: Stage, arrays: Sequence[Array], options: Any, wants: Any = ()) -
     device = next(a.device for a in arrays if a is not None)
     views = [a and replace(a.view(), slot=slot) for slot, a in enumerate(arrays)]
     with stage.named_errors():
-        prepare(_Planning(device), stage, views, 0, options, wants)
+        op = stage.op.with_options(options)
+        prepare(_Planning(device), stage, op, views, 0, wants)
     inputs = [a and Spec(a.shape, a.dtype) for a in arrays]
-    specs = stage.check(stage.op.with_options(options), inputs, wants)
+    specs = stage.check(op, inputs, wants)
     return [spec and Phantom(device, spec.shape, spec.dtype, spec.strides) for spec in specs]
 
 

@@ -8,21 +8,23 @@ from dataclasses import dataclass
 from typing import Any
 
 from .index_errors import ErrorFlags
-from .source import Kernel, Packer, Variant, declare
+from .source import Arguments, Kernel, Variant, declare
 from .tensor_map import TensorMap
 from .views import Spec, View
 
 MAX_GRID = 2**31 - 1
 
-Binder = Callable[[Sequence[int], int], Callable[[], int]]
-"""Fixes a launch's addresses and stream. The function returned launches and gives 0, or does
-nothing and gives a status, as it will in a thread where the device is not current."""
+Launcher = Callable[[int, bytes, int], None]
+"""Launches, given the number of blocks, the packed arguments and a stream."""
+Binder = Callable[[int, bytes, int], Callable[[], int]]
+"""Takes the same. The function returned launches and gives 0, or does nothing and gives a status,
+as it will in a thread where the device is not current."""
 
 
 @dataclass(frozen=True)
 class Launch:
     variant: Variant
-    pack: Packer
+    arguments: Arguments
     blocks: int
     threads: int
     shared: int
@@ -66,8 +68,8 @@ class Device(ABC):
         """How many blocks of a launch the device can hold at once."""
 
     @abstractmethod
-    def launcher(self, launch: Launch) -> Callable[[Sequence[int], int], None]:
-        """Compile, and return a function that launches, given addresses and a stream."""
+    def launcher(self, launch: Launch) -> Launcher:
+        """Compile, and return the function that makes such launches."""
 
     def compile_together(self, launches: Sequence[Launch]) -> None:  # noqa: B027
         """Save time by compiling these at once. Any failure is left for `launcher` to report."""
@@ -141,15 +143,16 @@ class Plan:
         if shared > self.device.max_shared:
             limit = self.device.max_shared
             raise ValueError(f"these sizes need {shared} bytes of shared memory, over {limit}")
-        members, pack = declare({"THREADS": threads, **arguments}, self.device.map_encoder)
+        members, values = declare({"THREADS": threads, **arguments})
+        threads, shared, cluster, occupancy = map(int, (threads, shared, cluster, occupancy))
         variant = Variant(kernel, members, (threads, occupancy))
         if persistent:
-            trial = Launch(variant, pack, cluster, threads, shared, cluster, overlap)
+            trial = Launch(variant, values, cluster, threads, shared, cluster, overlap)
             groups = self.device.resident_blocks(trial) // persistent
             blocks = min(blocks, max(groups, 1) * persistent)
         if blocks > MAX_GRID:
             raise ValueError(f"these sizes need {blocks} thread blocks, over {MAX_GRID}")
-        self.steps.append(Launch(variant, pack, blocks, threads, shared, cluster, overlap))
+        self.steps.append(Launch(variant, values, blocks, threads, shared, cluster, overlap))
         return blocks
 
     def product(

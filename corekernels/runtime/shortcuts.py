@@ -16,9 +16,8 @@ from .backend import Backend
 from .views import VECTOR_BYTES, Array
 
 MAX_BOUND = 8192
-MAX_PER_KEY = 8
 
-Program = Callable[[Sequence[Array], list[int]], Sequence[Array]]
+Run = Callable[[Sequence[Array], list[int]], Sequence[Array]]
 """Takes a call's arrays and their addresses, and returns its outputs."""
 Shortcut = Callable[[Sequence[Array]], Sequence[Array] | None]
 
@@ -53,9 +52,14 @@ def _bound(bind: Callable[..., Callable[[], int]], *stream_and_addresses: int) -
     return bind(*stream_and_addresses)
 
 
+@functools.lru_cache(maxsize=1024)
+def _compiled(parameters: str, body: str) -> Any:
+    return compile(f"def written_out({parameters}):\n{textwrap.indent(body, '    ')}", "", "exec")
+
+
 def _function(parameters: str, body: str, scope: Mapping[str, Any]) -> Any:
     names = dict(scope)
-    exec(f"def written_out({parameters}):\n{textwrap.indent(body, '    ')}", names)
+    exec(_compiled(parameters, body), names)
     return names.pop("written_out")
 
 
@@ -67,18 +71,18 @@ class OneLaunch:
 
     backend: Backend
     index: int
+    passed: int
+    """How many arrays the call is given."""
     outputs: range
     """Their slots."""
     allocators: Mapping[int, Callable[[], Array]]
     """By slot, for the current device."""
     bind: Callable[..., Callable[[], int]]
     """Takes the stream, then the addresses of the arrays passed and of those allocated."""
-    general: Program
+    general: Run
     """Takes over if another device is current, or the driver refuses."""
 
-    def code(
-        self, passed: int, addresses: Sequence[str], after: str = ""
-    ) -> tuple[str, dict[str, Any]]:
+    def code(self, addresses: Sequence[str], after: str = "") -> tuple[str, dict[str, Any]]:
         """Statements that launch and return, given arrays t0, t1..., and the names they use."""
         backend, made = self.backend, self.allocators
         source = _LAUNCH.format(
@@ -89,7 +93,7 @@ class OneLaunch:
             addresses=", ".join([*addresses, *(f"address(t{at})" for at in made)]),
             after=after,
             outputs=", ".join(
-                f"t{at}" if at < passed or at in made else "None" for at in self.outputs
+                f"t{at}" if at < self.passed or at in made else "None" for at in self.outputs
             ),
         )
         scope = {name: getattr(backend, name) for name in ("current_device", "stream", "address")}
@@ -110,14 +114,12 @@ class OneLaunch:
 
         return replace(self, bind=bind)
 
-    def program(self, passed: int) -> Program:
-        names, addresses = ([f"{letter}{at}" for at in range(passed)] for letter in "ta")
-        launch, scope = self.code(passed, addresses)
+    def program(self) -> Run:
+        names, addresses = ([f"{letter}{at}" for at in range(self.passed)] for letter in "ta")
+        launch, scope = self.code(addresses)
         unpack = f"{', '.join(names)}, = arrays; {', '.join(addresses)}, = addresses"
         body = f"{unpack}{launch}return program(arrays, addresses)"
-        program = _function("arrays, addresses", body, scope)
-        program.one_launch = self
-        return program
+        return _function("arrays, addresses", body, scope)
 
 
 def first_occurrences(arrays: Sequence[Array]) -> list[int]:
@@ -133,6 +135,7 @@ def shortcut(
     address: str,
     scope: Mapping[str, Any],
     *,
+    one_launch: Callable[[], OneLaunch] | None = None,
     after: str = "",
     spread: bool = False,
 ) -> Shortcut:
@@ -142,6 +145,7 @@ def shortcut(
         conditions: Expressions in `scope` that test the signatures of the `first_occurrences`,
             which are named t0, t1 and so on.
         address: The expression for the address of the array `{}`.
+        one_launch: That of the program, which the shortcut then makes itself.
         after: A statement to run once the call has, or was cut short and may have written.
         spread: Whether `program` takes the addresses and then each array.
     """
@@ -155,9 +159,9 @@ def shortcut(
         if first != at
     ]
     launch, used = "", {"program": program}
-    if one := getattr(program, "one_launch", None):
+    if one_launch:
         keys = [addresses[at] for at in distinct]
-        launch, used = one.for_distinct(distinct, firsts).code(len(arrays), keys, after)
+        launch, used = one_launch().for_distinct(distinct, firsts).code(keys, after)
     listed = f"[{', '.join(addresses)}]"
     body = _SHORTCUT.format(
         names=", ".join(names),
@@ -171,9 +175,3 @@ def shortcut(
         after=after,
     )
     return _function("arrays", body, {**scope, **used})
-
-
-def has_room(shortcuts: Sequence[Shortcut], backend: Backend, arrays: Sequence[Array]) -> bool:
-    """Whether to add a shortcut for these arrays to the others under their key."""
-    addresses = (backend.address(a) for a in arrays if a is not None)
-    return len(shortcuts) < MAX_PER_KEY and all(a and not a % VECTOR_BYTES for a in addresses)

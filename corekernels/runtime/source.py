@@ -16,14 +16,17 @@ can't disagree:
 from __future__ import annotations
 
 import functools
+import itertools
+import operator
 import re
 import struct
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from .tensor_map import MAP_ALIGNMENT, TensorMap
+from .tracing import Later, example, now
 from .views import CUDA_TYPES, View
 
 PACKAGE = Path(__file__).parent.parent
@@ -93,55 +96,81 @@ def _joined(path: Path, first: Path | None) -> str:
     return "".join(f'#line 1 "{f.name}"\n{_INCLUDE.sub("", f.read_text())}' for f in files)
 
 
-def declare(arguments: Mapping[str, Any], encoder: Encoder) -> tuple[tuple[str, ...], Packer]:
-    """Return the members of the argument struct and the function that packs it."""
-    members, arrays, scalars = [], [], []
-    slots: list[tuple[int, int]] = []
-    values: list[Any] = []  # an address, then the bytes up to the next address, and so on
-    tail = b""
+class Arguments(NamedTuple):
+    """The values of an argument struct, but for the addresses."""
+
+    maps: Sequence[TensorMap]
+    arrays: Sequence[View]
+    numbers: Sequence[Any]
+    formats: str
+    """Those of `numbers`, for `struct`."""
+
+    def packer(self, encoder: Encoder, later: Later = now) -> Packer:
+        # An address, then the bytes up to the next address, and so on.
+        formats = [f"{2 * view.ndim}q" for view in self.arrays]
+        numbers = [(*view.shape, *view.strides) for view in self.arrays]
+        formats[-1], numbers[-1] = formats[-1] + self.formats, (*numbers[-1], *self.numbers)
+        rests = [later(_packing(f), *each) for f, each in zip(formats, numbers, strict=True)]
+        pack = _packing("".join(f"Q{len(example(rest))}s" for rest in rests))
+        offsets = [view.offset * view.itemsize for view in self.arrays]
+        moved = [offset is not example(offset) or offset != 0 for offset in offsets]
+        make = _packer(tuple(zip((view.slot for view in self.arrays), moved, strict=True)))
+        packer = later(make, pack, *rests, *itertools.compress(offsets, moved))
+        if not self.maps:
+            return packer
+        maps = [
+            (later(_remembering, encoder, m), m.view.slot, m.view.offset * m.view.itemsize)
+            for m in self.maps
+        ]
+        return later(_after_maps, packer, maps)
+
+
+def declare(arguments: Mapping[str, Any]) -> tuple[tuple[str, ...], Arguments]:
+    """Return the members of the argument struct, and their values."""
+    members, arrays, scalars, formats = [], [], [], ""
     maps: list[TensorMap] = []
+    views: list[View] = []
+    numbers: list[Any] = []
     for name, given in arguments.items():
         many = given if isinstance(given, tuple) else (given,)
-        value = many[0]
+        value = example(many[0])
         if isinstance(given, tuple):
             name += f"[{len(many)}]"
         if name.isupper():
-            members.append(_constant(name, value))
+            members.append(_constant(name, given if given is value else operator.index(given)))
         elif isinstance(value, TensorMap):
             members.append(f"TensorMap {name}")
             maps += many
         elif isinstance(value, View):
-            views = [view if view.ndim else view[None] for view in many]
-            arrays.append(f"{_array_type(views)} {name}")
-            for view in views:
-                slots.append((view.slot, view.offset * view.itemsize))
-                values += [0, struct.pack(f"{2 * view.ndim}q", *view.shape, *view.strides)]
+            views += (own := [view if view.ndim else view[None] for view in many])
+            arrays.append(f"{_array_type(own)} {name}")
         elif value is None:
             scalars.append(f"Absent {name}")
-            tail += bytes(24)
-        elif isinstance(value, float):
-            scalars.append(f"alignas(8) float {name}")
-            tail += struct.pack("f4x", value)
-        elif isinstance(value, int) and not isinstance(value, bool):
-            scalars.append(f"i64 {name}")
-            tail += struct.pack(f"{len(many)}q", *many)
+            formats += "24x"
+        elif isinstance(value, (int, float)) and not isinstance(value, bool):
+            whole = isinstance(value, int)
+            scalars.append(f"i64 {name}" if whole else f"alignas(8) float {name}")
+            formats += f"{len(many)}q" if whole else "f4x"
+            numbers += many
         else:
             raise RuntimeError(f"kernel argument {name} can't be a {type(value).__name__}")
-    values[-1] += tail
-    pack = struct.Struct("".join(f"Q{len(rest)}s" for rest in values[1::2])).pack
-    packer = _packer(tuple(slots))(pack, *values[1::2])
-    return (*members, *arrays, *scalars), _after_maps(packer, maps, encoder) if maps else packer
+    return (*members, *arrays, *scalars), Arguments(maps, views, numbers, formats)
 
 
-def _after_maps(packer: Packer, maps: Sequence[TensorMap], encoder: Encoder) -> Packer:
+@functools.lru_cache(maxsize=1024)
+def _packing(formats: str) -> Callable[..., bytes]:
+    return struct.Struct("=" + formats).pack
+
+
+def _remembering(encoder: Encoder, tensor_map: TensorMap) -> Callable[[int], bytes]:
+    return functools.lru_cache(maxsize=128)(encoder(tensor_map))
+
+
+def _after_maps(packer: Packer, maps: Sequence[tuple[Callable[[int], bytes], int, int]]) -> Packer:
     """Tensor maps come first in the struct, and round its size up to their alignment."""
-    parts = [
-        (functools.lru_cache(maxsize=128)(encoder(m)), m.view.slot, m.view.offset * m.view.itemsize)
-        for m in maps
-    ]
 
     def pack(addresses: Sequence[int]) -> bytes:
-        encoded = [encode(addresses[slot] + offset) for encode, slot, offset in parts]
+        encoded = [encode(addresses[slot] + offset) for encode, slot, offset in maps]
         rest = packer(addresses)
         return b"".join((*encoded, rest, bytes(-len(rest) % MAP_ALIGNMENT)))
 
@@ -149,14 +178,15 @@ def _after_maps(packer: Packer, maps: Sequence[TensorMap], encoder: Encoder) -> 
 
 
 @functools.lru_cache(maxsize=1024)
-def _packer(slots: tuple[tuple[int, int], ...]) -> Callable[..., Packer]:
+def _packer(slots: tuple[tuple[int, bool], ...]) -> Callable[..., Packer]:
     """Written out as one expression, which takes a quarter of a loop's time in every launch."""
-    rests = [f"rest{i}" for i in range(len(slots))]
+    names = [f"rest{i}" for i in range(len(slots))]
+    names += [f"offset{i}" for i, (_, moved) in enumerate(slots) if moved]
     fields = (
-        f"addresses[{slot:d}]{f' + {offset:d}' if offset else ''}, {rest}"
-        for (slot, offset), rest in zip(slots, rests, strict=True)
+        f"addresses[{slot:d}]{f' + offset{i}' * moved}, rest{i}"
+        for i, (slot, moved) in enumerate(slots)
     )
-    return eval(f"lambda pack, {', '.join(rests)}: lambda addresses: pack({', '.join(fields)})")
+    return eval(f"lambda pack, {', '.join(names)}: lambda addresses: pack({', '.join(fields)})")
 
 
 def _constant(name: str, value: bool | int | str) -> str:

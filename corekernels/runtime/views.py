@@ -83,6 +83,24 @@ def next_power_of_two(a: int) -> int:
     return 1 << max(a - 1, 0).bit_length()
 
 
+def _picked(part: slice, n: int) -> tuple[int, int, int]:
+    """A slice's start, length and step. Unlike `range`, this leaves traced sizes free."""
+    if part.step is not None:
+        picked = range(n)[part]
+        return picked.start, len(picked), picked.step
+    start, stop = (
+        otherwise if end is None else max(end + n, 0) if end < 0 else min(end, n)
+        for end, otherwise in ((part.start, 0), (part.stop, n))
+    )
+    return start, n if part.start is part.stop is None else max(stop - start, 0), 1
+
+
+def pieces(size: int, most: int) -> list[slice]:
+    """Cuts `size` into slices of `most`. A plan that loops over them depends on their count alone."""
+    count = int(ceil_div(size, most))
+    return [slice(i * most, size if i == count - 1 else (i + 1) * most) for i in range(count)]
+
+
 class Spec(NamedTuple):
     """A dense array, before it exists. Under torch.compile the sizes may be symbolic."""
 
@@ -139,9 +157,11 @@ class View:
     @property
     def alignment(self) -> int:
         """The largest power of two, up to 16, that divides the address of every row."""
-        steps = (s for n, s in zip(self.shape[:-1], self.strides, strict=False) if n > 1)
-        start = self.phase + self.offset * self.itemsize
-        return math.gcd(VECTOR_BYTES, start, *(s * self.itemsize for s in steps))
+        bits = self.phase + self.offset * self.itemsize
+        for n, step in zip(self.shape[:-1], self.strides, strict=False):
+            if n > 1:
+                bits |= step * self.itemsize
+        return next(size for size in (VECTOR_BYTES, 8, 4, 2, 1) if not bits % size)
 
     @property
     def dense_rows(self) -> bool:
@@ -208,11 +228,14 @@ class View:
                 axes.append((1, 0))
                 continue
             n, step = next(remaining)
-            picked = range(n)[part]
-            if isinstance(picked, range):
-                axes.append((len(picked), step * picked.step))
-                picked = picked.start
-            offset += picked * step
+            if isinstance(part, slice):
+                part, count, stride = _picked(part, n)
+                axes.append((count, step * stride))
+            elif not -n <= part < n:
+                raise IndexError(f"index {part} is outside an axis of {n}")
+            elif part < 0:
+                part += n
+            offset += part * step
         return replace(self._with(axes), offset=offset)
 
     def _axes(self) -> list[tuple[int, int]]:

@@ -45,9 +45,9 @@ class Emulator(Device):
     def launcher(self, launch):
         entry = build.entry_point(launch.variant, self.arch)
 
-        def run(addresses, stream):
-            sizes = (launch.blocks, launch.threads, launch.shared, launch.cluster)
-            fault = build.runtime().emu_launch(entry, launch.pack(addresses), *sizes, BACKEND.order)
+        def run(blocks, arguments, stream):
+            sizes = (blocks, launch.threads, launch.shared, launch.cluster)
+            fault = build.runtime().emu_launch(entry, arguments, *sizes, BACKEND.order)
             if fault:
                 raise KernelFault(f"{launch.variant.kernel.name}: {fault.decode()}")
 
@@ -64,14 +64,14 @@ class EmulatorBackend(NumpyBackend):
 
     def fingerprint(self, arrays, key):
         addresses = super().fingerprint(arrays, key)
-        key += (self.arch, *(address % 16 for address in addresses))
+        key.append(self.arch)
         return addresses
 
     def view(self, array):
         return view_of(array, array.flags.writeable), self.arch
 
-    def allocator(self, spec, index):
-        return lambda: memory.empty(spec.shape, numpy_dtype(spec.dtype), spec.strides)
+    def allocator(self, dtype, order, index):
+        return lambda shape, strides: memory.empty(shape, numpy_dtype(dtype), strides)
 
     def device(self, index):
         return self.devices[index]

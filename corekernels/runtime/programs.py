@@ -1,0 +1,233 @@
+"""Checks and plans a signature, and makes the function that runs calls which have it.
+
+Sizes and options may be traced (tracing.py). Whatever needs their values goes through `later`, and
+is all that a new signature of the same template costs.
+"""
+
+from __future__ import annotations
+
+import functools
+import logging
+import os
+import time
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from . import overlap
+from .backend import HOST, Allocator, Backend
+from .op import Op, Stage
+from .plan import Launch, Plan
+from .shortcuts import OneLaunch, Run
+from .tracing import Later, example, now
+from .views import Array, Spec, View
+
+_log = logging.getLogger("corekernels")
+_LOGGING = os.environ.get("COREKERNELS_LOG", "0") not in ("", "0")
+if _LOGGING:
+    _log.setLevel(logging.INFO)
+    if not _log.hasHandlers():
+        _log.addHandler(logging.StreamHandler())
+
+_Guard = Callable[[Sequence[int]], None] | None
+_Allocations = Sequence[tuple[int, Allocator, tuple[int, ...], tuple[int, ...]]]
+"""Each buffer's slot, allocator, shape and strides."""
+
+
+class Program(NamedTuple):
+    run: Run
+    one_launch: Callable[[], OneLaunch] | None = None
+    """If that is all it does."""
+
+    def written_out(self) -> Program:
+        """The same, quicker to run and slower to make."""
+        return self._replace(run=self.one_launch().program()) if self.one_launch else self
+
+
+def place(index: int) -> str:
+    return "the CPU" if index == HOST else f"cuda:{index}"
+
+
+def described(
+    stage: Stage, op: Op, given: Sequence[View | None], wants: Any
+) -> tuple[list[View | None], dict[int, Spec]]:
+    """Check a call. Returns a view of each input and output, and by slot those to allocate."""
+    specs = stage.check(op, [v and Spec(v.shape, v.dtype) for v in given], wants)
+    count, written = len(stage.inputs), set(stage.mutates)
+    views = [v and v.read_only() if n not in written else v for n, v in zip(stage.inputs, given)]  # noqa: B905
+    views += [*given[count:], *[None] * (count + len(specs) - len(given))]
+    made = {at: spec for at, spec in enumerate(specs, count) if spec and views[at] is None}
+    for slot, spec in made.items():
+        views[slot] = View(spec.shape, spec.dtype, spec.strides, slot)
+    return views, made
+
+
+def prepare(
+    backend: Backend,
+    stage: Stage,
+    op: Op,
+    given: Sequence[View | None],
+    index: int,
+    wants: tuple[Any, ...],
+    later: Later = now,
+) -> Program:
+    """Check a signature, plan it and compile its kernels."""
+    started = time.perf_counter()
+    views, made = described(stage, op, given, wants)
+    names = stage.inputs + stage.outputs
+    named = [(name, view) for name, view in zip(names, given, strict=False) if view]
+    written = {*stage.mutates, *stage.outputs}.intersection(name for name, _ in named)
+    guard = None
+    if written:
+        guard = later(overlap.guard, stage.name, named, written, stage.aliases(op, wants))
+
+    if index == HOST:
+        allocations = _allocations(backend, made, HOST)
+        program, route = later(_on_host, backend, stage, op, wants, guard, allocations), ["NumPy"]
+    else:
+        for name, view in named:
+            if view.phase % view.itemsize and view.size:
+                raise ValueError(f"{name} must start at a multiple of {view.itemsize} bytes")
+        plan = Plan(backend.device(index), op.name, len(names))
+        (op.backward if stage.backward else op.forward)(plan, stage.names(views, wants))
+        program = _on_device(backend, stage, plan, index, len(given), made, guard, later)
+        route = [s.variant.kernel.name if isinstance(s, Launch) else "cuBLAS" for s in plan.steps]
+    if not _LOGGING:
+        return program
+    where = f"on {place(index)}: {', '.join(dict.fromkeys(route))}"
+    line = later(_log_line, stage.name, named, where)
+    milliseconds = 1e3 * (time.perf_counter() - started)
+    _log.info("%s; planned and compiled in %.1f ms", example(line), milliseconds)
+    return later(_logged, program, line)
+
+
+def _log_line(name: str, named: Sequence[tuple[str, View]], where: str) -> str:
+    return f"{name}({', '.join(f'{n}={v.dtype}{list(v.shape)}' for n, v in named)}) {where}"
+
+
+def _logged(program: Program, line: str) -> Program:
+    def run(arrays: Sequence[Array], addresses: list[int]) -> Sequence[Array]:
+        _log.info("%s", line)
+        return program.run(arrays, addresses)
+
+    return Program(run)
+
+
+def _allocations(backend: Backend, specs: dict[int, Spec], index: int) -> _Allocations:
+    return [
+        (slot, backend.allocator(s.dtype, s.order, index), _ints(s.shape), _ints(s.strides))
+        for slot, s in specs.items()
+    ]
+
+
+def _ints(sizes: Sequence[int]) -> tuple[int, ...]:
+    return tuple(n if type(example(n)) is int else int(n) for n in sizes)
+
+
+def _on_host(
+    backend: Backend, stage: Stage, op: Op, wants: Any, guard: _Guard, allocations: _Allocations
+) -> Program:
+    compute = op.backward_numpy if stage.backward else op.forward_numpy
+    count, slots = len(stage.inputs), len(stage.inputs) + len(stage.outputs)
+
+    def run(arrays: Sequence[Array], addresses: list[int]) -> list[Array]:
+        if guard:
+            guard(addresses)
+        buffers = [*arrays, *[None] * (slots - len(arrays))]
+        for slot, allocate, shape, strides in allocations:
+            buffers[slot] = allocate(shape, strides)
+        views = [a if a is None else backend.to_numpy(a) for a in buffers]
+        # NumPy can run out of memory between two writes, so inputs that are outputs are kept.
+        outs = () if stage.backward else zip(views[count:], addresses[count:], strict=False)
+        kept = [(v, v.copy()) for v, at in outs if v is not None and at in addresses[:count]]
+        try:
+            with np.errstate(all="ignore"), stage.named_errors():
+                compute(stage.names(views, wants))
+        except BaseException:
+            for view, values in kept:
+                view[...] = values
+            raise
+        return buffers[count:]
+
+    return Program(run)
+
+
+def _on_device(
+    backend: Backend,
+    stage: Stage,
+    plan: Plan,
+    index: int,
+    passed: int,
+    made: dict[int, Spec],
+    guard: _Guard,
+    later: Later,
+) -> Program:
+    device, name = plan.device, stage.op.name
+    count, slots = len(stage.inputs), len(stage.inputs) + len(stage.outputs)
+    scratch = dict(enumerate(plan.scratch, slots + 1))
+    no_buffers: list[Array] = [None] * (slots - passed + 1 + len(scratch))
+    no_addresses = [0] * (slots - passed) + [device.errors.address] + [0] * len(scratch)
+    device.compile_together([step for step in plan.steps if isinstance(step, Launch)])
+    steps = [
+        (device.launcher(step), step.blocks, step.arguments.packer(device.map_encoder, later))
+        if isinstance(step, Launch)
+        else (later(backend.product, step, index), 0, None)
+        for step in plan.steps
+    ]
+    reports = stage.op.reads_indices and not stage.backward
+    has_reported = device.errors.watcher(name)
+    address, current_stream, enter = backend.address, backend.stream, device.enter
+    only = plan.steps[0] if len(plan.steps) == 1 and not scratch else None
+    binder = isinstance(only, Launch) and not only.arguments.maps and device.binder(only)
+    dtypes = {slot: (spec.dtype, spec.order) for slot, spec in made.items()}
+
+    def one_launch(guard: _Guard, allocations: _Allocations, step: Any, run: Run) -> OneLaunch:
+        (_, blocks, pack), places = step, [*range(passed), *dtypes]
+
+        def bind(stream: int, *known: int) -> Callable[[], int]:
+            addresses = [0] * slots + [device.errors.address]
+            for slot, value in zip(places, known):  # noqa: B905 (the keyword costs time)
+                addresses[slot] = value
+            if guard:
+                guard(addresses)
+            launch = binder(blocks, pack(addresses), stream)  # type: ignore[operator, misc]
+            return (lambda: has_reported() or launch()) if reports else launch  # `run` raises it
+
+        allocators = {
+            slot: backend.allocator_if_current(*dtypes[slot], index, shape, strides)
+            for slot, _, shape, strides in allocations
+        }
+        return OneLaunch(backend, index, passed, range(count, slots), allocators, bind, run)
+
+    def assemble(guard: _Guard, allocations: _Allocations, steps: Sequence[Any]) -> Program:
+        def run(arrays: Sequence[Array], addresses: list[int]) -> list[Array]:
+            if guard:
+                guard(addresses)
+            buffers = [*arrays, *no_buffers]
+            addresses += no_addresses
+            switched = enter()
+            try:
+                stream = current_stream(index)
+                if reports and has_reported() and not device.capturing(stream):
+                    device.errors.check(name)
+                for slot, allocate, shape, strides in allocations:
+                    buffers[slot] = buffer = allocate(shape, strides)
+                    addresses[slot] = address(buffer)
+                for start, blocks, pack in steps:
+                    if pack:
+                        start(blocks, pack(addresses), stream)
+                    else:
+                        start(buffers, stream)
+                if scratch:
+                    backend.release(buffers[slots + 1 :], stream)
+            finally:
+                if switched:
+                    device.leave()
+            return buffers[count:slots]
+
+        if not binder:
+            return Program(run)
+        return Program(run, functools.partial(one_launch, guard, allocations, steps[0], run))
+
+    return later(assemble, guard, _allocations(backend, made | scratch, index), steps)
