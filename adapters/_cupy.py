@@ -8,22 +8,22 @@ from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
 from corekernels.runtime.backend import CALLERS, Allocator, Backend, OtherKind
-from corekernels.runtime.driver import capturing
+from corekernels.runtime.driver import capture_id, capturing
 from corekernels.runtime.execute import is_due, program_for, recall, remember
 from corekernels.runtime.gradients import RUNNERS
 from corekernels.runtime.op import Op
-from corekernels.runtime.plan import Product
 from corekernels.runtime.shortcuts import Shortcut, first_occurrences, shortcut
 from corekernels.runtime.toolchain import load_cupy
 from corekernels.runtime.views import Array, View, numpy_dtype
 
-from . import _cublas
 from ._arrays import dense_allocator, register, view_of
 
 cupy = load_cupy()
 _ndarray, _current_stream = cupy.ndarray, cupy.cuda.get_current_stream
 
 _held_by_graphs: list[Array] = []
+_workspaces: dict[tuple[int, int], Array] = {}
+"""The products that one stream adds to one graph run in turn, so they share one."""
 
 
 def _dtype(name: str) -> Any:
@@ -79,19 +79,12 @@ class CupyBackend(Backend):
     def stream(self, index: int) -> int:
         return _current_stream(index).ptr
 
-    def product(self, product: Product, index: int) -> Callable[[list[Array], int], None]:
-        gemm = _cublas.prepare(product, index)
-
-        def run(buffers: list[Array], stream: int) -> None:
-            workspace = _ndarray(_cublas.WORKSPACE_BYTES, "uint8")
-            a, b, out = (
-                buffers[view.slot].data.ptr + view.offset * view.itemsize
-                for view in (product.a, product.b, product.out)
-            )
-            gemm(a, b, out, workspace.data.ptr, stream)
-            self.release([workspace], stream)
-
-        return run
+    def workspace(self, index: int, stream: int) -> Array:
+        if (capture := capture_id(stream)) is None:
+            return super().workspace(index, stream)
+        if (capture, stream) not in _workspaces:
+            _workspaces[capture, stream] = super().workspace(index, stream)
+        return _workspaces[capture, stream]
 
     def release(self, scratch: Sequence[Array], stream: int) -> None:
         # CuPy's pool does not know that a graph will write here again at every replay.

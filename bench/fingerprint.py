@@ -25,7 +25,7 @@ from corekernels.runtime.backend import HOST
 from corekernels.runtime.index_errors import FLAG_WORDS, ErrorFlags
 from corekernels.runtime.lists import stage_for
 from corekernels.runtime.op import OPS, Stage
-from corekernels.runtime.plan import Device, Launch, Launcher, Plan, Product
+from corekernels.runtime.plan import Device, Launch, Launcher, Multiplier, Plan, Product
 from corekernels.runtime.programs import described
 from corekernels.runtime.source import Variant
 from corekernels.runtime.toolchain import compile_options
@@ -77,6 +77,9 @@ class _StandIn(Device):
 
     def map_encoder(self, tensor_map: Any) -> Callable[[int], bytes]:
         return lambda address: b""
+
+    def multiplier(self, product: Product) -> Multiplier:
+        return lambda addresses, workspace, stream, tf32: None
 
     def launcher(self, launch: Launch) -> Launcher:
         return lambda blocks, arguments, stream: None

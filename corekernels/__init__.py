@@ -18,8 +18,8 @@ from .ops.losses import *
 from .ops.mhc import *
 from .ops.moe import *
 from .ops.norms import *
+from .ops.optimizers import *
 from .ops.rotary import *
-from .ops.serving import *
 from .runtime.gradients import Saved
 from .runtime.index_errors import OutOfBoundsError, check_errors
 from .runtime.toolchain import SetupError
@@ -32,6 +32,7 @@ __all__ = [
     "OutOfBoundsError",
     "Saved",
     "SetupError",
+    "adamw",
     "attention",
     "causal_conv",
     "check_errors",
@@ -54,6 +55,9 @@ __all__ = [
     "fused_neighborhood_attention",
     "fused_neighborhood_attention_backward",
     "fused_neighborhood_attention_forward",
+    "gated_mlp",
+    "gated_mlp_backward",
+    "gated_mlp_forward",
     "geglu",
     "geglu_backward",
     "geglu_forward",
@@ -78,6 +82,8 @@ __all__ = [
     "layer_norm_forward",
     "linear",
     "linear_attention",
+    "linear_backward",
+    "linear_forward",
     "mhc_apply",
     "mhc_coeffs",
     "mhc_coeffs_backward",
@@ -99,6 +105,11 @@ __all__ = [
     "poly_norm_forward",
     "qk_norm",
     "qk_norm_rope",
+    "qk_norm_rope_backward",
+    "qk_norm_rope_forward",
+    "qkv_projection",
+    "qkv_projection_backward",
+    "qkv_projection_forward",
     "qwen2vl_mrope",
     "qwen2vl_mrope_backward",
     "qwen2vl_mrope_forward",

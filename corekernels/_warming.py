@@ -9,7 +9,7 @@ from concurrent.futures import ThreadPoolExecutor, as_completed
 from dataclasses import replace
 from typing import Any
 
-from .ops import norms, serving
+from .ops import activations, norms
 from .runtime import checks, driver
 from .runtime.phantom import Phantom
 from .runtime.views import FLOATS, dtype_name
@@ -31,16 +31,16 @@ def _quantize(x: Phantom, weight: Phantom) -> None:
     experts = replace(x, shape=(2, x.shape[0], 2 * x.shape[1]))
     scale, counts = (Phantom(x.device, (2,), dtype) for dtype in ("float32", "int32"))
     for zero in (True, False):
-        serving.silu_and_mul_nvfp4(experts, scale, counts, zero_masked_rows=zero)
+        activations.silu_and_mul_nvfp4(experts, scale, counts, zero_masked_rows=zero)
 
 
 RECIPES: dict[str, Recipe] = {
     "rms_norm": norms.rms_norm,
     "fused_add_rms_norm": _add_norm,
-    "qk_norm": lambda x, weight: serving.qk_norm(x, x, weight, weight),
-    "silu_and_mul": _packed(serving.silu_and_mul),
-    "gelu_and_mul": _packed(serving.gelu_and_mul),
-    "gelu_tanh_and_mul": _packed(serving.gelu_tanh_and_mul),
+    "qk_norm": lambda x, weight: norms.qk_norm(x, x, weight, weight),
+    "silu_and_mul": _packed(activations.silu_and_mul),
+    "gelu_and_mul": _packed(activations.gelu_and_mul),
+    "gelu_tanh_and_mul": _packed(activations.gelu_tanh_and_mul),
     "silu_and_mul_nvfp4": _quantize,
 }
 

@@ -121,7 +121,9 @@ NORM = random(x=(4, 6, 8), weight=(8,))
 def any_axis_may_be_sharded():
     compare(cj.rms_norm, NORM, {"x": P("other", "rows")}, NORM)
     compare(cj.rms_norm, NORM, {}, NORM)
-    compare(cj.rms_norm, NORM, {"x": P("rows", None, "other"), "weight": P("rows")}, NORM, moves=True)
+    compare(
+        cj.rms_norm, NORM, {"x": P("rows", None, "other"), "weight": P("rows")}, NORM, moves=True
+    )
     empty = NORM | {"x": NORM["x"][:0]}
     compare(cj.rms_norm, empty, {"x": P("rows")}, NORM, moves=True)
 
@@ -146,7 +148,9 @@ def a_rotation_is_cut_with_its_tables():
 def a_loss_is_that_of_the_whole_batch():
     arrays = random(logits=(8, 5)) | {"target": np.int32([-100, -100, -100, -100, 1, 4, -100, 0])}
     specs, weights = dict.fromkeys(arrays, P(("rows", "other"))), np.float32([1, 2, 3, 4, 5])
-    metrics = dict.fromkeys(("return_z_loss", "return_token_accuracy", "return_predicted_tokens"), True)
+    metrics = dict.fromkeys(
+        ("return_z_loss", "return_token_accuracy", "return_predicted_tokens"), True
+    )
     for options, more, moves in [
         ({"lse_square_scale": 0.1, **metrics}, {}, False),
         ({"label_smoothing": 0.1}, {"class_weight": weights}, False),

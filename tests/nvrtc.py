@@ -13,7 +13,9 @@ from pathlib import Path
 
 from corekernels.runtime.toolchain import compile_options, nvrtc_version
 
-_MEMORY_ACCESS = re.compile(r"\b(ld|ldu|st|atom|red|cp\.async)\.(?!param|const|local|bulk\.pref)\S+")
+_MEMORY_ACCESS = re.compile(
+    r"\b(ld|ldu|st|atom|red|cp\.async)\.(?!param|const|local|bulk\.pref)\S+"
+)
 
 
 @functools.cache

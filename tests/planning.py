@@ -19,6 +19,7 @@ from corekernels.runtime.phantom import Phantom
 from corekernels.runtime.source import PACKAGE
 from corekernels.runtime.views import dtype_name
 from tests.cases import CASES
+from tests.cases.optimizers import LIST_CALLS
 from tests.emulator import Emulator
 from tests.harness import as_tuple, function, strided
 from tests.nvrtc import compile_source
@@ -53,17 +54,20 @@ def plan(name, arrays, options, backward, wrt=None):
 @functools.cache
 def case_variants(arch=None):
     """For each kernel, its variants in the sweep: on `arch`, or as each case is emulated."""
-    variants = {}
+    variants, devices = {}, []
     for case in CASES:
         for dtype in case.dtypes[::-1]:
-            device = Recorder(arch or case.arch)
+            devices.append(device := Recorder(arch or case.arch))
             arrays = {
                 name: Phantom(device, i.shape, i.dtype or dtype, strided(i.shape, i.layout)[2])
                 for name, i in case.inputs.items()
             }
             plan(case.op, arrays, case.options, backward=True, wrt=case.wrt)
-            for launch in device.launches:
-                variants.setdefault(launch.variant.kernel.name, {})[launch.variant] = None
+    for calls in LIST_CALLS.values():
+        devices.append(device := Recorder(arch or 90))
+        calls(functools.partial(Phantom, device))
+    for launch in (launch for device in devices for launch in device.launches):
+        variants.setdefault(launch.variant.kernel.name, {})[launch.variant] = None
     return {name: list(found) for name, found in variants.items()}
 
 

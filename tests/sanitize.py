@@ -9,25 +9,34 @@ import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
 
+import numpy as np
+
+from corekernels.runtime.driver import CudaDevice
+from corekernels.runtime.views import numpy_dtype
 from tests.cases import CASES, FIRST
+from tests.cases.optimizers import LIST_CALLS
 from tests.harness import run
 from tests.targets import TARGETS
 
 TOOLS = ("memcheck", "racecheck", "initcheck", "synccheck")
 
 
-def plain_product(product, index):
+def plain_product(device, product):
     """Stands in for cuBLAS, whose Hopper kernels upset the tools.
 
     racecheck reports hazards inside them, or crashes if told to skip them, and initcheck takes
     their results for unwritten memory.
     """
 
-    def window(buffers, view):
-        return TARGETS["cupy"].window(buffers[view.slot], view.shape, view.offset, view.strides)
+    import cupy
 
-    def multiply(buffers, stream):
-        a, b, out = (window(buffers, view) for view in (product.a, product.b, product.out))
+    def window(address, view):
+        memory = cupy.cuda.MemoryPointer(cupy.cuda.UnownedMemory(address, 0, None), 0)
+        flat = cupy.ndarray((1,), numpy_dtype(view.dtype), memory)
+        return TARGETS["cupy"].window(flat, view.shape, view.offset, view.strides)
+
+    def multiply(addresses, workspace, stream, tf32):
+        a, b, out = (window(addresses[v.slot], v) for v in (product.a, product.b, product.out))
         result = product.alpha * (a.astype("float32")[:, :, None] * b.astype("float32")).sum(1)
         if product.beta:
             result += product.beta * out.astype("float32")
@@ -37,14 +46,19 @@ def plain_product(product, index):
 
 
 def run_cases(ops, part, parts):
-    from corekernels.adapters._cupy import BACKEND, cupy
+    import cupy
 
-    BACKEND.product = plain_product
+    CudaDevice.multiplier = plain_product
     cupy.cuda.set_allocator(None)
     sweep = [(case, dtype) for case in CASES if case.op in ops for dtype in case.dtypes]
     for case, dtype in sweep[part::parts]:
         print(f"case {case}-{dtype}", flush=True)
         run(case, case.values(dtype), TARGETS["cupy"])
+    for op in [op for op in LIST_CALLS if op in ops][part::parts]:
+        print(f"case {op}", flush=True)
+        LIST_CALLS[op](
+            lambda shape, dtype: TARGETS["cupy"].put(np.zeros(shape, numpy_dtype(dtype)))
+        )
     cupy.cuda.Device().synchronize()
 
 
@@ -91,9 +105,9 @@ def main():
     )
     parser.add_argument("--part", type=int, help=argparse.SUPPRESS)
     args = parser.parse_args()
-    if unknown := set(args.ops) - set(FIRST):
+    if unknown := set(args.ops) - {*FIRST, *LIST_CALLS}:
         parser.error(f"no such op: {', '.join(sorted(unknown))}")
-    ops = args.ops or sorted(FIRST)
+    ops = args.ops or sorted([*FIRST, *LIST_CALLS])
     if args.part is not None:
         return run_cases(ops, args.part, args.parts)
     jobs = [(tool, ops, part, args.parts) for tool in TOOLS for part in range(args.parts)]

@@ -135,7 +135,7 @@ def test_assigned_lengths_are_copied(make, rows):
     cache.append(k[rows], v[rows])
     assert (set(mine.tolist()), set(cache.lengths.tolist())) == ({2}, {5})
     assert (cache.lengths is own) == (len(rows) == 2)
-    with pytest.raises(TypeError, match="KVCache: lengths must be int.*, got float"):
+    with pytest.raises(TypeError, match=r"KVCache: lengths must be int.*, got float"):
         cache.lengths = make([1.5, 2])
 
 

@@ -272,7 +272,8 @@ def test_misuse_is_named(call, message):
         ("FakeLinear", "in_features out_features has_bias name", "x"),
         (
             "FusedAttention",
-            "hidden_size kv_cache name layer_index=-1 kv_shared_layer_index=-1 head_dim=0 softcap=0.0",
+            "hidden_size kv_cache name layer_index=-1 kv_shared_layer_index=-1 "
+            "head_dim=0 softcap=0.0",
             "query key value attention_mask",
         ),
         (

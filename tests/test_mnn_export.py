@@ -100,7 +100,7 @@ def test_every_node_is_exact_and_nothing_runs(dynamo, tmp_path, monkeypatch, for
     block, inputs = Block(), block_inputs()
     block.owner(torch.randn(1, 3, 4, 8), *torch.randn(2, 1, 3, 2, 8), None)
     forget_programs()
-    monkeypatch.setattr(execute, "prepare", None)  # any op that ran would fail
+    monkeypatch.setattr(execute, "_new_program", None)  # any op that ran would fail
 
     model = export(block, inputs, ["routed", "mixed"], dynamo, tmp_path)
 

@@ -7,6 +7,7 @@ from typing import NamedTuple
 from unittest import mock
 
 import pytest
+import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
@@ -70,8 +71,8 @@ class Diary(Emulator, Backend):
         fixed = launch.variant, launch.threads, launch.shared, launch.cluster
         return lambda *rest: self.notes.append((fixed, rest))
 
-    def product(self, product, index):
-        return lambda buffers, stream: self.notes.append(product)
+    def multiplier(self, product):
+        return lambda *call: self.notes.append(product)
 
 
 DIARY = Diary()
@@ -142,8 +143,6 @@ REAL = [
 
 @pytest.mark.parametrize("batches", REAL, ids=lambda batches: batches.benchmark)
 def test_a_batch_of_a_new_size_is_not_planned(batches, forget_programs, monkeypatch):
-    import torch
-
     benchmark = OP_BENCHMARKS[batches.benchmark]
     with torch.device("meta"):
         tensors = benchmark.inputs()
@@ -152,8 +151,8 @@ def test_a_batch_of_a_new_size_is_not_planned(batches, forget_programs, monkeypa
     def call(fewer):
         arrays = {}
         for name, t in tensors.items():
-            is_rows = [s == size and (at < t.ndim - 1 or not t.is_floating_point()) for at, s in enumerate(t.shape)]
-            shape = [s - fewer * (rows and "weight" not in name) for s, rows in zip(t.shape, is_rows, strict=True)]
+            rows = range(0 if name.endswith("weight") else max(t.ndim - 1, 1))
+            shape = [n - fewer * (n == size and at in rows) for at, n in enumerate(t.shape)]
             order = tuple(sorted(range(t.ndim), key=lambda axis: -t.stride(axis)))
             spec = Spec(tuple(shape), dtype_name(t.dtype), order)
             arrays[name] = Blank(spec.shape, spec.dtype, spec.strides)

@@ -51,12 +51,12 @@ def test_every_part_is_fused_and_changes_no_gradient(family, device):
     with recorded_ops() as ran:
         assert_same(step(model, inputs), expected)
 
-    gated = "geglu" if family.startswith("gemma") else "swiglu"
-    norms = sum("RMSNorm" in type(m).__name__ for m in model.get_decoder().modules())
-    assert ran.count("rms_norm") == norms - 2
-    for op in ("fused_add_rms_norm", "rope", "rope_backward", gated, "_gated_replay"):
-        assert ran.count(op) == 2
-    assert ran.count("_rms_norm_replay") == 4
+    # One weight for q, k and v, or biases in the MLP, take the row kernels.
+    heads = ("rope", "rope_backward") if family == "phi3" else ("qkv_projection",)
+    mlp = ("swiglu", "_gated_replay") if family in ("phi3", "llama") else ("gated_mlp",)
+    for op in ("fused_add_rms_norm", *heads, *mlp):
+        assert ran.count(op) == 2, op
+    assert ran.count("_rms_norm_replay") + ran.count("fused_add_rms_norm_backward") == 4
     assert ran.count(FUSED_LOSS) == 1
 
 

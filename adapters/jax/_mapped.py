@@ -80,7 +80,9 @@ def mapped(
         return list(op.on_pieces(t, _Pieces(apply, _rows.used(cut))))
 
     if mesh.explicit_axes:  # these are part of an array's type, so only we can change them
-        typed = {at: tuple(n for n in names if n in mesh.explicit_axes) for at, names in cut.items()}
+        typed = {
+            at: tuple(n for n in names if n in mesh.explicit_axes) for at, names in cut.items()
+        }
         for name, array in given.items():
             given[name] = jax.sharding.reshard(array, NamedSharding(mesh, spec(name, array, typed)))
     return jax.shard_map(
@@ -95,7 +97,7 @@ def mapped(
 def _cut(op: Op, given: dict[str, Array], rows: Sequence[int], mesh: Any) -> _rows.Cut:
     arrays = [(a.shape, op.cut_with(name, a.shape, rows)) for name, a in given.items()]
     cut = dict(_rows.follow(mesh, [jax.typeof(a).sharding.spec for a in given.values()], arrays))
-    # How the arrays lie along an Auto axis is not known yet: it takes the first rows that it divides.
+    # An Auto axis has no layout yet: it takes the first rows that it divides.
     labels = sorted({label for _, labels in arrays for label in labels if label is not None})
     for name in mesh.auto_axes:
         for label in labels:

@@ -119,7 +119,7 @@ def _lower(ctx: Any, *values: Any, call: Call, rows: tuple[int, ...], depth: int
         specs = [s._replace(shape=on.shard_shape(shape)[depth:]) for s, on, (shape, _) in outputs]
 
         def summed(part: jax.Array, labels: Cuts) -> jax.Array:
-            """An output that lacks a cut axis is a parameter's gradient, of which this is a part."""
+            """An output that lacks a cut axis is part of a parameter's gradient."""
             over = _rows.used({label: cut[label] for label in cut if label not in labels})
             return jax.lax.psum(part.astype("float32"), over).astype(part.dtype) if over else part
 

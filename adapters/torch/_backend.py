@@ -1,4 +1,4 @@
-"""torch tensors: torch's current stream, allocator and cuBLAS."""
+"""torch tensors: torch's current stream and allocator."""
 
 from __future__ import annotations
 
@@ -10,22 +10,18 @@ import numpy as np
 import torch
 
 from corekernels.runtime.backend import HOST, Allocator, Backend
-from corekernels.runtime.plan import Product
 from corekernels.runtime.views import CUDA_TYPES, Array, View, host_array, numpy_dtype
 
 DTYPES = {name: getattr(torch, name) for name in CUDA_TYPES}
 NAMES = {dtype: name for name, dtype in DTYPES.items()}
 
+_HAS_PRECISIONS = hasattr(torch.backends, "fp32_precision")
 _empty_here = torch._C._dynamo.guards._empty_strided_cuda  # type: ignore[attr-defined]
 
 
 def name_of(dtype: torch.dtype) -> str:
     """Names any dtype: the op refuses one that it can't take, and says what it needs."""
     return NAMES.get(dtype) or str(dtype).removeprefix("torch.")
-
-
-def _window(buffer: torch.Tensor, view: View) -> torch.Tensor:
-    return buffer.as_strided(view.shape, view.strides, buffer.storage_offset() + view.offset)
 
 
 class TorchBackend(Backend):
@@ -82,19 +78,10 @@ class TorchBackend(Backend):
     stream = staticmethod(getattr(torch._C, "_cuda_getCurrentRawStream", int))  # type: ignore[assignment]
     current_device = staticmethod(getattr(torch._C, "_cuda_getDevice", int))
 
-    def product(self, product: Product, index: int) -> Callable[[list[Array], int], None]:
-        options: dict[str, Any] = {"alpha": product.alpha, "beta": product.beta}
-        if product.out.dtype != product.a.dtype:
-            options["out_dtype"] = torch.float32
-
-        def run(buffers: list[Array], stream: int) -> None:
-            with torch.no_grad():
-                a, b, out = (
-                    _window(buffers[v.slot], v) for v in (product.a, product.b, product.out)
-                )
-                torch.addmm(out, a, b, **options, out=out)
-
-        return run
+    def allows_tf32(self) -> bool:
+        matmul = torch.backends.cuda.matmul
+        # From torch 2.9 the older flag raises once the newer one has been used.
+        return matmul.fp32_precision == "tf32" if _HAS_PRECISIONS else matmul.allow_tf32
 
 
 BACKEND = TorchBackend()

@@ -34,7 +34,9 @@ class Cut(Pieces):
     def placements(self, cuts: Cuts) -> list[Any]:
         """Those of an array that is cut with the rows."""
         dims = {row_axis: dim for dim, row_axis in enumerate(cuts) if row_axis is not None}
-        return [Shard(dims[p.dim]) if p.is_shard() and p.dim in dims else Replicate() for p in self.rows]
+        return [
+            Shard(dims[p.dim]) if p.is_shard() and p.dim in dims else Replicate() for p in self.rows
+        ]
 
     def distributed(self, array: Array) -> Array:
         if array is None or isinstance(array, DTensor):

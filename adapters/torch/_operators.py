@@ -1,8 +1,8 @@
 """Each op as `torch.ops.corekernels` operators, for tracers, modes and tensor subclasses.
 
-An op has up to three. `<name>` returns its results and extras. `<name>_out` fills the results
-that it is given. `<name>_backward` returns the gradients. In what they return, an empty tensor
-stands for None.
+An op has up to four. `<name>` returns its results and extras. `<name>_out` fills the results
+that it is given. `<name>_backward` returns the gradients, and `<name>_backward_onto` adds some to
+tensors. In what they return, an empty tensor stands for None.
 """
 
 from __future__ import annotations
@@ -37,7 +37,9 @@ def run(stage: Stage, arrays: Sequence[Array], options: Any, wants: Any = ()) ->
     inputs, outs = arrays[: len(stage.inputs)], arrays[len(stage.inputs) :]
     if stage.op.lists:
         named = stage.grouped(dict(zip(stage.inputs, inputs, strict=True)))
-        inputs = [named[name] or () if name in stage.op.lists else named[name] for name in stage.op.inputs]
+        inputs = [
+            named[name] or () if name in stage.op.lists else named[name] for name in stage.op.inputs
+        ]
     if any(out is None for out in outs):
         made = run(stage, inputs, options, wants)
         return [
@@ -149,3 +151,5 @@ def define(op: type[Op]) -> None:
         _define_out(op.forward_stage)
     if op.differentiable:
         _define_stage(op.backward_stage)
+    if op.accumulates:
+        _define_stage(op.onto_stage)

@@ -24,10 +24,15 @@ class Gate:
     """The attributes that the activation's forward reads."""
     watch: Watch
 
+    @property
+    def activation(self) -> str:
+        """As `gated_mlp` names it."""
+        return "silu" if self.op is ck.swiglu else "gelu_tanh"
+
     def fits(self, activation: Any) -> bool:
         if type(activation) is not self.kind or not bare(activation) or changed(self.watch):
             return False
-        for name, value in self.settings:  # noqa: SIM110
+        for name, value in self.settings:
             if _setting(getattr(activation, name, None)) != value:
                 return False
         return True

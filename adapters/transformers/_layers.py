@@ -15,13 +15,17 @@ from torch import Tensor, nn
 from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 
 import corekernels as ck
+from corekernels.ops.linear.gated_mlp import GatedMlp
+from corekernels.ops.linear.qkv_projection import QkvProjection
 
 from ._binding import CHECKPOINTS_IN_FORWARD, Fusion, Overlay, fusion_of, supported
+from ._dense import Layers, normalise_then, product_dtype
 from ._families import Family
-from ._recompute import gate_and_project, normalise_and_project, worthwhile
+from ._recompute import gate_and_project, normalise_and_project, replaceable, worthwhile
 from ._watch import Forward, package_of
 
 MASKS = ("create_causal_mask", "create_sliding_window_causal_mask")
+HEAD_NORMS = ("q_norm", "k_norm")
 
 
 def _norm_options(family: Family, norm: Any, x: Tensor, weight: Any) -> dict[str, Any] | None:
@@ -59,18 +63,35 @@ def _add(x: Tensor, branch: Tensor | None) -> Tensor:
     return x if branch is None else x + branch
 
 
+def _plain_norm(norm: Any, x: Tensor) -> tuple[Tensor, dict[str, Any]] | None:
+    """The weight and options of a norm of rows like those of x, if we may run it ourselves."""
+    fusion = fusion_of(norm, "norms")
+    if fusion is None or not supported(x, weight := norm.weight):
+        return None
+    options = _norm_options(fusion.family, norm, x, weight)
+    return None if options is None else (weight, options)
+
+
+def _before_layers(
+    norm: Any, x: Tensor, branch: Tensor | None, linears: Sequence[Any]
+) -> tuple[Tensor, dict[str, Any], torch.dtype] | None:
+    """The same and the products' dtype, if `normalise_then` can run the norm and these layers."""
+    if not (linears and replaceable(linears) and (branch is None or _joins(x, branch))):
+        return None
+    known, dtype = _plain_norm(norm, x), product_dtype(x, linears)
+    return (*known, dtype) if known and dtype and _keeps_dtype(x, *known) else None
+
+
 def _enter(
     norm: Any, x: Tensor, branch: Tensor | None, linears: Sequence[Any]
 ) -> tuple[Tensor, Tensor, Sequence[Tensor]]:
     """x + branch, its norm, and if backward can recompute that, each linear layer's result."""
     if branch is not None and not _joins(x, branch):
         x, branch = x + branch, None
-    fusion, options = fusion_of(norm, "norms"), None
-    if fusion is not None and supported(x, weight := norm.weight):
-        options = _norm_options(fusion.family, norm, x, weight)
-    if options is None:
+    if (known := _plain_norm(norm, x)) is None:
         x = _add(x, branch)
         return x, norm(x), ()
+    weight, options = known
     if _keeps_dtype(x, weight, options):
         if worthwhile(linears):
             x, y, *projected = normalise_and_project(x, branch, weight, options, linears)
@@ -84,7 +105,9 @@ def _enter(
 
 def _joins(x: Tensor, branch: Tensor) -> bool:
     """Whether the norm's kernel can add these."""
-    return supported(branch) and branch.shape == x.shape and x.dtype in (branch.dtype, torch.float32)
+    return (
+        supported(branch) and branch.shape == x.shape and x.dtype in (branch.dtype, torch.float32)
+    )
 
 
 def _gate_fits(fusion: Fusion, mlp: Any) -> bool:
@@ -103,6 +126,26 @@ def mlp_forward(fusion: Fusion, self: Any, *args: Any, **kwargs: Any) -> Tensor:
     if len(args) != 1 or kwargs or not _gate_fits(fusion, self):
         return fusion.stock(self, *args, **kwargs)
     return _gate(fusion, self, [getattr(self, name)(*args) for name in fusion.family.mlp_inputs])
+
+
+def _whole_mlp(
+    norm: Any, x: Tensor, branch: Tensor, mlp: Any, adds: bool
+) -> tuple[Tensor, Tensor | None] | None:
+    """x + branch and the MLP of its norm, or if the op `adds` them, their sum and None."""
+    if len(linears := mlp_inputs(mlp)) != 2:
+        return None
+    linears.append(mlp.down_proj)
+    found = _before_layers(norm, x, branch, linears)
+    if found is None or any(linear.bias is not None for linear in linears):
+        return None
+    gain, options, dtype = found
+    weights = [linear.weight for linear in linears]
+    if weights[0].shape != weights[1].shape:  # the stock product would broadcast
+        return None
+    adds = adds and x.dtype in (dtype, torch.float32) and len(weights[2]) == x.shape[-1]
+    layers = Layers(GatedMlp, weights, (mlp._corekernels.detail.activation,), adds)
+    y, *total = normalise_then(x, branch, gain, options, layers, dtype)
+    return (y, None) if adds else (total[0], y)
 
 
 def _gate(fusion: Fusion, mlp: Any, projected: Sequence[Tensor]) -> Tensor:
@@ -129,12 +172,63 @@ def attention_inputs(attention: Any) -> list[Any]:
     return [getattr(attention, name) for name in fusion.family.attention_inputs]
 
 
+def head_norms(fusion: Fusion, attention: Any, x: Tensor) -> tuple[Any, Any, float] | None:
+    """The weights of the q and k norms and their epsilon, if `qkv_projection` can run them."""
+    if not fusion.detail.normed:
+        return None, None, 0.0
+    head = x.new_empty(0, attention.head_dim)
+    q, k = (_plain_norm(getattr(attention, name), head) for name in HEAD_NORMS)
+    if not (q and k and q[1] == k[1]):
+        return None
+    weights, offset = (q[0], k[0]), q[1]["offset"]
+    if offset:
+        return offset + weights[0].float(), offset + weights[1].float(), q[1]["eps"]
+    keeps = torch.is_autocast_enabled(x.device.type) or q[0].dtype == k[0].dtype == x.dtype
+    return (*weights, q[1]["eps"]) if keeps else None
+
+
+def _whole_heads(
+    norm: Any, x: Tensor, attention: Any, linears: Sequence[Any], tables: Any
+) -> Sequence[Tensor] | None:
+    """The rotated q and k, v, and x, if one op can make them from the norm of x."""
+    fusion = attention._corekernels if len(linears) == 3 else None
+    found = fusion and fusion.detail.rotated and _before_layers(norm, x, None, linears)
+    if not (fusion and found and x.ndim == 3 and type(tables) is tuple and len(tables) == 2):
+        return None
+    width = attention.head_dim
+    if not fusion.detail.turns_whole_heads(*tables, (*x.shape[:2], width)):
+        return None
+    norms = head_norms(fusion, attention, x)
+    if norms is None or any(len(linear.weight) % width for linear in linears):
+        return None
+    weights, biases = zip(*((linear.weight, linear.bias) for linear in linears), strict=True)
+    arrays = (*weights, *tables, *biases, *norms[:2])
+    layers = Layers(QkvProjection, arrays, (width, float(norms[2]), None))
+    return normalise_then(x, None, *found[:2], layers, found[2])
+
+
 def attention_forward(
-    fusion: Fusion, self: Any, *args: Any, _projected: Sequence[Tensor] = (), **kwargs: Any
+    fusion: Fusion,
+    self: Any,
+    *args: Any,
+    _projected: Sequence[Tensor] = (),
+    _heads: Sequence[Tensor] = (),
+    **kwargs: Any,
 ) -> Any:
-    """The class's own forward around our RoPE, so that masks and caches stay its business."""
+    """The class's own forward around our RoPE, so that masks and caches stay its business.
+
+    It may get the projections of its input, or even the finished `_heads`.
+    """
+    if _heads:
+        given = zip(fusion.family.attention_inputs, _heads, strict=True)
+        known: dict[str, Any] = {name: lambda _, y=y: y for name, y in given}
+        known |= dict.fromkeys(HEAD_NORMS if fusion.detail.normed else (), lambda y: y)
+        return fusion.detail.rotated(Overlay(self, known), *args, **kwargs)
     if _projected:
-        x, pairs = kwargs["hidden_states"], zip(fusion.family.attention_inputs, _projected, strict=True)
+        x, pairs = (
+            kwargs["hidden_states"],
+            zip(fusion.family.attention_inputs, _projected, strict=True),
+        )
         self = Overlay(self, {name: _answer(x, y, getattr(self, name)) for name, y in pairs})
     return fusion.detail.forward(self, *args, **kwargs)
 
@@ -152,13 +246,23 @@ def _branch(layer: Any, family: Family, x: Tensor, after: str | None) -> Tensor:
 def _layer(family: Family, self: Any, hidden_states: Tensor, **kwargs: Any) -> Tensor:
     attention, mlp = self.self_attn, self.mlp
     linears = attention_inputs(attention)
-    residual, x, projected = _enter(self.input_layernorm, hidden_states, None, linears)
-    if projected:
-        kwargs["_projected"] = projected
+    norm, tables = self.input_layernorm, kwargs.get("position_embeddings")
+    if heads := _whole_heads(norm, hidden_states, attention, linears, tables):
+        *kwargs["_heads"], residual = heads
+        x = residual  # only its shape is read
+    else:
+        residual, x, projected = _enter(norm, hidden_states, None, linears)
+        if projected:
+            kwargs["_projected"] = projected
     x, _ = attention(hidden_states=x, **kwargs)
     x = _branch(self, family, x, family.after_attention)
-    linears = mlp_inputs(mlp) if torch.is_grad_enabled() else []
-    residual, x, projected = _enter(getattr(self, family.mlp_norm), residual, x, linears)
+
+    norm, training = getattr(self, family.mlp_norm), torch.is_grad_enabled()
+    adds = not (family.after_mlp or family.branch_scale)
+    if training and (whole := _whole_mlp(norm, residual, x, mlp, adds)):
+        residual, y = whole
+        return residual if y is None else residual + _branch(self, family, y, family.after_mlp)
+    residual, x, projected = _enter(norm, residual, x, mlp_inputs(mlp) if training else [])
     x = _gate(mlp._corekernels, mlp, projected) if projected else mlp(x)
     return residual + _branch(self, family, x, family.after_mlp)
 

@@ -2,7 +2,10 @@
 
 from __future__ import annotations
 
+import functools
 import inspect
+from collections.abc import Callable
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 from torch import nn
@@ -30,6 +33,11 @@ class Attention(NamedTuple):
     forward: Forward
     """The class's, around our RoPE."""
     eager: Any
+    turns_whole_heads: Callable[..., bool]
+    normed: bool
+    """Whether it has a norm for the heads of q and of k."""
+    rotated: Forward | None
+    """The class's without RoPE, if a probe has shown that it can be given finished heads."""
 
 
 def _fusion(
@@ -60,9 +68,19 @@ def attention(module: nn.Module, kind: Any, family: Family) -> Fusion:
     watch = originals(home, _rotary.ROPE, "rotate_half")
     watch += tuple(item for item in globals_of(kind.forward) if item[1] != _rotary.ROPE)
     forward = with_globals(kind.forward, {_rotary.ROPE: _rotary.fused_rope(stock)})
-    detail = Attention(forward, getattr(home, "eager_attention_forward", None))
+    detail = Attention(
+        forward,
+        getattr(home, "eager_attention_forward", None),
+        functools.partial(_rotary.turns_whole_heads, stock),
+        set(_layers.HEAD_NORMS) <= set(names_in(kind.forward)),
+        with_globals(kind.forward, {_rotary.ROPE: lambda q, k, cos, sin: (q, k)}),
+    )
     fusion = _fusion("RoPE", module, kind, family, _layers.attention_forward, watch, detail)
     _probes.rope(stock)
+    try:
+        _probes.heads(module, fusion)
+    except Unrecognised:
+        return replace(fusion, detail=detail._replace(rotated=None))
     return fusion
 
 

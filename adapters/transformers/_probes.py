@@ -6,15 +6,19 @@ attributes that we know of, so a forward that has gained an option fails too.
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable
 from types import SimpleNamespace
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 from transformers.loss.loss_utils import ForCausalLMLoss
 
-from . import _rotary
+import corekernels as ck
+
+from . import _layers, _rotary
 from ._binding import Fusion, Overlay
 from ._watch import Forward, Unrecognised
 
@@ -65,6 +69,40 @@ def rope(stock: Forward) -> None:
     tables = _rotary.mark(angles.cos()), _rotary.mark(angles.sin())
     arguments = (_numbers(1, 2, 3, 8), _numbers(1, 1, 3, 8), *tables)
     _require_same(lambda: stock(*arguments), lambda: _rotary.fused_rope(stock)(*arguments))
+
+
+def heads(module: Any, fusion: Fusion) -> None:
+    """An attention's input reaches it only through projections, a norm of each head, and RoPE."""
+
+    def attend(x: Tensor, **more: Any) -> Tensor:
+        given = {"hidden_states": x, "position_embeddings": tables, "attention_mask": None}
+        return (fusion.forward if more else _stock)(fusion, stand_in, **given, **more)[0]
+
+    def ours() -> Tensor:
+        gains = [gain if fusion.detail.normed else None for gain in (q_gain, k_gain)]
+        norms = dict(zip(_layers.HEAD_NORMS, gains, strict=True))
+        made = ck.qkv_projection(x, *weights, *tables, head_dim=width, eps=0.25, **norms)
+        return attend(torch.full_like(x, torch.nan), _heads=made)
+
+    try:
+        width, groups = module.head_dim, module.num_key_value_groups
+        weights = _numbers((groups + 2) * width, 4).split([groups * width, width, width])
+        names = dict(zip(fusion.family.attention_inputs, weights, strict=True))
+    except (AttributeError, TypeError, ValueError) as error:
+        raise Unrecognised("it has no three projections to heads") from error
+    x, (q_gain, k_gain) = _numbers(1, 3, 4) / 2, _numbers(2, width) / 2
+    angles = _numbers(1, 3, width // 2).repeat(1, 1, 2)
+    tables = angles.cos(), angles.sin()
+    parts: dict[str, Any] = {n: functools.partial(F.linear, weight=w) for n, w in names.items()}
+    for name, gain in zip(_layers.HEAD_NORMS, (q_gain, k_gain), strict=True):
+        parts[name] = lambda y, gain=gain: y * (y.square().mean(-1, True) + 0.25).rsqrt() * gain
+    config = Overlay(module.config, {"_attn_implementation": "eager"})
+    stand_in = Overlay(module, {**parts, "o_proj": torch.atan, "config": config, "training": False})
+    _require_same(lambda: attend(x), ours)
+
+
+def _stock(fusion: Fusion, *args: Any, **kwargs: Any) -> Any:
+    return fusion.stock(*args, **kwargs)
 
 
 def layer(kind: type, fusion: Fusion) -> None:

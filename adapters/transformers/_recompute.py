@@ -31,13 +31,16 @@ def plain_linear(module: Any, usable: Callable[..., bool] = supported) -> bool:
     return usable(module.weight, module.bias)
 
 
-def worthwhile(linears: Sequence[Any]) -> bool:
-    """Whether these modules would keep their input, and we may stand in for them."""
+def replaceable(linears: Sequence[Any]) -> bool:
+    """Whether an autograd node of ours may stand in for these modules."""
     if torch.compiler.is_compiling() or not torch.is_grad_enabled():
         return False
-    if torch._C._are_functorch_transforms_active() or not all(map(plain_linear, linears)):
-        return False
-    return any(linear.weight.requires_grad for linear in linears)
+    return not torch._C._are_functorch_transforms_active() and all(map(plain_linear, linears))
+
+
+def worthwhile(linears: Sequence[Any]) -> bool:
+    """Whether these modules would keep their input, and we may stand in for them."""
+    return replaceable(linears) and any(linear.weight.requires_grad for linear in linears)
 
 
 def _parameters(linears: Sequence[Any]) -> list[Tensor | None]:

@@ -54,6 +54,15 @@ def fused_rope(stock: Forward) -> Forward:
     return rope
 
 
+def turns_whole_heads(stock: Forward, cos: Any, sin: Any, shape: tuple[int, ...]) -> bool:
+    """Whether an op may rotate heads of (batch, tokens, head_dim) in the stock function's place."""
+    if isinstance(stock, nn.Module) and not bare(stock):
+        return False
+    if not (marked(cos) and marked(sin) and supported(cos, sin) and cos.shape == sin.shape):
+        return False
+    return cos.shape in (shape, (1, *shape[1:])) and not (cos.requires_grad or sin.requires_grad)
+
+
 def _takes(q: Tensor, k: Tensor, cos: Tensor, sin: Tensor) -> bool:
     if not supported(q, k, cos, sin) or cos.requires_grad or sin.requires_grad:
         return False

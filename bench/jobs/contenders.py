@@ -62,11 +62,15 @@ class Ours(Stock):
     def __init__(self, workload: Workload) -> None:
         super().__init__(workload)
         self.adapter = importlib.import_module("corekernels.adapters.transformers")
+        self.optim = importlib.import_module("corekernels.adapters.torch.optim")
         if torch.cuda.is_available():
             importlib.import_module("cupy")
 
     def change(self, model: Any) -> None:
         self.adapter.patch(model)
+
+    def optimizer(self, parameters: Iterable[torch.Tensor]) -> torch.optim.Optimizer:
+        return self.optim.AdamW(parameters, lr=LEARNING_RATE)
 
 
 CONTENDERS: dict[str, type[Stock]] = {OURS: Ours, LIGER: Liger, COMPILED: Compiled, STOCK: Stock}

@@ -91,7 +91,9 @@ def _half_ignored(whole: OpBenchmark) -> OpBenchmark:
     return HalfIgnored(**{f.name: getattr(whole, f.name) for f in fields(whole)} | changes)
 
 
-_WIDE = fused("4096", (TOKENS, 4096, CLASSES), {"three products": 1.07, "torch.compile": 1})
+_WIDE = fused(
+    "4096", (TOKENS, 4096, CLASSES), {"three products": 1.04, "Liger": 1, "torch.compile": 1}
+)
 _NARROW = fused("2048", (TOKENS, 2048, CLASSES), {"three products": 1.15, "torch.compile": 1})
 
 BENCHMARKS = [
@@ -109,6 +111,7 @@ BENCHMARKS = [
     ),
     _WIDE,
     _NARROW,
+    fused("qwen", (TOKENS, 2048, 151936), {"three products": 1.05, "torch.compile": 1, "Liger": 1}),
     _half_ignored(_WIDE),
     _half_ignored(_NARROW),
     fused("tight", (TOKENS, 4096, CLASSES), {"Liger": 1}, max_scratch_bytes=256 << 20),

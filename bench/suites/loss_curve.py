@@ -2,30 +2,42 @@
 
 from __future__ import annotations
 
+import functools
 import statistics
+from collections.abc import Callable
 from pydoc_data.topics import topics
+from typing import Any
 
 import torch
 
 from bench.benchmark import OURS, Benchmark, Result
 from bench.jobs.workloads import Workload, equal
+from corekernels.adapters.torch.optim import AdamW
 
 _SIZES = {"hidden_size": 512, "intermediate_size": 2048, "num_hidden_layers": 2}
 _SIZES |= {"num_attention_heads": 8, "vocab_size": 256, "tie_word_embeddings": True}
+_TORCH = functools.partial(torch.optim.AdamW, lr=3e-4, fused=True)
 
 
-def _losses(patched: bool, steps: int) -> list[float]:
-    """Train from scratch, with float32 weights under autocast, on the bytes of Python's manual."""
+def _losses(
+    patched: bool,
+    steps: int,
+    make: Callable[..., Any] = _TORCH,
+    dtype: torch.dtype = torch.float32,
+) -> list[float]:
+    """Train from scratch, under autocast, on the bytes of Python's manual."""
     from corekernels.adapters.transformers import patch
 
     with torch.device("cuda"):
         model = Workload("llama", _SIZES, equal(16, 256)).model(torch.float32)
+    for weight in model.parameters():
+        weight.data = weight.data.to(dtype)
     if patched:
         patch(model)
     text = bytearray("".join(topics.values()).encode())
     windows = torch.frombuffer(text, dtype=torch.uint8).cuda().long().unfold(0, 256, 1)
     starts = torch.randint(len(windows), (steps, 16), generator=torch.Generator().manual_seed(0))
-    optimizer, losses = torch.optim.AdamW(model.parameters(), lr=3e-4, fused=True), []
+    optimizer, losses = make(model.parameters()), []
     for ids in windows[starts.cuda()]:
         with torch.autocast("cuda", torch.bfloat16):
             loss = model(input_ids=ids, labels=ids).loss
@@ -49,10 +61,38 @@ class _LossCurve(Benchmark):
         return result
 
 
+class _Rounding(Benchmark):
+    """The rate is so low that most updates are under half of a bfloat16 weight's last place."""
+
+    def _curves(self, steps: int) -> dict[str, list[float]]:
+        plain = functools.partial(AdamW, lr=1e-5)
+        stochastic = functools.partial(plain, stochastic_rounding=True)
+        return {
+            OURS: _losses(True, steps, stochastic, torch.bfloat16),
+            "float32 weights": _losses(True, steps, functools.partial(torch.optim.AdamW, lr=1e-5)),
+            "rounded to nearest": _losses(True, steps, plain, torch.bfloat16),
+        }
+
+    def prepare(self) -> None:
+        self._curves(2)
+
+    def measure(self) -> Result:
+        curves, quantity = self._curves(200), "mean loss of the last 20 steps"
+        last = {name: statistics.mean(curve[-20:]) for name, curve in curves.items()}
+        result = Result({quantity: last}, details={"loss curves": curves})
+        result.against(quantity, "float32 weights", 1.01)
+        return result
+
+
 BENCHMARKS = [
     _LossCurve(
         name="loss_curve",
         shape="2 layers, 512 wide, 200 steps of 16 x 256 bytes of Python's manual",
+        section="Loss curves",
+    ),
+    _Rounding(
+        name="loss_curve_stochastic_rounding",
+        shape="The same at a rate of 1e-5, with bfloat16 weights and moments",
         section="Loss curves",
     ),
 ]

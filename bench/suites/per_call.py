@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import contextlib
 import importlib
+import itertools
+import random
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from functools import partial
@@ -154,7 +156,38 @@ def _with_autograd(
 _ADD_NORM = _beside_flashinfer(sglang.fused_add_rmsnorm, "fused_add_rmsnorm")
 _QK_NORM = {OURS: lambda: sglang.fused_inplace_qknorm, _FLASHINFER: lambda: flashinfer_qk_norm}
 
+
+class _NewRows(Benchmark):
+    """Both sides slice their rows out of one array, so they differ in the count alone."""
+
+    def _step(self, counts: Iterator[int]) -> timing.Step:
+        with torch.device("cuda"):
+            x, weight = randn(8192, 1024), randn(1024).requires_grad_()
+
+        def step() -> None:
+            rows = x[: next(counts)]
+            leaf = rows.detach().requires_grad_()
+            torch.autograd.grad(ck.rms_norm(leaf, weight), (leaf, weight), rows)
+
+        return step
+
+    def prepare(self) -> None:
+        self._step(itertools.repeat(4096))()
+
+    def measure(self) -> Result:
+        fresh = random.Random(0).sample(range(2048, 8192), 4096)
+        steps = {OURS: self._step(iter(fresh)), "repeated": self._step(itertools.repeat(8192))}
+        result = Result({"µs": timing.host_us(steps, 100)})
+        result.against("µs", "repeated", 1.5)
+        return result
+
+
 BENCHMARKS = [
+    _NewRows(
+        name="host_new_rows",
+        shape="rms_norm with backward, host time with a row count not seen before",
+        section="Per call",
+    ),
     _in_graph(
         "rmsnorm",
         f"tokens x {_HIDDEN}",

@@ -12,7 +12,7 @@
 //
 // All threads must make the same calls: a thread past the last row takes part with no elements.
 #include "ptx/stream.cuh"
-#include "tiles.cuh"
+#include "row_shares.cuh"
 
 // Whether a row lies at least 16 bytes inside its array. Only plain matrices are looked into.
 template <class Source>

@@ -11,11 +11,11 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from .lock import LOCK
+from .plan import WORKSPACE_BYTES, Device
 from .views import Array, View
 
 if TYPE_CHECKING:
     from .op import Op
-    from .plan import Device, Product
 
 Caller = Callable[["type[Op]", tuple[Array, ...], tuple[Any, ...]], Sequence[Any]]
 """Runs an op forward: `caller(op, arrays, options)`, where any `out` arrays follow the inputs."""
@@ -84,9 +84,12 @@ class Backend:
         """The handle of the caller's current stream."""
         raise NotImplementedError
 
-    def product(self, product: Product, index: int) -> Callable[[list[Array], int], None]:
-        """Return a function that runs a matrix product, given the call's buffers and stream."""
-        raise NotImplementedError
+    def workspace(self, index: int, stream: int) -> Array:
+        """Memory for the cuBLAS products of one call."""
+        return self.allocator("uint8", None, index)((WORKSPACE_BYTES,), (1,))
+
+    def allows_tf32(self) -> bool:
+        return False
 
     def release(self, scratch: Sequence[Array], stream: int) -> None:
         """Take back scratch whose kernels are queued. A stream-ordered pool just drops it."""

@@ -17,9 +17,10 @@ from typing import Any
 
 import numpy as np
 
+from . import cublas
 from .index_errors import FLAG_WORDS, ErrorFlags
 from .lock import LOCK
-from .plan import Binder, Device, Launch, Launcher
+from .plan import Binder, Device, Launch, Launcher, Multiplier, Product
 from .source import Variant
 from .tensor_map import MAP_ALIGNMENT, MAP_BYTES, TensorMap
 from .toolchain import SetupError, driver_library, load_cupy, load_kernel
@@ -59,6 +60,13 @@ def capturing(stream: int) -> bool:
     status = c_int()
     driver("cuStreamIsCapturing", c_void_p(stream), byref(status))
     return bool(status.value)
+
+
+def capture_id(stream: int) -> int | None:
+    """A number for the capture that a stream is in, if it is in one."""
+    status, number = c_int(), ctypes.c_uint64()
+    driver("cuStreamGetCaptureInfo_v2", c_void_p(stream), byref(status), byref(number), *[None] * 3)
+    return number.value if status.value else None
 
 
 class CudaDevice(Device):
@@ -191,11 +199,23 @@ class CudaDevice(Device):
 
         return run
 
+    @functools.cached_property
+    def _cublas(self) -> c_void_p:
+        with self._setting_up():
+            return cublas.new_handle()
+
+    def multiplier(self, product: Product) -> Multiplier:
+        return cublas.multiplier(self._cublas, product)
+
     def binder(self, launch: Launch) -> Binder | None:
         function, (head, tail) = self._function(launch), self._config(launch)
         start, handle = driver_library().cuLaunchKernelEx, c_void_p.from_param(function.value)
         return lambda blocks, arguments, stream: functools.partial(
-            start, _CONFIG.pack(blocks, head, stream, tail), handle, byref(c_char_p(arguments)), None
+            start,
+            _CONFIG.pack(blocks, head, stream, tail),
+            handle,
+            byref(c_char_p(arguments)),
+            None,
         )
 
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import inspect
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any
 
 from . import checks
@@ -98,7 +98,9 @@ class Saved:
         self._early = [named[name] for name in op.early]
         return outputs
 
-    def _backward(self, grads: Sequence[Array]) -> Sequence[Array]:
+    def _backward(
+        self, grads: Sequence[Array], onto: Mapping[str, Array] | None
+    ) -> Sequence[Array]:
         op = self._op
         with op.backward_stage.named_errors():
             if self._spent:
@@ -113,6 +115,8 @@ class Saved:
                     raise TypeError(f"d{name} must be an array, got {type(g).__name__}")
                 given = None if g is None else spec_of(_described(g))
                 checks.array("d" + name, given, shape=spec.shape, why=f"to match {name}")
+        if onto:
+            return self._add_onto(grads, onto)
         # Whatever backward changes is given up first, in case it is cut short.
         early, self._early = self._early, []
         self._spent = bool(op(*self._options).overwrites())
@@ -123,6 +127,26 @@ class Saved:
         except (TypeError, ValueError):  # refused, so no input was overwritten
             self._spent = False
             raise
+
+    def _add_onto(self, grads: Sequence[Array], onto: Mapping[str, Array]) -> Sequence[Array]:
+        op = self._op
+        wants = dict(zip(op.differentiable, self._wants, strict=True))
+        with op.backward_stage.named_errors():
+            if not isinstance(onto, Mapping):
+                raise TypeError(f"onto must map input names to arrays, got {type(onto).__name__}")
+            for name, array in onto.items():
+                checks.one_of("each key of onto", name, op.accumulates)
+                if (want := wants[name]) is None:
+                    raise ValueError(f"onto has {name}, which forward was not to differentiate")
+                if not (hasattr(array, "shape") or hasattr(array, "__dlpack__")):
+                    raise TypeError(f"onto[{name!r}] must be an array, got {type(array).__name__}")
+                given, dtypes = spec_of(_described(array)), dict.fromkeys((want.dtype, "float32"))
+                why = f"to match {name}"
+                checks.array(f"onto[{name!r}]", given, dtypes=dtypes, shape=want.shape, why=why)
+        arrays = (*grads, *self._saved, *map(onto.get, op.accumulates))
+        rest = tuple(None if name in onto else want for name, want in wants.items())
+        found = run_stage(op.onto_stage, arrays, self._options, rest)
+        return [onto.get(name, new) for name, new in zip(wants, found, strict=True)]
 
 
 def _described(array: Array) -> Array:
@@ -157,7 +181,8 @@ def explicit(
         bound.arguments[first] = saved = Saved(bound.arguments[first], wrt)
         return function(*bound.args, **bound.kwargs), saved
 
-    def backward(saved: Saved, *grads: Array, **named: Array) -> Any:
+    def backward(saved: Saved, *grads: Array, **named: Any) -> Any:
+        onto = named.pop("onto", None) if op.accumulates else None
         if not isinstance(saved, Saved) or saved._op is not op:
             raise TypeError(f"{name}_backward: saved must come from {name}_forward")
         if named:
@@ -165,9 +190,12 @@ def explicit(
                 grads = takes.bind(saved, *grads, **named).args[1:]
             except TypeError as error:
                 raise TypeError(f"{name}_backward: takes {takes}; {error}") from None
-        found = saved._backward(grads)
+        found = saved._backward(grads, onto)
         return found[0] if len(found) == 1 else tuple(found)
 
+    if op.accumulates:
+        extra = inspect.Parameter("onto", inspect.Parameter.KEYWORD_ONLY, default=None)
+        takes = takes.replace(parameters=[*takes.parameters.values(), extra])
     forward.__doc__ = (
         f"Run `{name}`, and return its result with what `{name}_backward` needs.\n\n"
         f"Takes the same arguments, and `wrt`: which of {op.differentiable} need a gradient.\n"
@@ -177,6 +205,11 @@ def explicit(
         f"`{name}_backward{takes}` returns {', '.join(op.backward_stage.outputs)}.\n\n"
         "The gradient of an input that was None, or left out of `wrt`, is None."
     )
+    if op.accumulates:
+        backward.__doc__ += (
+            f"\n\n`onto` maps any of {op.accumulates} to an array in that input's dtype or"
+            " float32.\nThe gradient is then added to that array in place, and it is returned."
+        )
     wrt = inspect.Parameter("wrt", inspect.Parameter.KEYWORD_ONLY, default=None)
     forward.__signature__ = inspect.Signature([*signature.parameters.values(), wrt])  # type: ignore[attr-defined]
     backward.__signature__ = takes  # type: ignore[attr-defined]

@@ -50,12 +50,16 @@ def flattened(op: type[Op], inputs: Sequence[Any]) -> tuple[Stage, list[Array]]:
             arrays += given
             lengths.append(len(given))
         else:
-            raise TypeError(f"{op.name}: {name} must be a list of arrays, got {type(given).__name__}")
+            raise TypeError(
+                f"{op.name}: {name} must be a list of arrays, got {type(given).__name__}"
+            )
     if not lengths[0]:
         raise ValueError(f"{op.name}: {op.lists[0]} must hold at least one array")
     return stage_for(op, tuple(lengths)), arrays
 
 
-def call_with_lists(op: type[Op], inputs: Sequence[Any], options: tuple[Any, ...]) -> Sequence[Array]:
+def call_with_lists(
+    op: type[Op], inputs: Sequence[Any], options: tuple[Any, ...]
+) -> Sequence[Array]:
     """`call` for an op that declares `lists`."""
     return run_stage(*flattened(op, inputs), options)

@@ -52,7 +52,7 @@ class Op:
     optional: ClassVar[tuple[str, ...]] = ()
     """Inputs that may be None."""
     lists: ClassVar[tuple[str, ...]] = ()
-    """Inputs that are lists of arrays. Such an op has no gradient, and runs by `call_with_lists`."""
+    """Inputs that are lists of arrays. Such an op has no gradient, and runs by lists.py."""
     mutates: ClassVar[tuple[str, ...]] = ()
     """Inputs that the op updates in place."""
     results: ClassVar[tuple[str, ...]]
@@ -80,17 +80,21 @@ class Op:
     """Extras from which `finish` makes the gradients, once."""
     same_gradient: ClassVar[Mapping[str, str]] = {}
     """Inputs whose gradient equals another's: one array serves both if the dtypes agree."""
+    accumulates: ClassVar[tuple[str, ...]] = ()
+    """Inputs whose gradient backward can add to an array: `onto_x`, given in place of `dx`."""
     gradient_order: ClassVar[tuple[int, ...] | None] = None
     """The memory order of the gradients (`Spec.order`)."""
 
     forward_stage: ClassVar[Stage]
     backward_stage: ClassVar[Stage]
+    onto_stage: ClassVar[Stage]
 
     def __init_subclass__(cls) -> None:
         if "name" in vars(cls):
             OPS[cls.name] = cls
             cls.forward_stage = Stage(cls, backward=False)
             cls.backward_stage = Stage(cls, backward=True)
+            cls.onto_stage = Stage(cls, backward=True, onto=True)
 
     @classmethod
     def option_types(cls) -> dict[str, str]:
@@ -159,14 +163,14 @@ class Stage:
     will need gradients. Backward: a Spec or None for each differentiable input.
     """
 
-    def __init__(self, op: type[Op], backward: bool) -> None:
+    def __init__(self, op: type[Op], backward: bool, onto: bool = False) -> None:
         self.op, self.backward = op, backward
-        self.name = op.name + "_backward" * backward
+        self.name = op.name + "_backward" * backward + "_onto" * onto
         self.carriers = tuple(name for name in op.results if name not in op.metrics)
         if backward:
-            self.inputs = tuple("d" + name for name in self.carriers) + op.saves
+            self.mutates = tuple("onto_" + name for name in op.accumulates if onto)
+            self.inputs = tuple("d" + name for name in self.carriers) + op.saves + self.mutates
             self.outputs = tuple("d" + name for name in op.differentiable)
-            self.mutates: tuple[str, ...] = ()
         else:
             self.inputs, self.outputs, self.mutates = op.inputs, op.results + op.extras, op.mutates
 
@@ -221,7 +225,9 @@ class Stage:
     def names(self, arrays: Sequence[Any], wants: Any) -> Arrays:
         """Name the inputs followed by the outputs."""
         named = self.grouped(dict(zip(self.inputs + self.outputs, arrays, strict=True)))
-        return Arrays(**named) if self.backward else Arrays(**named, needs=wants)
+        if not self.backward:
+            return Arrays(**named, needs=wants)
+        return Arrays(**dict.fromkeys(self.op.onto_stage.mutates) | named)
 
     def aliases(self, op: Op, wants: Any) -> Mapping[str, tuple[str, ...]]:
         """For each output, the inputs that it may be: in training, none that backward reads."""

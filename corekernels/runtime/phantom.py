@@ -2,14 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
 from .backend import CALLERS, Allocator, Backend
 from .gradients import RUNNERS
 from .op import Stage
-from .plan import Device, Product
+from .plan import Device
 from .programs import prepare
 from .views import Array, Spec, View
 
@@ -36,9 +36,6 @@ class _Planning(Backend):
 
     def allocator(self, dtype: str, order: tuple[int, ...] | None, index: int) -> Allocator:
         return lambda shape, strides: None
-
-    def product(self, product: Product, index: int) -> Callable[[list[Array], int], None]:
-        return lambda buffers, stream: None
 
 
 def _run(stage: Stage, arrays: Sequence[Array], options: Any, wants: Any = ()) -> list[Array]:

@@ -13,11 +13,15 @@ from .tensor_map import TensorMap
 from .views import Spec, View
 
 MAX_GRID = 2**31 - 1
+WORKSPACE_BYTES = 32 << 20
+"""For cuBLAS: what NVIDIA recommends on Hopper."""
 
 Launcher = Callable[[int, bytes, int], None]
 """Launches, given the number of blocks, the packed arguments and a stream."""
+Multiplier = Callable[[Sequence[int], int, int, bool], None]
+"""Runs a product, given the call's addresses, a workspace, a stream and `Backend.allows_tf32`."""
 Binder = Callable[[int, bytes, int], Callable[[], int]]
-"""Takes the same. The function returned launches and gives 0, or does nothing and gives a status,
+"""Takes what a Launcher does. Its result launches and gives 0, or does nothing and gives a status,
 as it will in a thread where the device is not current."""
 
 
@@ -45,6 +49,8 @@ class Product:
     out: View
     alpha: float
     beta: float
+    tf32: bool
+    """Whether float32 operands are rounded to TF32 when the caller's library is set to that."""
 
 
 class Device(ABC):
@@ -70,6 +76,9 @@ class Device(ABC):
     @abstractmethod
     def launcher(self, launch: Launch) -> Launcher:
         """Compile, and return the function that makes such launches."""
+
+    @abstractmethod
+    def multiplier(self, product: Product) -> Multiplier: ...
 
     def compile_together(self, launches: Sequence[Launch]) -> None:  # noqa: B027
         """Save time by compiling these at once. Any failure is left for `launcher` to report."""
@@ -156,8 +165,15 @@ class Plan:
         return blocks
 
     def product(
-        self, a: View, b: View, out: View, *, alpha: float = 1.0, beta: float = 0.0
+        self,
+        a: View,
+        b: View,
+        out: View,
+        *,
+        alpha: float = 1.0,
+        beta: float = 0.0,
+        tf32: bool = False,
     ) -> None:
         """Add a cuBLAS product. `ops.shared.copy.operand` makes any matrix fit for one."""
         if out.size:
-            self.steps.append(Product(a, b, out, alpha, beta))
+            self.steps.append(Product(a, b, out, alpha, beta, tf32))

@@ -18,7 +18,7 @@ import numpy as np
 from . import overlap
 from .backend import HOST, Allocator, Backend
 from .op import Op, Stage
-from .plan import Launch, Plan
+from .plan import Launch, Plan, Product
 from .shortcuts import OneLaunch, Run
 from .tracing import Later, example, now
 from .views import Array, Spec, View
@@ -172,9 +172,11 @@ def _on_device(
     steps = [
         (device.launcher(step), step.blocks, step.arguments.packer(device.map_encoder, later))
         if isinstance(step, Launch)
-        else (later(backend.product, step, index), 0, None)
+        else (later(device.multiplier, step), 0, None)
         for step in plan.steps
     ]
+    products = [step for step in plan.steps if isinstance(step, Product)]
+    rounds = any(product.tf32 and product.a.dtype == "float32" for product in products)
     reports = stage.op.reads_indices and not stage.backward
     has_reported = device.errors.watcher(name)
     address, current_stream, enter = backend.address, backend.stream, device.enter
@@ -214,11 +216,14 @@ def _on_device(
                 for slot, allocate, shape, strides in allocations:
                     buffers[slot] = buffer = allocate(shape, strides)
                     addresses[slot] = address(buffer)
+                if products:
+                    workspace = backend.workspace(index, stream)
+                    more = address(workspace), stream, rounds and backend.allows_tf32()
                 for start, blocks, pack in steps:
                     if pack:
                         start(blocks, pack(addresses), stream)
                     else:
-                        start(buffers, stream)
+                        start(addresses, *more)
                 if scratch:
                     backend.release(buffers[slots + 1 :], stream)
             finally:

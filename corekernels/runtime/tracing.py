@@ -117,7 +117,14 @@ for _operation in (
     ("rshift", ">>", None),
 ):
     _arithmetic(*_operation)
-for _name, _symbol in {"eq": "==", "ne": "!=", "lt": "<", "le": "<=", "gt": ">", "ge": ">="}.items():
+for _name, _symbol in {
+    "eq": "==",
+    "ne": "!=",
+    "lt": "<",
+    "le": "<=",
+    "gt": ">",
+    "ge": ">=",
+}.items():
     _comparison(_name, _symbol)
 
 
@@ -189,11 +196,15 @@ class Trace:
 
         The arguments may hold traced values in tuples, lists and dataclasses.
         """
-        return self.apply(f"{self.constant(function)}({'{}, ' * len(arguments)})", function, *arguments)
+        return self.apply(
+            f"{self.constant(function)}({'{}, ' * len(arguments)})", function, *arguments
+        )
 
     def function(self, result: Any) -> Callable[[Any], Any]:
         """Finish. The function returns None for a key on which the code would go another way."""
-        body = "".join(f"        {line}\n" for line in (*self._lines, f"return {self.source(result)}"))
+        body = "".join(
+            f"        {line}\n" for line in (*self._lines, f"return {self.source(result)}")
+        )
         # The traced code would raise the same, or the key has another form.
         errors = "(ArithmeticError, LookupError, TypeError, ValueError)"
         exec(f"def again(key):\n    try:\n{body}    except {errors}: return None", self._scope)

@@ -96,7 +96,7 @@ def _picked(part: slice, n: int) -> tuple[int, int, int]:
 
 
 def pieces(size: int, most: int) -> list[slice]:
-    """Cuts `size` into slices of `most`. A plan that loops over them depends on their count alone."""
+    """Cuts `size` into slices of `most`. Of a traced size, only their count is fixed."""
     count = int(ceil_div(size, most))
     return [slice(i * most, size if i == count - 1 else (i + 1) * most) for i in range(count)]
 

@@ -14,7 +14,7 @@ from corekernels.adapters._numpy import NumpyBackend
 from corekernels.runtime.execute import execute
 from corekernels.runtime.index_errors import FLAG_WORDS, ErrorFlags
 from corekernels.runtime.plan import Device
-from corekernels.runtime.views import numpy_dtype
+from corekernels.runtime.views import host_array, numpy_dtype
 
 from . import build, memory
 from .memory import Emulated
@@ -53,6 +53,27 @@ class Emulator(Device):
 
         return run
 
+    def multiplier(self, product):
+        operands = (product.a, product.b, product.out)
+        assert product.out.dense_rows and product.out.dtype in ("float32", product.a.dtype)
+        assert product.a.dtype == product.b.dtype
+        assert all(view.dense_rows or view.T.dense_rows for view in operands)
+
+        def window(address, view):
+            first, steps = address + view.offset * view.itemsize, view.strides
+            steps = tuple(step * view.itemsize for step in steps)
+            return host_array(None, first, view.shape, steps, numpy_dtype(view.dtype))
+
+        def run(addresses, workspace, stream, tf32):
+            a, b, out = (window(addresses[view.slot], view) for view in operands)
+            with np.errstate(all="ignore"):
+                result = product.alpha * (a.astype(np.float32) @ b.astype(np.float32))
+                out[...] = (
+                    result + product.beta * out.astype(np.float32) if product.beta else result
+                )
+
+        return run
+
 
 class EmulatorBackend(NumpyBackend):
     """Its device index is the architecture that it emulates."""
@@ -79,35 +100,8 @@ class EmulatorBackend(NumpyBackend):
     def stream(self, index):
         return 0
 
-    def product(self, product, index):
-        operands = (product.a, product.b, product.out)
-        assert product.out.dense_rows and product.out.dtype in ("float32", product.a.dtype)
-        assert product.a.dtype == product.b.dtype
-        assert all(view.dense_rows or view.T.dense_rows for view in operands)
-
-        def window(buffer, view):
-            first = np.lib.stride_tricks.as_strided(buffer, (2,), (view.offset * view.itemsize,))[
-                1:
-            ]
-            steps = [s * view.itemsize for s in view.strides]
-            return np.lib.stride_tricks.as_strided(first, view.shape, steps)
-
-        def run(buffers, stream):
-            a, b, out = (
-                window(_as_integers(buffers[v.slot]), v).view(numpy_dtype(v.dtype))
-                for v in operands
-            )
-            with np.errstate(all="ignore"):
-                result = product.alpha * (a.astype(np.float32) @ b.astype(np.float32))
-                out[...] = (
-                    result + product.beta * out.astype(np.float32) if product.beta else result
-                )
-
-        return run
-
-
-def _as_integers(array):
-    return np.asarray(array).view(f"i{array.itemsize}")
+    def workspace(self, index, stream):
+        return np.empty(0)
 
 
 BACKEND = EmulatorBackend()

@@ -3,6 +3,7 @@
 extern "C" {
 #define UNARY(name) float name(float) noexcept
 #define BINARY(name) float name(float, float) noexcept
+double sqrt(double) noexcept;
 UNARY(ceilf); UNARY(cosf); UNARY(erff); UNARY(exp2f); UNARY(expf); UNARY(expm1f); UNARY(fabsf);
 UNARY(floorf); UNARY(log1pf); UNARY(log2f); UNARY(logf); UNARY(rintf); UNARY(sinf); UNARY(sqrtf);
 UNARY(tanhf); UNARY(truncf); BINARY(copysignf); BINARY(fmaxf); BINARY(fminf); BINARY(powf);

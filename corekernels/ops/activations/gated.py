@@ -15,7 +15,7 @@ from corekernels.runtime.gradients import explicit
 from corekernels.runtime.op import Arrays, Op, Outputs
 from corekernels.runtime.plan import Plan
 from corekernels.runtime.source import kernels
-from corekernels.runtime.views import Array
+from corekernels.runtime.views import Array, View
 
 _kernel = kernels(__file__, "gated.cu")
 
@@ -53,6 +53,12 @@ def _gelu(x: Floats) -> tuple[Floats, Floats]:
 
 GATES = {"Silu": _silu, "GeluTanh": _gelu_tanh, "Gelu": _gelu}
 """The value and slope of each activation in cuda/gates.cuh."""
+
+
+def launch_gated(p: Plan, activation: str, gate: View, up: View, y: View) -> None:
+    """y = f(gate) * up, for another op's plan."""
+    plain: Any = {"SCALED": False, "gate_scale": 1.0, "out_scale": 1.0, "ROUND_GATE": True}
+    launch_elements(p, _kernel("gated_forward"), y, y=y, gate=gate, up=up, GATE=activation, **plain)
 
 
 @dataclass(frozen=True)

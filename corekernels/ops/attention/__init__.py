@@ -2,6 +2,13 @@
 
 from .attention import attention
 from .cache import KVCache, kv_cache_append
-from .qk_norm_rope import qk_norm_rope
+from .qk_norm_rope import qk_norm_rope, qk_norm_rope_backward, qk_norm_rope_forward
 
-__all__ = ["KVCache", "attention", "kv_cache_append", "qk_norm_rope"]
+__all__ = [
+    "KVCache",
+    "attention",
+    "kv_cache_append",
+    "qk_norm_rope",
+    "qk_norm_rope_backward",
+    "qk_norm_rope_forward",
+]

@@ -123,7 +123,7 @@ class Attention(Op):
         )
 
     def forward_numpy(self, t: Arrays) -> None:
-        (batch, tokens, heads, _), keys = t.q.shape, t.k.shape[1]
+        (batch, _, heads, _), keys = t.q.shape, t.k.shape[1]
         lengths = np.full(batch, keys) if t.lengths is None else t.lengths
         if (bad := lengths[(lengths < NO_ROOM) | (lengths > keys)]).size:
             raise OutOfBoundsError(_BAD_LENGTH.format(bad[0]))

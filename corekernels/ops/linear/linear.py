@@ -1,27 +1,25 @@
-"""A linear layer for inference: our kernel for a few rows, cuBLAS for more."""
+"""A linear layer."""
 
 from __future__ import annotations
 
 import math
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 
-from corekernels.ops.shared.copy import copy, operand
 from corekernels.ops.shared.host import Floats, put
-from corekernels.ops.shared.rows import launch_rows
 from corekernels.runtime import checks
 from corekernels.runtime.backend import call
-from corekernels.runtime.op import Arrays, Op, Outputs
+from corekernels.runtime.gradients import explicit
+from corekernels.runtime.op import Arrays, Outputs
 from corekernels.runtime.plan import Plan
 from corekernels.runtime.source import kernels
-from corekernels.runtime.views import Array, Spec, ceil_div
+from corekernels.runtime.views import Array, Spec, View, ceil_div
 
+from .matrices import Dense, matrix, multiply
 from .skinny import BAND, MAX_ROWS, MAX_WIDTH, skinny_launch
 
 _kernel = kernels(__file__, "linear.cu")
-_add_bias = kernels(__file__, "bias.cu")("linear_add_bias")
 
 _PREFETCHED_BYTES = 512  # of each row of the weight
 
@@ -32,13 +30,45 @@ def affine(x: Floats, weight: Floats, bias: Floats | None) -> Floats:
     return y if bias is None else y + np.asarray(bias, np.float32)
 
 
+def project(
+    p: Plan,
+    x: View,
+    weight: View,
+    bias: View | None,
+    y: View,
+    dtype: str,
+    tf32: bool = True,
+) -> None:
+    """y = x weight^T + bias, with operands in `dtype`."""
+    rows, (outs, ins) = math.prod(x.shape[:-1]), weight.shape
+    if rows > MAX_ROWS or not (y.size and ins) or {x.dtype, weight.dtype, y.dtype} != {dtype}:
+        multiply(p, [matrix(p, x, dtype)], [matrix(p, weight, dtype).T], y, bias, tf32=tf32)
+        return
+    threads, settings = skinny_launch(weight, 8 if rows <= 8 else MAX_ROWS)
+    p.launch(
+        _kernel("linear_few_rows"),
+        ceil_div(outs, BAND),
+        threads,
+        x=x.merged(keep=1),
+        weight=weight,
+        bias=bias,
+        y=y.merged(keep=1),
+        rows=rows,
+        ahead=_PREFETCHED_BYTES,
+        **settings,
+    )
+
+
 @dataclass(frozen=True)
-class Linear(Op):
+class Linear(Dense):
     name = "linear"
-    inputs = ("x", "weight", "bias")
+    inputs = differentiable = ("x", "weight", "bias")
     optional = ("bias",)
     results = ("y",)
     row_wise = ("x",)
+    saves = ("x", "weight")
+    accumulates = ("weight", "bias")
+    tf32 = False
 
     def check(self, t: Arrays) -> Outputs:
         checks.array("x", t.x, axes="..., in_features")
@@ -51,57 +81,36 @@ class Linear(Op):
         return {"y": Spec((*t.x.shape[:-1], outs), t.x.dtype)}
 
     def forward(self, p: Plan, t: Arrays) -> None:
-        rows, (outs, ins) = math.prod(t.x.shape[:-1]), t.weight.shape
-        if not t.y.size:
-            return
-        if not ins:
-            copy(p, t.bias and t.bias.broadcast_to(t.y.shape), t.y)
-        elif rows > MAX_ROWS:
-            self._by_cublas(p, t, rows)
-        else:
-            threads, settings = skinny_launch(t.weight, 8 if rows <= 8 else MAX_ROWS)
-            p.launch(
-                _kernel("linear_few_rows"),
-                ceil_div(outs, BAND),
-                threads,
-                x=t.x.merged(keep=1),
-                weight=t.weight,
-                bias=t.bias,
-                y=t.y.merged(keep=1),
-                rows=rows,
-                ahead=_PREFETCHED_BYTES,
-                **settings,
-            )
+        project(p, t.x, t.weight, t.bias, t.y, t.x.dtype, self.tf32)
 
-    def _by_cublas(self, p: Plan, t: Arrays, rows: int) -> None:
-        (outs, ins), dtype = t.weight.shape, t.x.dtype
-        x, y = t.x.merged(keep=1), t.y.merged(keep=1)
-        if x.ndim > 2:
-            x = p.empty((rows, ins), dtype)
-            copy(p, t.x, x.reshape(*t.x.shape))
-        factors = operand(p, x, dtype), operand(p, t.weight, dtype).T
-        if t.bias is None and y.ndim == 2 and y.dense_rows and y.strides[0] >= outs:
-            p.product(*factors, y)
-            return
-        sums = p.empty((rows, outs), "float32")
-        p.product(*factors, sums)
-        arrays: Any = {"sums": sums.reshape(*t.y.shape).read_only(), "y": t.y}
-        launch_rows(p, _add_bias, t.y, mode="split", parameters={"bias": t.bias}, **arrays)
+    def backward(self, p: Plan, t: Arrays) -> None:
+        dy = matrix(p, t.dy, t.x.dtype)
+        if t.dx:
+            multiply(p, [dy], [matrix(p, t.weight, dy.dtype)], t.dx, tf32=self.tf32)
+        if self.wants(t, "weight"):
+            self.weight_gradient(p, t, "weight", dy, matrix(p, t.x, dy.dtype))
+        self.bias_gradient(p, t, "bias", dy)
 
     def forward_numpy(self, t: Arrays) -> None:
         x = t.x.reshape(math.prod(t.x.shape[:-1]), t.x.shape[-1])
         put(t.y, affine(x, t.weight, t.bias).reshape(t.y.shape))
 
+    def backward_numpy(self, t: Arrays) -> None:
+        dy = self.host_matrix(t, t.dy)
+        if t.dx is not None:
+            put(t.dx, (dy @ self.host_matrix(t, t.weight)).reshape(t.dx.shape))
+        self.put_layer_gradients(t, "", dy, self.host_matrix(t, t.x))
+
 
 def linear(
     x: Array, weight: Array, bias: Array | None = None, *, out: Array | None = None
 ) -> Array:
-    """A linear layer, for inference.
+    """A linear layer.
 
         y = x @ weight.T + bias
 
-    Up to 16 rows run on a kernel that is bound by reading the weight once; more go to cuBLAS.
-    Both sum in float32, use no TF32 and can be captured in a CUDA graph, with CuPy too.
+    Up to 16 rows run on a kernel that is bound by reading the weight once; more go to cuBLAS or
+    to our own product. All sum in float32, use no TF32 and can be captured in a CUDA graph.
 
     Args:
         x: Shape (..., in_features).
@@ -117,3 +126,6 @@ def linear(
         array([[ 1., 13.]], dtype=float32)
     """
     return call(Linear, (x, weight, bias), (), out)[0]
+
+
+linear_forward, linear_backward = explicit(Linear, linear)

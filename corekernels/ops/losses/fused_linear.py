@@ -30,6 +30,7 @@ from corekernels.runtime.views import (
     ceil_div,
     itemsize,
     numpy_dtype,
+    pieces,
     round_up,
 )
 
@@ -49,7 +50,7 @@ def _pieces(total: int, most: int) -> list[slice]:
     count = max(ceil_div(total, most), 1)
     even = max(ceil_div(total, count), 1)
     size = next(n for unit in (_TILE, 8, 1) if (n := round_up(even, unit)) <= most)
-    return [slice(start, min(start + size, total)) for start in range(0, total, size)]
+    return pieces(total, size)
 
 
 @dataclass(frozen=True)
@@ -264,7 +265,7 @@ class FusedLinear(Op):
             for rows in chunks:
                 logits = [buffer[: rows.stop - rows.start, :count] for buffer in scratch]
                 for (head_x, head_weight), out in zip(pairs, logits, strict=True):
-                    p.product(head_x[rows], head_weight[columns].T, out)
+                    p.product(head_x[rows], head_weight[columns].T, out, tf32=True)
                 gradient = bool(dx or dweight or dbias)
                 self.launch_logits(p, t, logits, gradient, (rows.start, columns.start))
                 if dx:
@@ -273,10 +274,11 @@ class FusedLinear(Op):
                         weight[columns],
                         (dx_sums or dx)[rows],
                         beta=float(columns.start > 0),
+                        tf32=True,
                     )
                 if dweight:
                     out = dweight_sums[:count] if dweight_sums else dweight[columns]
-                    p.product(logits[0].T, x[rows], out, beta=float(rows.start > 0))
+                    p.product(logits[0].T, x[rows], out, beta=float(rows.start > 0), tf32=True)
                 if dbias:
                     out = dbias_sums[:count] if dbias_sums else dbias[columns]
                     plan_column_sum(p, logits[0], out, accumulate=rows.start > 0)

@@ -5,6 +5,7 @@ from .dyt import dyt, dyt_backward, dyt_forward
 from .group_norm import group_norm, group_norm_backward, group_norm_forward
 from .layer_norm import layer_norm, layer_norm_backward, layer_norm_forward
 from .poly_norm import poly_norm, poly_norm_backward, poly_norm_forward
+from .qk_norm import qk_norm
 from .rms_norm import (
     fused_add_rms_norm,
     fused_add_rms_norm_backward,
@@ -30,6 +31,7 @@ __all__ = [
     "poly_norm",
     "poly_norm_backward",
     "poly_norm_forward",
+    "qk_norm",
     "rms_norm",
     "rms_norm_backward",
     "rms_norm_forward",

@@ -112,6 +112,7 @@ def launch_rows(
     mode: Mode = "hold",
     parameters: Mapping[str, View | None] | None = None,
     totals: Mapping[str, View | None] | None = None,
+    accumulate: bool = False,
     held: int | None = None,
     layout: Layout | None = None,
     fixed_width: bool = False,
@@ -125,6 +126,7 @@ def launch_rows(
             for a whole array as one row, whose length must not pick the kernel.
         parameters: Inputs with one value for each column, by argument name.
         totals: Outputs that are sums down the columns (`Row::total`), by argument name.
+        accumulate: Whether the totals are added to what their outputs hold.
         held: Registers that the kernel keeps for each vector. By default, those of its inputs.
         layout: Replaces that of `choose_layout`. It too must not depend on the number of rows.
         fixed_width: Whether the width is one of a model's sizes, and never a count of tokens.
@@ -182,7 +184,7 @@ def launch_rows(
         **arguments,
     )
     for name, out in wanted.items():
-        column_sum(p, partials[name][: blocks // layout.parts, :cols], out)
+        column_sum(p, partials[name][: blocks // layout.parts, :cols], out, accumulate=accumulate)
 
 
 def launch_elements(p: Plan, kernel: Kernel, like: View, /, **arguments: Any) -> None:

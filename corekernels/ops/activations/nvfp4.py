@@ -7,7 +7,6 @@ from typing import Any
 
 import numpy as np
 
-from corekernels.ops.activations.gated import GATES
 from corekernels.ops.shared.host import Floats, f32, put, rounded
 from corekernels.runtime import checks
 from corekernels.runtime.backend import call
@@ -17,6 +16,7 @@ from corekernels.runtime.plan import Plan
 from corekernels.runtime.source import kernels
 from corekernels.runtime.views import FLOATS, INDICES, Array, Spec, dtype_name, numpy_dtype
 
+from .gated import GATES
 from .packed import halves
 
 _kernel = kernels(__file__, "nvfp4.cu")

@@ -1,6 +1,7 @@
 """Matrix products on raw addresses.
 
-CuPy's own cuBLAS wrappers refuse to run while a graph is captured, and take no 16-bit types.
+CuPy's own wrappers refuse to run while a graph is captured, and take no 16-bit types. torch's
+follow its flags for TF32 and for sums in 16 bits.
 """
 
 from __future__ import annotations
@@ -8,19 +9,17 @@ from __future__ import annotations
 import ctypes
 import functools
 import threading
-from collections.abc import Callable
+from collections.abc import Sequence
 from ctypes import byref, c_float, c_size_t, c_void_p
 from typing import Any
 
-from corekernels.runtime.plan import Product
-from corekernels.runtime.toolchain import SetupError
-from corekernels.runtime.views import View
-
-WORKSPACE_BYTES = 32 << 20  # what NVIDIA recommends for Hopper
+from .plan import WORKSPACE_BYTES, Multiplier, Product
+from .toolchain import SetupError
+from .views import View
 
 # Values from cublas_api.h and library_types.h.
 _TYPES = {"float32": 0, "float16": 2, "bfloat16": 14}
-_COMPUTE_FLOAT32, _DEFAULT_ALGORITHM, _FLOAT32_REDUCTIONS = 68, -1, 16
+_COMPUTE_FLOAT32, _COMPUTE_TF32, _DEFAULT_ALGORITHM, _FLOAT32_REDUCTIONS = 68, 77, -1, 16
 
 _lock = threading.Lock()  # a handle holds the stream and workspace of one product at a time
 
@@ -43,8 +42,8 @@ def _cublas(function: str, *arguments: Any) -> None:
         raise RuntimeError(f"corekernels: {function} failed with status {status}")
 
 
-@functools.cache
-def _handle(index: int) -> c_void_p:
+def new_handle() -> c_void_p:
+    """For the current context."""
     handle = c_void_p()
     _cublas("cublasCreate_v2", byref(handle))
     _cublas("cublasSetMathMode", handle, _FLOAT32_REDUCTIONS)
@@ -60,23 +59,23 @@ def _layout(view: View) -> tuple[int, int]:
     return int(by_columns), max(step if count > 1 else length, 1)
 
 
-def prepare(product: Product, index: int) -> Callable[[int, int, int, int, int], None]:
-    """Return a function of the addresses of a, b, out and a workspace, and a stream."""
-    _library()
-    (m, k), n = product.a.shape, product.b.shape[1]
-    (flip_a, lda), (flip_b, ldb), (_, ldc) = map(_layout, (product.a, product.b, product.out))
+def multiplier(handle: c_void_p, product: Product) -> Multiplier:
+    (m, k), n, views = product.a.shape, product.b.shape[1], (product.a, product.b, product.out)
+    (flip_a, lda), (flip_b, ldb), (_, ldc) = map(_layout, views)
     kind, out_kind = _TYPES[product.a.dtype], _TYPES[product.out.dtype]
     alpha, beta = byref(c_float(product.alpha)), byref(c_float(product.beta))
+    places = [(view.slot, view.offset * view.itemsize) for view in views]
+    may_round = product.tf32 and product.a.dtype == "float32"
 
-    def run(a: int, b: int, out: int, workspace: int, stream: int) -> None:
+    def run(addresses: Sequence[int], workspace: int, stream: int, tf32: bool) -> None:
+        a, b, out = (c_void_p(addresses[slot] + offset) for slot, offset in places)
+        compute = _COMPUTE_TF32 if may_round and tf32 else _COMPUTE_FLOAT32
         with _lock:
-            handle = _handle(index)
             _cublas("cublasSetStream_v2", handle, c_void_p(stream))
             _cublas("cublasSetWorkspace_v2", handle, c_void_p(workspace), c_size_t(WORKSPACE_BYTES))
             # cuBLAS stores by columns, so ask for the transposed product.
-            first, second = (c_void_p(b), kind, ldb), (c_void_p(a), kind, lda)
-            result = (c_void_p(out), out_kind, ldc, _COMPUTE_FLOAT32, _DEFAULT_ALGORITHM)
-            sizes = (flip_b, flip_a, n, m, k)
-            _cublas("cublasGemmEx", handle, *sizes, alpha, *first, *second, beta, *result)
+            sizes, operands = (flip_b, flip_a, n, m, k), (b, kind, ldb, a, kind, lda)
+            result = (out, out_kind, ldc, compute, _DEFAULT_ALGORITHM)
+            _cublas("cublasGemmEx", handle, *sizes, alpha, *operands, beta, *result)
 
     return run

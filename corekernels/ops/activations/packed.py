@@ -5,8 +5,6 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import Any, ClassVar
 
-from corekernels.ops.activations import gated
-from corekernels.ops.activations.gated import GATES
 from corekernels.ops.shared.host import f32, put
 from corekernels.ops.shared.rows import launch_rows
 from corekernels.runtime import checks
@@ -16,6 +14,9 @@ from corekernels.runtime.op import Arrays, Op, Outputs
 from corekernels.runtime.plan import Plan
 from corekernels.runtime.source import Kernel, kernels
 from corekernels.runtime.views import Array, Spec
+
+from . import gated
+from .gated import GATES
 
 _kernel = kernels(gated.__file__, "gated.cu")
 

@@ -1,0 +1,5 @@
+"""Optimizers that stand in for those of `torch.optim`."""
+
+from ._adamw import AdamW
+
+__all__ = ["AdamW"]

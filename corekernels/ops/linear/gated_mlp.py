@@ -1,0 +1,169 @@
+"""The MLP of Llama and its kin, with the activation inside the products."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Any
+
+from corekernels.ops.activations.gated import GATES, launch_gated
+from corekernels.ops.activations.gated_replay import launch_replay, replay_numpy
+from corekernels.ops.shared.copy import copy
+from corekernels.ops.shared.host import f32, put, rounded
+from corekernels.ops.shared.product import launch_product
+from corekernels.runtime import checks
+from corekernels.runtime.backend import call
+from corekernels.runtime.gradients import explicit
+from corekernels.runtime.op import Arrays, Outputs
+from corekernels.runtime.plan import Plan
+from corekernels.runtime.source import kernels
+from corekernels.runtime.views import Array, Spec, View, dtype_name, numpy_dtype
+
+from .linear import project
+from .matrices import SHARE_IF_FUSED, Autocasting, matrix, multiply, takes_tiles, worth_fusing
+from .skinny import MAX_ROWS, MAX_WIDTH
+
+_kernel = kernels(__file__, "gated_mlp.cu")
+
+ACTIVATIONS = {"silu": "Silu", "gelu_tanh": "GeluTanh", "gelu": "Gelu"}
+_WEIGHTS = ("gate_weight", "up_weight", "down_weight")
+_PREFETCH = True
+
+
+@dataclass(frozen=True)
+class GatedMlp(Autocasting):
+    activation: str
+    compute_dtype: str | None
+
+    name = "gated_mlp"
+    inputs = differentiable = ("x", *_WEIGHTS, "residual")
+    optional = ("residual",)
+    results = ("y",)
+    extras = ("gate", "up")
+    saves = ("x", *_WEIGHTS, *extras)
+    row_wise = ("x", "residual")
+    accumulates = _WEIGHTS
+
+    def check(self, t: Arrays) -> Outputs:
+        checks.array("x", t.x, axes="..., hidden")
+        checks.one_of("activation", self.activation, ACTIVATIONS)
+        for name in _WEIGHTS:
+            self.check_parameter(t, name)
+        lead, hidden, inner = t.x.shape[:-1], t.x.shape[-1], t.gate_weight.shape[0]
+        self.check_parameter(t, "gate_weight", (inner, hidden), "to match the last axis of x")
+        self.check_parameter(t, "up_weight", (inner, hidden), "to match gate_weight")
+        outs = t.down_weight.shape[0]
+        self.check_parameter(t, "down_weight", (outs, inner), "to match the rows of gate_weight")
+        checks.array("residual", t.residual, shape=(*lead, outs), why="to match the result")
+        checks.number("each size of a weight", max(hidden, inner), most=MAX_WIDTH)
+        dtype = self.product_dtype(t)
+        kept = Spec((*lead, inner), dtype)
+        y = Spec((*lead, outs), dtype if t.residual is None else t.residual.dtype)
+        return {"y": y, "gate": kept, "up": kept}
+
+    def forward(self, p: Plan, t: Arrays) -> None:
+        dtype, gating = self.product_dtype(t), ACTIVATIONS[self.activation]
+        x, *weights, down = (matrix(p, getattr(t, name), dtype) for name in ("x", *_WEIGHTS))
+        shape, rights = (x.shape[0], down.shape[1]), [weight.T for weight in weights]
+        h, gate, up = p.empty(shape, dtype), *(v and v.reshape(*shape) for v in (t.gate, t.up))
+        many = shape[0] > MAX_ROWS and takes_tiles(h)
+        if many and worth_fusing(p, [x], rights, 2 * shape[1], SHARE_IF_FUSED):
+            arrays: Any = {"h": h, "gate": gate, "up": up, "GATE": gating}
+            launch_product(p, _kernel("gate_and_up"), [x], rights, join="paired", **arrays)
+        else:
+            gate, up = gate or h, up or p.empty(shape, dtype)
+            for weight, out in zip(weights, (gate, up), strict=True):
+                project(p, x, weight, None, out, dtype)
+            launch_gated(p, gating, gate.read_only(), up.read_only(), h)
+        if t.residual is None:
+            project(p, h.read_only(), down, None, t.y, dtype)
+        else:
+            multiply(p, [h], [down.T], t.y, t.residual)
+
+    def backward(self, p: Plan, t: Arrays) -> None:
+        dtype, gating = self.product_dtype(t), ACTIVATIONS[self.activation]
+        dy, down, gate, up = (matrix(p, v, dtype) for v in (t.dy, t.down_weight, t.gate, t.up))
+        h, dgate, dup = (p.empty(gate.shape, dtype) for _ in range(3))
+        tiled = takes_tiles(h, gate, up)
+        if tiled and worth_fusing(p, [dy], [down], h.shape[1], SHARE_IF_FUSED):
+            arrays: Any = {"gate": gate, "up": up, "h": h, "dgate": dgate, "dup": dup}
+            kernel = _kernel("gate_and_up_gradients")
+            launch_product(p, kernel, [dy], [down], GATE=gating, PREFETCH=_PREFETCH, **arrays)
+        else:
+            multiply(p, [dy], [down], h)
+            launch_replay(p, gating, gate, up, h.read_only(), h, dgate, dup)
+        self.weight_gradient(p, t, "down_weight", dy, h)
+        if self.wants(t, "gate_weight") or self.wants(t, "up_weight"):
+            x: View = matrix(p, t.x, dtype)
+            self.weight_gradient(p, t, "gate_weight", dgate, x)
+            self.weight_gradient(p, t, "up_weight", dup, x)
+        if t.dx:
+            weights = [matrix(p, weight, dtype) for weight in (t.gate_weight, t.up_weight)]
+            multiply(p, [dgate, dup], weights, t.dx)
+        if t.dresidual:
+            copy(p, t.dy, t.dresidual)
+
+    def forward_numpy(self, t: Arrays) -> None:
+        dtype = numpy_dtype(self.product_dtype(t))
+        x, *weights, down = (self.host_matrix(t, getattr(t, name)) for name in ("x", *_WEIGHTS))
+        gate, up = (rounded(x @ weight.T, dtype) for weight in weights)
+        h = rounded(rounded(GATES[ACTIVATIONS[self.activation]](gate)[0], dtype) * up, dtype)
+        put(t.y, (h @ down.T).reshape(t.y.shape) + f32(t.residual))
+        if t.gate is not None:
+            t.gate[...], t.up[...] = gate.reshape(t.gate.shape), up.reshape(t.up.shape)
+
+    def backward_numpy(self, t: Arrays) -> None:
+        dtype = numpy_dtype(self.product_dtype(t))
+        dy, x, *weights, down, gate, up = (
+            self.host_matrix(t, getattr(t, name)) for name in ("dy", *self.saves)
+        )
+        found = replay_numpy(
+            ACTIVATIONS[self.activation], gate, up, rounded(dy @ down, dtype), dtype
+        )
+        h, dgate, dup = (rounded(each, dtype) for each in found)
+        for prefix, g, given in (("down_", dy, h), ("gate_", dgate, x), ("up_", dup, x)):
+            self.put_layer_gradients(t, prefix, g, given)
+        if t.dx is not None:
+            put(t.dx, (dgate @ weights[0] + dup @ weights[1]).reshape(t.dx.shape))
+        put(t.dresidual, f32(t.dy))
+
+
+def gated_mlp(
+    x: Array,
+    gate_weight: Array,
+    up_weight: Array,
+    down_weight: Array,
+    residual: Array | None = None,
+    *,
+    activation: str = "silu",
+    compute_dtype: Any = None,
+    out: Array | None = None,
+) -> Array:
+    """A gated MLP without biases, as in Llama and Gemma.
+
+        y = (f(x @ gate_weight.T) * (x @ up_weight.T)) @ down_weight.T + residual
+
+    The values between the products are rounded as separate layers would round them. Backward keeps
+    the two inner projections, and not their product.
+
+    Args:
+        x: Shape (..., hidden).
+        gate_weight, up_weight: Shape (inner, hidden).
+        down_weight: Shape (out_features, inner).
+        residual: Shaped like the result, which then has its dtype.
+        activation: f: "silu", "gelu" or "gelu_tanh".
+        compute_dtype: The dtype of the products and the result. By default that of torch's
+            autocast, or else that of `x`, which the weights must then have too.
+        out: Where to write the result.
+
+    Returns:
+        An array of shape (..., out_features).
+
+    Example:
+        >>> gated_mlp(np.float32([[10]]), *np.float32([[[2]], [[1]], [[0.5]]]))
+        array([[100.]], dtype=float32)
+    """
+    arrays = (x, gate_weight, up_weight, down_weight, residual)
+    return call(GatedMlp, arrays, (activation, dtype_name(compute_dtype)), out)[0]
+
+
+gated_mlp_forward, gated_mlp_backward = explicit(GatedMlp, gated_mlp)

@@ -1,0 +1,175 @@
+"""What the dense layers share: their operands, and the choice between our product and cuBLAS."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from corekernels.ops.shared import product
+from corekernels.ops.shared.copy import copy, operand
+from corekernels.ops.shared.host import Floats, column_sum, f32, rounded
+from corekernels.ops.shared.product import SQUARE, TERMS
+from corekernels.ops.shared.rows import launch_rows
+from corekernels.runtime import checks
+from corekernels.runtime.op import Arrays, Op
+from corekernels.runtime.plan import Plan
+from corekernels.runtime.source import kernels
+from corekernels.runtime.views import FLOATS, Spec, View, ceil_div, numpy_dtype
+
+_kernel = kernels(__file__, "matrices.cu")
+
+# cuBLAS has tiles of many sizes and we have one. These say how many steps of 64 terms our last,
+# partly idle wave may waste: those that a launch costs, and a share of the useful ones.
+_STEPS_OF_A_LAUNCH = 6
+SHARE_IF_FUSED, _SHARE_IF_PLAIN = 0.15, 0.04
+
+
+def matrix(p: Plan, x: View, dtype: str, axes: int = 1) -> View:
+    """`x` as an operand in `dtype`, whose columns are its last `axes` axes."""
+    rows, cols = math.prod(x.shape[:-axes]), math.prod(x.shape[-axes:])
+    if x.contiguous:
+        return operand(p, x.reshape(rows, cols), dtype)
+    if axes == 1 and x.merged(keep=1).ndim == 2:
+        return operand(p, x.merged(keep=1), dtype)
+    whole = p.empty(x.shape, dtype)
+    copy(p, x, whole)
+    return whole.reshape(rows, cols).read_only()
+
+
+def worth_fusing(
+    p: Plan, lefts: Sequence[View], rights: Sequence[View], columns: int, share: float
+) -> bool:
+    """Whether our product can read these, and fills the card with a result this wide.
+
+    The operands are left[rows, terms] and right[terms, any], and the terms add up over `lefts`.
+    """
+    for group in (lefts, [right.T for right in rights]):
+        if not (product.suits(p, *group) or product.suits(p, *(view.T for view in group))):
+            return False
+    rows, clusters = lefts[0].shape[0], p.device.multiprocessors // 2
+    steps = sum(ceil_div(left.shape[1], TERMS) for left in lefts)
+    waves = ceil_div(ceil_div(rows, SQUARE) * ceil_div(columns, SQUARE), clusters)
+    useful = rows * columns / (SQUARE * SQUARE * clusters)
+    return (waves - useful * (1 + share)) * steps <= _STEPS_OF_A_LAUNCH
+
+
+def takes_tiles(*matrices: View) -> bool:
+    """Whether an epilogue can read or write these, 8 columns at a time."""
+    return all(m.ndim == 2 and m.aligned and m.shape[1] % 8 == 0 for m in matrices)
+
+
+def multiply(
+    p: Plan,
+    lefts: Sequence[View],
+    rights: Sequence[View],
+    y: View,
+    addend: View | None = None,
+    *,
+    tf32: bool = True,
+) -> None:
+    """y = the sum of each left @ right, plus `addend`: y itself, an array like it, or a bias.
+
+    The operands come from `matrix`. The leading axes of `y` are the rows.
+    """
+    pairs = [pair for pair in zip(lefts, rights, strict=True) if pair[0].shape[1]]
+    if not (y.size and pairs):
+        if addend is not y:
+            copy(p, addend and addend.broadcast_to(y.shape), y)
+        return
+    (lefts, rights), flat = zip(*pairs, strict=True), y.merged(keep=1)
+    is_bias = addend is not None and addend.ndim < y.ndim
+    extra = addend and addend.broadcast_to(y.shape).merged(keep=1)
+    direct = flat.ndim == 2 and y.dtype in (lefts[0].dtype, "float32")
+    # cuBLAS would need a pass for an addend other than y, and for each further pair.
+    saves_a_pass = y.itemsize == 2 and (len(pairs) > 1 or (extra and addend is not y))
+    alike = extra is None or (extra.dtype == y.dtype and takes_tiles(extra))
+    share = SHARE_IF_FUSED if is_bias else _SHARE_IF_PLAIN
+    fits = direct and saves_a_pass and alike and takes_tiles(flat)
+    if fits and worth_fusing(p, lefts, rights, flat.shape[1], share):
+        product.store_product(p, lefts, rights, flat, extra)
+        return
+
+    direct = direct and flat.dense_rows and (flat.shape[0] == 1 or flat.strides[0] >= flat.shape[1])
+    direct = direct and not is_bias and (addend is None or addend.dtype == y.dtype)
+    sums = flat if direct else p.empty((lefts[0].shape[0], y.shape[-1]), "float32")
+    if direct and addend is not None and addend is not y:
+        copy(p, addend, y)
+    for at, (left, right) in enumerate(pairs):
+        p.product(left, right, sums, beta=float(at > 0 or (direct and bool(addend))), tf32=tf32)
+    if not direct:
+        arrays: Any = {"sums": sums.reshape(*y.shape).read_only(), "y": y}
+        arrays["addend"] = addend.read_only() if addend and not is_bias else None
+        bias = {"bias": addend if is_bias else None}
+        launch_rows(p, _kernel("linear_add_bias"), y, mode="split", parameters=bias, **arrays)
+
+
+class Dense(Op):
+    """An op of linear layers on `x`. It lists their parameters in `accumulates`."""
+
+    tf32 = True
+
+    def product_dtype(self, t: Arrays) -> str:
+        return str(t.x.dtype)
+
+    def weight_gradient(self, p: Plan, t: Arrays, name: str, dy: View, x: View) -> None:
+        """Of the layer that took the matrix `x`, if that gradient is wanted."""
+        onto = getattr(t, "onto_" + name)
+        if out := onto or getattr(t, "d" + name):
+            multiply(p, [dy.T], [x], out, onto, tf32=self.tf32)
+
+    def bias_gradient(self, p: Plan, t: Arrays, name: str, dy: View) -> None:
+        onto = getattr(t, "onto_" + name)
+        if out := onto or getattr(t, "d" + name):
+            kernel, more = _kernel("bias_gradient"), {"dy": dy.read_only()}
+            launch_rows(
+                p, kernel, dy, mode="split", totals={"dbias": out}, accumulate=bool(onto), **more
+            )
+
+    def wants(self, t: Arrays, name: str) -> bool:
+        return getattr(t, "d" + name) is not None or getattr(t, "onto_" + name) is not None
+
+    def put_gradient(self, t: Arrays, name: str, values: Floats) -> None:
+        """On the host."""
+        if (onto := getattr(t, "onto_" + name)) is not None:
+            onto[...] = f32(onto) + values
+        elif (out := getattr(t, "d" + name)) is not None:
+            out[...] = values
+
+    def put_layer_gradients(self, t: Arrays, prefix: str, dy: Floats, x: Floats) -> None:
+        if self.wants(t, prefix + "weight"):
+            self.put_gradient(t, prefix + "weight", dy.T @ x)
+        if prefix + "bias" in self.inputs and self.wants(t, prefix + "bias"):
+            self.put_gradient(t, prefix + "bias", column_sum(dy))
+
+    def host_matrix(self, t: Arrays, x: Floats, axes: int = 1) -> Floats:
+        """`matrix` on the host, in float32. A float32 array is not copied."""
+        dtype = numpy_dtype(self.product_dtype(t))
+        x = np.asarray(x, np.float32) if x.dtype == dtype else rounded(x, dtype)
+        return x.reshape(math.prod(x.shape[:-axes]), math.prod(x.shape[-axes:]))
+
+
+class Autocasting(Dense):
+    """The same with an option that gives the products another dtype than the arrays'."""
+
+    compute_dtype: str | None
+
+    autocast = "compute_dtype"
+
+    def product_dtype(self, t: Arrays) -> str:
+        return self.compute_dtype or str(t.x.dtype)
+
+    def check_parameter(
+        self, t: Arrays, name: str, shape: Sequence[int] | None = None, why: str = ""
+    ) -> None:
+        spec: Spec | None = getattr(t, name)
+        axes = "out_features, in_features" if name.endswith("weight") else "out_features"
+        checks.one_of("compute_dtype", self.compute_dtype, (*FLOATS, None))
+        checks.array(name, spec, axes=axes, shape=shape, why=why)
+        if spec and self.compute_dtype is None and spec.dtype != t.x.dtype:
+            raise TypeError(
+                f"{name} must be {t.x.dtype} like x, got {spec.dtype}; "
+                "to mix dtypes, give compute_dtype or use autocast"
+            )

@@ -1,0 +1,147 @@
+// AdamW on a list of weights. With t the number of a weight's step and g its scaled gradient:
+//
+//   m = beta1 * m + (1 - beta1) * g        v = beta2 * v + (1 - beta2) * g^2
+//   w = w * (1 - lr * weight_decay) - lr / (1 - beta1^t) * m / (sqrt(v / (1 - beta2^t)) + eps)
+//
+// Bytes  w, m and v in and out, g in: 14 for a weight if all are bfloat16.
+// Work   adamw_factors works out, once for each weight, all that its elements share. Step counts,
+//        the norm and the decision to skip therefore stay on the device. adamw_update then makes
+//        one pass. host.py repeats both operation for operation, which is why none is fused.
+#include "lists.cuh"
+
+// A group's row of the table of settings. A rate is 1 - beta, which float32 holds far better.
+struct Settings { float lr, rate1, rate2, eps, weight_decay, sign; };
+
+struct alignas(16) Factors {
+  float gradient, beta1, rate1, beta2, rate2, correction, eps, decay, step_size;
+  u32 skip;
+  u64 key;
+};
+
+constexpr u64 GOLDEN = 0x9e3779b97f4a7c15ull;
+
+// The output function of SplitMix64.
+DEVICE u64 scrambled(u64 x) {
+  x = (x ^ x >> 30) * 0xbf58476d1ce4e5b9ull;
+  x = (x ^ x >> 27) * 0x94d049bb133111ebull;
+  return x ^ x >> 31;
+}
+
+DEVICE double power(double base, u64 exponent) {
+  double result = 1.0;
+  for (; exponent; exponent /= 2, base *= base)
+    if (exponent % 2) result *= base;
+  return result;
+}
+
+KERNEL(adamw_settings) {
+  if (threadIdx.x) return;
+  const float lr = value_or(a.lr_array, 0, a.lr);
+  *reinterpret_cast<Settings*>(a.row.data) = {lr, a.rate1, a.rate2, a.eps, a.weight_decay, a.sign};
+}
+
+KERNEL(adamw_factors) {
+  const int i = threadIdx.x;
+  if (i >= a.factors.shape[0]) return;
+  const i64 group = a.owners[i] >> 32, place = u32(a.owners[i]);
+  const Settings s = *reinterpret_cast<const Settings*>(a.settings.at(group));
+  const bool skip = value_or(a.found_inf, 0, 0.0f) != 0.0f;
+
+  u64 t = a.step;
+  if constexpr (PRESENT(a.steps)) {
+    const float count = *a.steps.at(place) + 1.0f;
+    if (!skip) *a.steps.at(place) = count;
+    t = count >= 1.0f ? u64(smaller(count, 0x1p62f)) : 1;
+  }
+
+  double gradient = double(s.sign) / value_or(a.grad_scale, 0, 1.0f);
+  if constexpr (PRESENT(a.squares)) {
+    const double norm = sqrt(double(*a.squares.data)), clip = a.max_grad_norm / (norm + 1e-6);
+    gradient *= clip > 1.0 ? 1.0 : clip;
+    if (i == 0) *a.grad_norm.data = float(norm);
+  }
+
+  const double beta1 = 1.0 - s.rate1, beta2 = 1.0 - s.rate2;
+  *reinterpret_cast<Factors*>(a.factors.at(i)) = {
+      float(gradient), float(beta1), s.rate1, float(beta2), s.rate2,
+      float(1.0 / sqrt(1.0 - power(beta2, t))), s.eps,
+      float(1.0 - double(s.lr) * s.weight_decay), float(s.lr / (1.0 - power(beta1, t))),
+      skip, scrambled(scrambled(scrambled(a.seed + GOLDEN) + place) + t)};
+}
+
+// Rounds to nearest or, if RANDOM, up with a probability equal to the part cut off. The 16 random
+// bits of each element are the top of a congruential sequence that starts from `noise`.
+template <bool RANDOM, class Target, int N>
+DEVICE void store_rounded(const Target& to, i64 first, int count, const float (&x)[N], u32 noise) {
+  using T = typename Target::Item;
+  if constexpr (RANDOM && same<T, bf16>) {
+    static_assert(N == 8, "the host draws noise for eight elements at a time");
+    Pack<T, N> pack{};
+    UNROLL for (int j = 0; j < N; ++j) {
+      noise *= 0x915f77f5u;
+      const u32 bits = __float_as_uint(x[j]);
+      const u32 sum = x[j] == x[j] ? bits + (noise >> 16) : bits;
+      pack.word[j / 2] |= j % 2 ? sum & 0xffff0000u : sum >> 16;
+    }
+    store_elements(to, first, count, pack);
+  } else {
+    store_elements(to, first, count, Pack<T, N>::of(x));
+  }
+}
+
+// PACKS packs of `count` elements each, a block's width apart, of the launch's weight `at`.
+template <int PACKS, class A>
+DEVICE void update_packs(const A& a, int at, const Factors& f, i64 first, int count) {
+  constexpr int N = A::VEC, APART = A::THREADS * N;
+  const auto load = [&](const auto& list, int k) {
+    return load_elements<N>(list[at], first + k * APART, count);
+  };
+  decltype(load(a.weights, 0)) weights[PACKS];
+  decltype(load(a.grads, 0)) grads[PACKS];
+  decltype(load(a.exp_avgs, 0)) means[PACKS];
+  decltype(load(a.exp_avg_sqs, 0)) squares[PACKS];
+  UNROLL for (int k = 0; k < PACKS; ++k) {
+    grads[k] = load(a.grads, k), means[k] = load(a.exp_avgs, k);
+    squares[k] = load(a.exp_avg_sqs, k), weights[k] = load(a.weights, k);
+  }
+  UNROLL for (int k = 0; k < PACKS; ++k) {
+    const i64 i = first + k * APART;
+    const u64 noise = scrambled(f.key + u64(i) / N * GOLDEN);
+    float w[N], m[N], v[N];
+    UNROLL for (int j = 0; j < N; ++j) {
+      const float g = grads[k][j] * f.gradient;
+      m[j] = f.beta1 * means[k][j] + f.rate1 * g;
+      v[j] = f.beta2 * squares[k][j] + f.rate2 * g * g;
+    }
+    store_rounded<false>(a.exp_avgs[at], i, count, m, 0);
+    store_rounded<A::STOCHASTIC>(a.exp_avg_sqs[at], i, count, v, u32(noise >> 32));
+    if constexpr (A::AMSGRAD) {
+      const auto largest = load(a.max_exp_avg_sqs, k);
+      UNROLL for (int j = 0; j < N; ++j) v[j] = largest[j] > v[j] ? largest[j] : v[j];
+      store_rounded<false>(a.max_exp_avg_sqs[at], i, count, v, 0);
+    }
+    UNROLL for (int j = 0; j < N; ++j) {
+      // A last bit can tip a random rounding, so that must have the host's root and quotient.
+      const float root = A::STOCHASTIC ? sqrtf(v[j]) : fast_reciprocal(rsqrtf(v[j]));
+      const float below = root * f.correction + f.eps;
+      const float ratio = A::STOCHASTIC ? m[j] / below : m[j] * fast_reciprocal(below);
+      w[j] = weights[k][j] * f.decay - f.step_size * ratio;
+    }
+    store_rounded<A::STOCHASTIC>(a.weights[at], i, count, w, u32(noise));
+  }
+}
+
+KERNEL(adamw_update) {
+  constexpr int APART = A::THREADS * A::VEC;
+  const int at = own_array(a.first_blocks);
+  const i64 tile = blockIdx.x - a.first_blocks[at], size = size_of(a.weights[at]);
+  const i64 first = (tile * A::PACKS * A::THREADS + threadIdx.x) * A::VEC;
+  const Factors f = *reinterpret_cast<const Factors*>(a.factors.at(a.rows[at]));
+  if (f.skip) return;
+  if (A::UNROLLED && first + (A::PACKS - 1) * APART + A::VEC <= size) {
+    update_packs<A::PACKS>(a, at, f, first, A::VEC);
+  } else {
+    _Pragma("unroll 1") for (i64 i = first; i < smaller(size, first + A::PACKS * APART); i += APART)
+      update_packs<1>(a, at, f, i, int(smaller<i64>(size - i, A::VEC)));
+  }
+}
