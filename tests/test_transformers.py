@@ -86,7 +86,7 @@ def test_images_train_the_vision_tower_as_before(family):
     else:
         inputs |= {"pixel_values": torch.randn(16, 24), "mm_token_type_ids": kinds}
         inputs["image_grid_thw"] = torch.tensor([[1, 4, 4]])
-    assert {"rope", FUSED_LOSS} <= set(compare(*twins(family), inputs))
+    assert {"qkv_projection", FUSED_LOSS} <= set(compare(*twins(family), inputs))
 
 
 def test_packed_sequences_and_shifted_labels(device):
