@@ -61,6 +61,8 @@ class OpBenchmark(Benchmark):
     scratch_mib: float | None = None
     """The most memory that ours may hold beyond its gradients."""
     calls: int = 10
+    hot: bool = False
+    """As in `timing.gpu_ms`."""
 
     def __post_init__(self) -> None:
         self.gradients = OPS[self.op].differentiable if self.backward else ()
@@ -141,7 +143,7 @@ class OpBenchmark(Benchmark):
             if not result.figures:
                 steps |= {n: functools.partial(f, **tensors) for n, f in self.baselines.items()}
             times, kernels = timing.gpu_ms(
-                steps | ({COPY: copy} if moved else {}), self.calls, reset
+                steps | ({COPY: copy} if moved else {}), self.calls, reset, self.hot
             )
             if moved:
                 result.details["copy, TB/s"] = timing.COPY_BYTES / times[COPY] / 1e9

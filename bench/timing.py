@@ -13,6 +13,7 @@ from torch.profiler import ProfilerActivity, profile
 
 Step = Callable[[], Any]
 ROUNDS = 3
+_HEATING_SECONDS = 0.3
 COPY_BYTES = 2 * 2**29
 """What `large_copy` reads and writes."""
 
@@ -33,27 +34,37 @@ def _busy_ms(intervals: list[tuple[int, int]]) -> float:
 
 
 def gpu_ms(
-    steps: Mapping[str, Step], calls: int, reset: Step = lambda: None
+    steps: Mapping[str, Step], calls: int, reset: Step = lambda: None, hot: bool = False
 ) -> tuple[dict[str, float], dict[str, dict[str, float]]]:
     """Time for which the GPU works in one call of each step, and each one's kernels.
 
     Gaps that the host leaves don't count. The steps take turns, so that all meet the same clocks
     and heat, and each gets the median of its rounds. `reset` runs, untimed, before each turn.
+
+    Products hold the card at its power limit, and it takes some tenths of a second to lower its
+    clock, so the first contender would gain. With `hot` that is over before any is timed, and
+    there are more rounds, in alternating order.
     """
+    names = list(steps)
+    order = (names + names[::-1]) * ROUNDS if hot else names * ROUNDS
     with profile(activities=[ProfilerActivity.CUDA]) as profiler:
-        for _ in range(ROUNDS):
-            for step in steps.values():
-                reset()
-                step()
-                torch.cuda._sleep(1)  # a marker in the trace
-                for _ in range(calls):
-                    step()
-                torch.cuda._sleep(1)
+        until = time.monotonic() + _HEATING_SECONDS * hot
+        while time.monotonic() < until:
+            for _ in range(calls):
+                steps[names[0]]()
+            torch.cuda.synchronize()
+        for name in order:
+            reset()
+            steps[name]()
+            torch.cuda._sleep(1)  # a marker in the trace
+            for _ in range(calls):
+                steps[name]()
+            torch.cuda._sleep(1)
         torch.cuda.synchronize()
-    timed = _between_markers(profiler, ROUNDS * len(steps))
+    timed = _between_markers(profiler, len(order))
     times, kernels = {}, {}
-    for at, name in enumerate(steps):
-        own = timed[at :: len(steps)]
+    for name in names:
+        own = [turn for whose, turn in zip(order, timed, strict=True) if whose == name]
         spans = ([(e.start_ns(), e.end_ns()) for e in turn] for turn in own)
         times[name] = statistics.median(map(_busy_ms, spans)) / calls
         kernels[name] = _by_kernel(own[-1], calls, 60)

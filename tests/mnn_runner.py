@@ -60,7 +60,7 @@ class Rewriter:
         if not a["has_bias"]:
             return self.add(*product, outputs)
         terms = self.add(*product), self.weight(a["name"] + ".bias", a["out_features"])
-        return self.add("BinaryOp", "BinaryOp", {"opType": 0}, terms, outputs)
+        return self.add("BinaryOp", "BinaryOp", {"opType": "ADD"}, terms, outputs)
 
     def attention(self, a, inputs, outputs):
         if a.get("softcap"):

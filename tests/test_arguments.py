@@ -153,7 +153,7 @@ def test_backward_takes_its_gradients_by_the_names_that_it_shows(name):
 
     results, saved = forward()
     grads, names = incoming(case, as_tuple(results)), list(inspect.signature(backward).parameters)
-    assert f"({', '.join(names)})" in backward.__doc__
+    assert str(inspect.signature(backward)) in backward.__doc__
     named = dict(reversed(list(zip(names, (forward()[1], *grads), strict=True))))
     assert_same_bits(as_tuple(backward(**named)), as_tuple(backward(saved, *grads)))
 

@@ -21,6 +21,8 @@ SIZED_BY_THE_CARD = [
 ]
 LEFT_OUT = {
     "linear": "its exceptions have their own test",
+    "gated_mlp": "linear's exceptions",
+    "qkv_projection": "linear's exceptions",
     "moe": "its exceptions have their own test",
     "fused_linear_cross_entropy": "cuBLAS",
     "fused_linear_jsd": "cuBLAS",

@@ -11,7 +11,7 @@ import torch.distributed as dist
 from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 from torch.distributed.tensor import DTensor, Replicate, Shard
 from torch.distributed.tensor import parallel as tp
-from torch.distributed.tensor.debug import CommDebugMode
+from torch.utils._python_dispatch import TorchDispatchMode
 
 from corekernels.adapters.transformers import patch
 from examples import fine_tune
@@ -37,7 +37,7 @@ def compare(model, stock, mesh, split, tolerance=2e-5, **options):
         found["loss"] /= mesh.size()
     whole = {n: t.full_tensor() if isinstance(t, DTensor) else t for n, t in found.items()}
     assert_same({n.removeprefix("module."): t for n, t in whole.items()}, expected, tolerance)
-    assert {"rope", "swiglu"} <= set(ran)
+    assert {"rope", "qkv_projection"} & set(ran) and {"swiglu", "gated_mlp"} & set(ran)
     return ran
 
 
@@ -65,7 +65,7 @@ def fsdp_before_the_patch_with_a_head_of_its_own(mesh, folder):
         fully_shard(module, mesh=mesh)
     assert not patch(model).left
     ran = compare(model, stock, mesh, split=True)
-    assert FUSED_LOSS in ran and ran.count("rope") == 4  # the checkpoints repeat it
+    assert FUSED_LOSS in ran and ran.count("qkv_projection") == 4  # the checkpoints repeat it
 
 
 def fsdp_in_bfloat16_with_norm_and_head_as_a_group(mesh, folder):
@@ -105,12 +105,24 @@ def _tensor_parallel(mesh, sequence):
     return model
 
 
+class _Operators(TorchDispatchMode):
+    """Records what runs on plain tensors. CommDebugMode would leave its module hooks behind."""
+
+    names = ()
+
+    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+        if DTensor in types:
+            return NotImplemented
+        self.names += (str(func),)
+        return func(*args, **kwargs or {})
+
+
 def tensor_parallel(mesh, folder):
     model = _tensor_parallel(mesh, sequence=False)
-    with CommDebugMode() as exchanges:
+    with _Operators() as ran:
         step(model, batch(mesh.device_type))
-    gathers = [n for op, n in exchanges.get_comm_counts().items() if "gather" in str(op)]
-    assert sum(gathers) <= 1  # of the rows' statistics: none of the head or its logits
+    gathers = [name for name in ran.names if "c10d" in name and "gather" in name]
+    assert len(gathers) == 1  # of the rows' statistics: none of the head or its logits
 
 
 def sequence_parallel(mesh, folder):

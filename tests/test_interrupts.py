@@ -156,7 +156,7 @@ def test_running_out_of_memory_on_the_host_leaves_inputs_that_are_outputs_alone(
         return lambda: getattr(ck, name)(**arrays, **case.options, out=tuple(arrays.values())[:2])
 
     def in_the_op(frame):
-        return frame.f_code.co_filename.startswith(os.path.join(PACKAGE, "ops"))
+        return frame and (frame.f_code.co_name == "forward_numpy" or in_the_op(frame.f_back))
 
     expected = start()()
     for again in retries(start, error=MemoryError, counts=in_the_op):

@@ -168,7 +168,7 @@ SCORES = {"scores": (1, 4, 5, 5), "weight": (2, 4, 3, 3), "bias": (2,)}
         (SCORES, {"stride": [1, 2, 3]}, "stride must be an int or a pair"),
         (SCORES, {"padding": -1}, "padding must be at least 0"),
         (SCORES, {"padding": 2**16 + 1}, "padding must be at most 65536"),
-        (SCORES, {"padding": "same"}, "padding must be of type int"),
+        (SCORES, {"padding": "same"}, "each of padding must be of type int"),
         (SCORES, {"groups": 0}, "groups must be at least 1"),
     ],
 )

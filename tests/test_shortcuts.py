@@ -198,7 +198,8 @@ def test_a_repeated_cupy_call_notices_every_change(monkeypatch, forget_programs)
     with pytest.raises(ValueError, match="is on the CPU"):
         ck.rms_norm(x, weight[0].get())
     forget_programs()
-    expected = ck.rms_norm(x, weight[1], out=cupy.empty_like(x))
+    for _ in range(2):
+        expected = ck.rms_norm(x, weight[1], out=cupy.empty_like(x))
     monkeypatch.delitem(RUNNERS, cupy.ndarray)
     assert ck.rms_norm(x, weight[1], out=shifted.copy()).tolist() == expected.tolist()
 

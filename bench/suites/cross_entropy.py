@@ -59,7 +59,8 @@ def fused(
         limits=limits,
         beat_peers=False,
         scratch_mib=None if options else 600,
-        calls=5,
+        calls=2,
+        hot=True,
     )
 
 

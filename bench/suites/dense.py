@@ -40,7 +40,7 @@ class _Product(Benchmark):
                 if not (bare_product(a, b) - expected).norm() <= TOLERANCE * expected.norm():
                     raise ArithmeticError(f"{label} differs from cuBLAS's")
                 steps = {n: functools.partial(f, a, b) for n, f in contenders.items()}
-                result.figures[f"{label}, ms"] = times = timing.gpu_ms(steps, 20)[0]
+                result.figures[f"{label}, ms"] = times = timing.gpu_ms(steps, 20, hot=True)[0]
                 result.against(f"{label}, ms", "cuBLAS", 1.03, f"{label} vs cuBLAS")
                 rates = result.details.setdefault("our TFLOP/s", {})
                 rates[label] = 2 * a.numel() * b.shape[1] / times[OURS] / 1e9
@@ -104,6 +104,7 @@ def _qkv(name: str, hidden: int, heads: tuple[int, ...], width: int, normed: boo
         options={"head_dim": width},
         formula=formula,
         peers={"cuBLAS with ours": unfused},
+        hot=True,
     )
 
 
@@ -120,6 +121,7 @@ BENCHMARKS = [
         formula=_mlp,
         baselines={"cuBLAS with ours": _unfused_mlp},
         limits={"cuBLAS with ours": 0.93},
+        hot=True,
     ),
     _qkv("llama", 2048, (32, 8, 8), 64, normed=False),
     _qkv("qwen3", 1024, (16, 8, 8), 128, normed=True),

@@ -37,6 +37,10 @@ using Strip = float[N][4];
 struct InRegisters {
   static constexpr bool STAGED = false;
 
+  // On Hopper these run beside the job's first and last products.
+  DEVICE void early() {}
+  DEVICE void late() {}
+
   // Writes value(i, e), for the i below N, to a row of a strip that starts at `to` and has `room`
   // columns left. The row is aligned and padded to 8 elements. All lanes must take part.
   template <int N, class T, class Value>

@@ -1,4 +1,4 @@
-// The schedule of a product of whole matrices on Hopper, and the epilogues that store its result.
+// The schedule of a product of whole matrices on Hopper, and the epilogue that stores its result.
 // ops/shared/product.py launches it.
 #include "product_hopper.cuh"
 
@@ -65,50 +65,45 @@ struct Dense {
   }
 };
 
-// y = the product + `addend`, which may be absent, y itself, or a bias with rows 0 apart.
+// y = the product + `addend`, which may be absent, y itself, or a bias with rows 0 apart. A
+// float32 y has no addend but itself.
 template <class A>
-struct Storing : Staged {
-  static constexpr bool ADDS = PRESENT(A::addend);
+struct Storing : InRegisters {
+  static constexpr bool WIDE = sizeof(ITEM(A::y)) == 4, ADDS = PRESENT(A::addend);
 
   const A& a;
-  int first;
+  int row, column;
+  Pack<typename A::T, 8> addend[2][8];
 
-  DEVICE Storing(const A& a, const Job& job) : a(a), first(job.column) {}
+  DEVICE Storing(const A& a, const Job& job, int row)
+      : a(a), row(job.result_row + row), column(job.column) {}
 
-  DEVICE auto addend(int row, int column) const {
-    return first + column < a.y.shape[1] ? a.addend.at(row, first + column) : nullptr;
+  DEVICE int room(int h) const { return row + 8 * h < a.y.shape[0] ? a.y.shape[1] - column : 0; }
+
+  DEVICE void early() {
+    if constexpr (ADDS && !WIDE)
+      UNROLL for (int h = 0; h < 2; ++h) UNROLL for (int run = 0; run < 8; ++run)
+        if (const int own = 32 * run + threadIdx.x % 4 * 8; own < room(h))
+          load_once(addend[h][run].word, a.addend.at(row + 8 * h, column + own));
   }
 
-  template <class Sums>
-  DEVICE void finish(Row row, Nothing, Sums sums) const {
-    const int own = threadIdx.x % 32 * 8;
-    if (row.exists && first + own < a.y.shape[1]) sums(own).store(a.y.at(row.index, first + own));
+  DEVICE void late() {
+    if constexpr (ADDS && !WIDE)
+      UNROLL for (int i = 0; i < 16; ++i) transpose_in_fours(addend[i / 8][i % 8].word);
   }
-};
 
-// The same for a float32 y, whose only addend is itself.
-template <class A>
-struct StoringWide : InRegisters {
-  const A& a;
-  int row;
-
-  DEVICE StoringWide(const A& a, const Job& job, int row) : a(a), row(job.result_row + row) {}
-
-  DEVICE void finish(const Strip<32>& sums, int column) const {
+  DEVICE void finish(const Strip<32>& sums, int) const {
     UNROLL for (int h = 0; h < 2; ++h) {
       auto* const to = a.y.at(row + 8 * h, column);
-      const int room = row + 8 * h < a.y.shape[0] ? int(a.y.shape[1]) - column : 0;
-      if constexpr (!PRESENT(a.addend))
-        store_row<32>(to, room, [&](int i, int e) { return sums[i][2 * h + e]; });
-      else UNROLL for (int i = 0; i < 32; ++i)
-        if (8 * i < room)
-          add_pair(to + 8 * i + threadIdx.x % 4 * 2, sums[i][2 * h], sums[i][2 * h + 1]);
+      if constexpr (ADDS && WIDE) {
+        UNROLL for (int i = 0; i < 32; ++i)
+          if (8 * i < room(h))
+            add_pair(to + 8 * i + threadIdx.x % 4 * 2, sums[i][2 * h], sums[i][2 * h + 1]);
+      } else {
+        store_row<32>(to, room(h), [&](int i, int e) {
+          return ADDS ? sums[i][2 * h + e] + addend[h][i / 4][i % 4 * 2 + e] : sums[i][2 * h + e];
+        });
+      }
     }
   }
 };
-
-template <class Schedule, class A>
-DEVICE void multiply_and_store(const A& a) {
-  if constexpr (sizeof(ITEM(a.y)) == 4) HopperProduct<Schedule, StoringWide<A>, A>::run(a);
-  else HopperProduct<Schedule, Storing<A>, A>::run(a);
-}

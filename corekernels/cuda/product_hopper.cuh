@@ -2,11 +2,16 @@
 //
 // Work   Blocks are persistent, and their warpgroups have roles. The first announces each job and
 //        fills a ring with its operands, 64 terms a step; it runs ahead into the next job. The next
-//        two multiply 64 rows each. For a Staged epilogue they leave the rounded tile in shared
-//        memory and go on, and the first warpgroup's three spare warps finish it beside the next
-//        job's products. A fourth warpgroup would leave too few registers for the sums.
+//        two multiply 64 rows each. For a Staged epilogue they round the tile and go on, and the
+//        first warpgroup's three spare warps finish it beside the next job's products. A fourth
+//        warpgroup would leave too few registers for the sums.
+//
+//        A ring of three steps is 5% slower than one of four, and beside four there is room for half
+//        a tile. So each warp stages 8 of its 16 rows at once, and holds the others in registers
+//        until the middle of the next job.
 #include "pipeline.cuh"
 #include "product.cuh"
+#include "ptx/stream.cuh"
 
 constexpr int TERMS = 64;
 
@@ -16,10 +21,14 @@ constexpr int TERMS = 64;
 //   fetch(row)                       starts what loads it needs, a few rows ahead
 //   finish(row, fetched, sums)       sums(column) is the Pack of 8 at that column of the tile
 //
-// With ADDS, addend(row, column) is the address of 8 values to add before rounding, or null.
+// A warp takes BATCH rows at a time. They interleave if `finish` has no branch: see store_once.
 struct Staged {
-  static constexpr bool STAGED = true, ADDS = false;
-  static constexpr int LANES = 32;
+  static constexpr bool STAGED = true;
+  static constexpr int LANES = 32, BATCH = 4;
+
+  // The multiplying threads run this on their sums. The tensor cores wait meanwhile.
+  template <class A>
+  static DEVICE void before_rounding(const A&, const Job&, Strip<32>&) {}
 
   // Lanes also run for rows past the end, so that they can shuffle. Those get the last one's index.
   struct Row { int index; bool exists; };
@@ -47,13 +56,13 @@ struct HopperProduct {
   using S = Schedule;
   using T = typename A::T;
   static constexpr bool STAGED = Epilogue::STAGED;
-  static constexpr int STAGES = A::STAGES, JOBS = 4;
+  static constexpr int STAGES = A::STAGES, JOBS = 4, HALF = TILE_ROWS / 2;
   static constexpr int LEAD = 2;   // steps before a job's last copy at which the next is claimed
-  static constexpr int BATCH = 4;  // rows that a warp fetches for, and finishes, together
   static constexpr int SPARE = 3;  // warps that finish a staged tile
+  static constexpr int FIRST_REGISTERS = STAGED ? 120 : S::GATHERED ? 72 : 56;
 
   Operands<T, S::FLIP_LEFT, S::FLIP_RIGHT> operands[STAGES];
-  Panels<T, STAGED ? TILE_ROWS : 8, STAGED ? TILE_COLUMNS : 64> staged;
+  Panels<T, STAGED ? HALF : 8, STAGED ? TILE_COLUMNS : 64> staged;
   Job jobs[JOBS];
   Pipeline<STAGES> ring;
   Pipeline<JOBS> announced;
@@ -73,14 +82,14 @@ struct HopperProduct {
     meet();
     const int warp = warp_index();
     if (warp >= 4) {
-      if constexpr (!STAGED) raise_registers<216>();
-      s.consume(a, (warp - 4) & 7);
-    } else if (!STAGED || warp == 0) {
-      if constexpr (!STAGED) lower_registers<72>();
-      if (S::GATHERED || threadIdx.x == 0) s.produce(a);
+      raise_registers<(504 - FIRST_REGISTERS) / 2>();
+      if constexpr (STAGED) s.multiply_and_stage(a, (warp - 4) & 7);
+      else s.multiply_and_finish(a, (warp - 4) & 7);
+    } else {
+      lower_registers<FIRST_REGISTERS>();
+      if (STAGED && warp > 0) s.finish_jobs(a, (warp - 1) & 3);
+      else if (S::GATHERED || threadIdx.x == 0) s.produce(a);
       __syncwarp();
-    } else if constexpr (STAGED) {
-      s.finish_jobs(a, (warp - 1) & 3);
     }
     if constexpr (S::CLUSTER > 1) meet();  // the other block still signals this one's barriers
   }
@@ -146,9 +155,13 @@ struct HopperProduct {
     else if (threadIdx.x % 32 < 2) arrive_in_block(ring.empty[turn % STAGES], threadIdx.x % 32);
   }
 
-  // A warpgroup's sums of a job, for the 64 rows from `top`.
-  DEVICE void add_up(Strip<32>& sums, const Job& job, int top, u32& turn) {
+  // A warpgroup's sums of a job, for the 64 rows from `top`. It calls `during` beside the products
+  // of the step `when`, and `late` beside the last ones.
+  template <class During, class Late>
+  DEVICE void add_up(Strip<32>& sums, const Job& job, int top, u32& turn, int when, During during,
+                     Late late) {
     if (job.rows <= top) {
+      during();
       for (int step = 0; step < job.steps; ++step, ++turn) {
         ring.wait(turn);
         __syncwarp();  // no lane may still wait when the buffer is filled again
@@ -168,45 +181,55 @@ struct HopperProduct {
       commit_products();
       wait_products<1>();
       if (step > 0) release(turn - 1);
+      if (step == when) during();
     }
+    late();
     wait_products<0>();
     pin(sums);
     release(turn - 1);
   }
 
-  DEVICE void consume(const A& a, int warp) {
-    const int top = warp / 4 * 64, lane = threadIdx.x % 32;
+  DEVICE void multiply_and_finish(const A& a, int warp) {
+    const int top = warp / 4 * 64;
     Strip<32> sums = {};
     for (u32 count = 0, turn = 0;; ++count) {
       const Job job = take(count);
       if (job.steps == 0) return;
-      if constexpr (STAGED) {
-        add_up(sums, job, top, turn);
-        wait_phase(vacant, count & 1);
-        stage(sums, 16 * warp + lane % 16, lane / 16 * 8);
-        signal(filled);
-        // With no products left to hide behind, these warps share in the last tile.
-        if (job.last) return finish(Epilogue(a, job), job, count, SPARE + warp, SPARE + 8);
-      } else {
-        Epilogue epilogue(a, job, 16 * warp + lane / 4);
-        add_up(sums, job, top, turn);
-        if (job.rows > top) epilogue.finish(sums, job.column);
-      }
+      Epilogue epilogue(a, job, 16 * warp + threadIdx.x % 32 / 4);
+      add_up(sums, job, top, turn, 0, [&] { epilogue.early(); }, [&] { epilogue.late(); });
+      if (job.rows > top) epilogue.finish(sums, job.column);
     }
   }
 
-  // Rounds a warp's sums into `staged`. The row and column are those that this lane points to.
-  DEVICE void stage(const Strip<32>& sums, int row, int column) {
-    UNROLL for (int i = 0; i < 32; i += 2) {
-      T* const place = staged.at(row, 8 * i + column);
-      Pack<T, 8> pack{};
-      if constexpr (Epilogue::ADDS) load_matrices(pack.word, place);
-      UNROLL for (int m = 0; m < 4; ++m) {
-        const float low = sums[i + m / 2][m % 2 * 2], high = sums[i + m / 2][m % 2 * 2 + 1];
-        pack.word[m] = Epilogue::ADDS ? round_pair(T{}, low + pack[2 * m], high + pack[2 * m + 1])
-                                      : round_pair(T{}, low, high);
+  DEVICE void multiply_and_stage(const A& a, int warp) {
+    const int lane = threadIdx.x % 32;
+    Strip<32> sums = {};
+    u32 held[8][4] = {};
+    const auto hold = [&](int half) {
+      UNROLL for (int i = 0; i < 32; ++i)
+        held[i / 4][i % 4] = round_pair(T{}, sums[i][2 * half], sums[i][2 * half + 1]);
+    };
+    const auto stage = [&](int half) {
+      wait_phase(vacant, half);
+      UNROLL for (int i = 0; i < 8; ++i)
+        store_matrices(staged.at(8 * warp + lane % 8, 32 * i + lane / 8 * 8), held[i]);
+      signal(filled);
+    };
+    for (u32 count = 0, turn = 0;; ++count) {
+      const Job job = take(count);
+      const auto stage_the_rest = [&] { if (count > 0) stage(1); };
+      if (job.steps == 0) return stage_the_rest();
+      add_up(sums, job, warp / 4 * 64, turn, job.steps / 2, stage_the_rest, [] {});
+      Epilogue::before_rounding(a, job, sums);
+      hold(0), stage(0), hold(1);
+      if (!job.last) continue;
+      // With no products left to hide behind, these warps share in the last tile.
+      const Epilogue epilogue(a, job);
+      _Pragma("unroll 1") for (int half = 0; half < 2; ++half) {
+        if (half) sync_at(1, 256), stage(1);
+        finish(epilogue, job, half, SPARE + warp, SPARE + 8);
       }
-      store_matrices(place, pack.word);
+      return;
     }
   }
 
@@ -216,49 +239,42 @@ struct HopperProduct {
   }
 
   DEVICE void finish_jobs(const A& a, int warp) {
-    for (u32 count = 0;; ++count) {
-      const Job job = take(count);
-      if (job.steps == 0) return;
-      const Epilogue epilogue(a, job);
-      if constexpr (Epilogue::ADDS) {  // into the rows that this warp has just finished
-        const int column = threadIdx.x % 32 * 8;
-        for (int top = BATCH * warp; top < TILE_ROWS; top += BATCH * SPARE)
-          UNROLL for (int row = top; row < top + BATCH; ++row) {
-            const T* from = row < job.rows ? epilogue.addend(job.result_row + row, column) : nullptr;
-            if (from) copy_async(staged.at(row, column), from);
-            else Pack<T, 8>{}.store(staged.at(row, column));
-          }
-        commit_copies(), wait_copies<0>();
+    if constexpr (STAGED)
+      for (u32 count = 0;; ++count) {
+        const Job job = take(count);
+        if (job.steps == 0) return;
+        const Epilogue epilogue(a, job);
+        _Pragma("unroll 1") for (int half = 0; half < 2; ++half) {
+          signal(vacant);
+          finish(epilogue, job, half, warp, SPARE + 8 * job.last);
+        }
       }
-      signal(vacant);
-      finish(epilogue, job, count, warp, SPARE + 8 * job.last);
-      __syncwarp();
-    }
   }
 
-  // One of `warps` warps finishes its share of the staged tile, once that is there.
-  DEVICE void finish(const Epilogue& epilogue, const Job& job, u32 count, int warp, int warps) {
-    constexpr int AT_ONCE = 32 / Epilogue::LANES, PASSES = BATCH / AT_ONCE;
-    static_assert(PASSES > 0, "at least 8 lanes share a row");
+  // One of `warps` warps finishes its share of half a tile, once that is staged.
+  DEVICE void finish(const Epilogue& epilogue, const Job& job, int half, int warp, int warps) {
+    constexpr int BATCH = Epilogue::BATCH, AT_ONCE = 32 / Epilogue::LANES, PASSES = BATCH / AT_ONCE;
+    static_assert(PASSES > 0 && 8 % BATCH == 0, "a batch is whole passes in one warp's 8 rows");
     const int own = threadIdx.x % 32 / Epilogue::LANES, rows = smaller(job.rows, TILE_ROWS);
-    const auto row = [&](int top, int pass) { return (top + pass * AT_ONCE + own) & TILE_ROWS - 1; };
-    const auto place = [&](int row) {
+    const auto in_tile = [&](int at) { return at + at / 8 * 8 + 8 * half; };
+    const auto place = [&](int top, int pass) {
+      const int row = in_tile(top) + pass * AT_ONCE + own;
       return Staged::Row{job.result_row + smaller(row, rows - 1), row < rows};
     };
     struct { decltype(epilogue.fetch({})) of[PASSES]; } next;
     const auto fetch = [&](int top) {
-      if (top < rows)
+      if (in_tile(top) < rows)
         UNROLL for (int pass = 0; pass < PASSES; ++pass)
-          next.of[pass] = epilogue.fetch(place(row(top, pass)));
+          next.of[pass] = epilogue.fetch(place(top, pass));
     };
     fetch(BATCH * warp);
-    wait_phase(filled, count & 1);
-    for (int top = BATCH * warp; top < rows; top += BATCH * warps) {
+    wait_phase(filled, half);
+    for (int top = BATCH * warp; in_tile(top) < rows; top += BATCH * warps) {
       const auto fetched = next;
       fetch(top + BATCH * warps);
       UNROLL for (int pass = 0; pass < PASSES; ++pass)
-        epilogue.finish(place(row(top, pass)), fetched.of[pass], [&](u32 column) {
-          return Pack<T, 8>::load(staged.at(row(top, pass), column % TILE_COLUMNS));
+        epilogue.finish(place(top, pass), fetched.of[pass], [&](u32 column) {
+          return Pack<T, 8>::load(staged.at((top + pass * AT_ONCE + own) % u32(HALF), column % TILE_COLUMNS));
         });
     }
   }

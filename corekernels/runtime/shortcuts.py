@@ -26,7 +26,7 @@ if {may_allocate}:
     {allocate}
     if not bound(bind, stream({index}), {addresses})():
         {after}
-        return {outputs},
+        return ({outputs})
 """
 _SHORTCUT = """
 {names}, = arrays
@@ -92,8 +92,8 @@ class OneLaunch:
             allocate="; ".join(f"t{at} = allocate{at}()" for at in made),
             addresses=", ".join([*addresses, *(f"address(t{at})" for at in made)]),
             after=after,
-            outputs=", ".join(
-                f"t{at}" if at < self.passed or at in made else "None" for at in self.outputs
+            outputs="".join(
+                f"t{at}, " if at < self.passed or at in made else "None, " for at in self.outputs
             ),
         )
         scope = {name: getattr(backend, name) for name in ("current_device", "stream", "address")}

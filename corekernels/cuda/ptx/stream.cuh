@@ -1,4 +1,4 @@
-// Reading data that is used once, such as the weights of a product of few rows.
+// Moving data that is used once, such as the weights of a product of few rows.
 #include "ptx/basic.cuh"
 
 // 16 aligned bytes that pass by L1, and so leave there what is read many times.
@@ -13,4 +13,12 @@ DEVICE void prefetch_range(const void* from, u32 bytes) {
 #if __CUDA_ARCH__ >= 900
   asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(from), "r"(bytes));
 #endif
+}
+
+// Writes 16 aligned bytes if `wanted`. It is no branch, and no barrier to the compiler, so the work
+// around several such stores interleaves. The kernel must not read them back.
+DEVICE void store_once(bool wanted, void* to, const u32 (&r)[4]) {
+  asm volatile(
+      "{ .reg .pred p; setp.ne.u32 p, %5, 0; @p st.global.v4.b32 [%0], {%1, %2, %3, %4}; }" ::"l"(to),
+      "r"(r[0]), "r"(r[1]), "r"(r[2]), "r"(r[3]), "r"(u32(wanted)));
 }

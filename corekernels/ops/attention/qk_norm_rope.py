@@ -27,7 +27,7 @@ _backward = kernels(__file__, "qk_norm_rope_backward.cu")("qk_norm_rope_backward
 
 _MAX_DIM, _THREADS, _HEADS = 1024, 128, 2
 _OCCUPANCY = 6
-_BACKWARD_THREADS, _BACKWARD_OCCUPANCY = 256, 2
+_BACKWARD_THREADS, _BACKWARD_OCCUPANCY = 256, 3
 
 
 def cut_tables(shape: Sequence[int]) -> Cuts:
@@ -182,6 +182,8 @@ class QkNormRope(Op):
         cos, sin = (table.broadcast_to((batch, tokens, width)) for table in (t.cos, t.sin))
         arrays = {"x": weight and x, "weight": weight, "dy": dy, "dx": dx, "cos": cos, "sin": sin}
         sharing = _sharing(dim, pairs, dy.itemsize, arrays.values())
+        if weight:  # it reads two arrays, and has no registers for more heads
+            sharing["HEADS"] = 1
         groups = ceil_div(heads, sharing["HEADS"])
         count, light = batch * tokens * groups, _is_light(sharing, dy.itemsize, arrays.values())
         blocks = ceil_div(count * sharing["LANES"], _BACKWARD_THREADS)

@@ -7,7 +7,6 @@
 //        separate passes; backward 5B against 7B.
 #include "gates.cuh"
 #include "product_dense.cuh"
-#include "ptx/stream.cuh"
 
 template <class A>
 struct Gating : Staged {
@@ -27,10 +26,12 @@ struct Gating : Staged {
     UNROLL for (int j = 0; j < 8; ++j) f[j] = A::GATE::at(gate[j]).value;
     const P value = P::of(f);
     UNROLL for (int j = 0; j < 8; ++j) h[j] = value[j] * up[j];
-    if (!row.exists || column >= a.h.shape[1]) return;
-    P::of(h).store(a.h.at(row.index, column));
-    if constexpr (PRESENT(a.gate))
-      gate.store(a.gate.at(row.index, column)), up.store(a.up.at(row.index, column));
+    const bool exists = row.exists && column < a.h.shape[1];
+    store_once(exists, a.h.at(row.index, column), P::of(h).word);
+    if constexpr (PRESENT(a.gate)) {
+      store_once(exists, a.gate.at(row.index, column), gate.word);
+      store_once(exists, a.up.at(row.index, column), up.word);
+    }
   }
 };
 
@@ -39,25 +40,21 @@ KERNEL(gate_and_up) { HopperProduct<Dense<A>, Gating<A>, A>::run(a); }
 template <class A>
 struct Ungating : Staged {
   using P = Pack<typename A::T, 8>;
+  static constexpr int BATCH = 2;
   struct Fetched { P gate, up; };
 
   const A& a;
   int own, column;
 
-  // The tile of gate and up is in L2 by the time that its sums are ready.
   DEVICE Ungating(const A& a, const Job& job)
-      : a(a), own(threadIdx.x % 32 * 8), column(job.column + own) {
-    const u32 bytes = 2 * smaller<int>(a.gate.shape[1] - job.column, TILE_COLUMNS);
-    if (A::PREFETCH && threadIdx.x < 128)
-      for (int i = threadIdx.x - 32; i < smaller(job.rows, TILE_ROWS); i += 96) {
-        prefetch_range(a.gate.at(job.row + i, job.column), bytes);
-        prefetch_range(a.up.at(job.row + i, job.column), bytes);
-      }
-  }
+      : a(a), own(threadIdx.x % 32 * 8), column(job.column + own) {}
 
   DEVICE Fetched fetch(Row row) const {
     const int inside = column < a.gate.shape[1] ? column : 0;
-    return {P::load(a.gate.at(row.index, inside)), P::load(a.up.at(row.index, inside))};
+    Fetched known;
+    load_once(known.gate.word, a.gate.at(row.index, inside));
+    load_once(known.up.word, a.up.at(row.index, inside));
+    return known;
   }
 
   template <class Sums>
@@ -70,10 +67,10 @@ struct Ungating : Staged {
     }
     const P value = P::of(f);
     UNROLL for (int j = 0; j < 8; ++j) h[j] = value[j] * known.up[j], dup[j] = dh[j] * value[j];
-    if (!row.exists || column >= a.gate.shape[1]) return;
-    P::of(dgate).store(a.dgate.at(row.index, column));
-    P::of(dup).store(a.dup.at(row.index, column));
-    P::of(h).store(a.h.at(row.index, column));
+    const bool exists = row.exists && column < a.gate.shape[1];
+    store_once(exists, a.dgate.at(row.index, column), P::of(dgate).word);
+    store_once(exists, a.dup.at(row.index, column), P::of(dup).word);
+    store_once(exists, a.h.at(row.index, column), P::of(h).word);
   }
 };
 

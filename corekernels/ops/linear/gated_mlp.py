@@ -26,7 +26,6 @@ _kernel = kernels(__file__, "gated_mlp.cu")
 
 ACTIVATIONS = {"silu": "Silu", "gelu_tanh": "GeluTanh", "gelu": "Gelu"}
 _WEIGHTS = ("gate_weight", "up_weight", "down_weight")
-_PREFETCH = True
 
 
 @dataclass(frozen=True)
@@ -87,7 +86,7 @@ class GatedMlp(Autocasting):
         if tiled and worth_fusing(p, [dy], [down], h.shape[1], SHARE_IF_FUSED):
             arrays: Any = {"gate": gate, "up": up, "h": h, "dgate": dgate, "dup": dup}
             kernel = _kernel("gate_and_up_gradients")
-            launch_product(p, kernel, [dy], [down], GATE=gating, PREFETCH=_PREFETCH, **arrays)
+            launch_product(p, kernel, [dy], [down], GATE=gating, **arrays)
         else:
             multiply(p, [dy], [down], h)
             launch_replay(p, gating, gate, up, h.read_only(), h, dgate, dup)

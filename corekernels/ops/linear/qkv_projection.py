@@ -131,6 +131,7 @@ class QkvProjection(Autocasting):
             pairs=pairs,
             eps=self.eps,
             DIM=self.head_dim,
+            WHOLE=2 * pairs == self.head_dim,
             TABLE_SIDES=1 if cos.shape[1] < 2 * pairs else 2,
             BIASED=bool(biases[0]),
             NORMED=bool(norms),

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -26,7 +27,7 @@ _kernel = kernels(__file__, "causal_softmax.cu")
 MAX_SPACING = 2**16
 """The most that a stride, padding or dilation may be. It keeps positions within 32 bits."""
 
-Pair = int | tuple[int, int]
+Pair = int | Sequence[int]
 
 
 @dataclass(frozen=True)

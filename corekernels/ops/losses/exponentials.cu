@@ -74,21 +74,23 @@ struct Exponentiating : Staged {
   DEVICE void finish(Row row, Fetched known, Sums sums) const {
     const int lane = threadIdx.x % LANES, room = int(a.classes) - first;
     Summary own = Summary::none();
-    UNROLL for (int i = 0; i < TILE_COLUMNS; i += 8 * LANES) {
-      const int column = i + 8 * lane;
-      P z = sums(column);
-      if (room < TILE_COLUMNS) {
-        float kept[8];
-        UNROLL for (int j = 0; j < 8; ++j) kept[j] = column + j < room ? z[j] : -infinity();
-        z = P::of(kept);
+    const auto exponentiate = [&](bool ragged) {
+      UNROLL for (int i = 0; i < TILE_COLUMNS; i += 8 * LANES) {
+        const int column = i + 8 * lane;
+        const P rounded = sums(column);
+        float z[8], e[8];
+        UNROLL for (int j = 0; j < 8; ++j) {
+          z[j] = ragged && column + j >= room ? -infinity() : rounded[j];
+          e[j] = exponential(a, z[j], known.reference);
+        }
+        UNROLL for (int j = 0; j < 8; j += 2)
+          own = own + Summary{fmaxf(z[j], z[j + 1]), e[j] + e[j + 1]};
+        if constexpr (PRESENT(a.out))
+          store_once(row.exists && column < room, a.out.at(row.index, first + column), P::of(e).word);
       }
-      float e[8];
-      UNROLL for (int j = 0; j < 8; ++j) e[j] = exponential(a, z[j], known.reference);
-      UNROLL for (int j = 0; j < 8; j += 2)
-        own = own + Summary{fmaxf(z[j], z[j + 1]), e[j] + e[j + 1]};
-      if constexpr (PRESENT(a.out))
-        if (row.exists && column < room) P::of(e).store(a.out.at(row.index, first + column));
-    }
+    };
+    if (room < TILE_COLUMNS) exponentiate(true);
+    else exponentiate(false);
     own = warp_reduce<LANES>(own);
     if (!row.exists || lane > 0) return;
     Pack<float, 2>::of({own.peak, own.sum}).store(a.summaries.at(row.index, first / TILE_COLUMNS));

@@ -52,4 +52,4 @@ KERNEL(scatter_live_rows) {
   }
 }
 
-KERNEL(product_of_live_rows) { multiply_and_store<Live<A>>(a); }
+KERNEL(product_of_live_rows) { HopperProduct<Live<A>, Storing<A>, A>::run(a); }

@@ -256,6 +256,6 @@ def clipping(max_grad_norm: Any) -> tuple[float, bool]:
 def _number_or_array(name: str, value: Any) -> tuple[Any, Array]:
     if isinstance(value, numbers.Number):
         return value, None
-    if not hasattr(value, "__dlpack__"):
+    if not (hasattr(value, "shape") or hasattr(value, "__dlpack__")):
         raise TypeError(f"{name} must be a number or an array, got {type(value).__name__}")
     return 1, value

@@ -17,20 +17,19 @@ TERMS = ROW_BYTES // 2
 
 Join = Literal["side by side", "paired", "chained"]
 _JOINS = ("side by side", "paired", "chained")  # as in product_dense.cuh
-_BAND = 8
+_BAND, _STAGES = 8, 4
 _STAGE_BYTES = (TILE_ROWS + TILE_COLUMNS) * ROW_BYTES
 
 
 def hopper_form(dtype: str, staged: bool) -> tuple[int, dict[str, Any]]:
     """The threads and the keywords of a launch of `HopperProduct`, which checks the sizes."""
-    stages = 3 if staged else 4
-    shared = stages * _STAGE_BYTES + 2 * TILE_ROWS * TILE_COLUMNS * staged + 2048
-    return 384, {"shared": shared, "SHARED": shared, "STAGES": stages, "T": dtype}
+    shared = _STAGES * _STAGE_BYTES + TILE_ROWS * TILE_COLUMNS * staged + 2048
+    return 384, {"shared": shared, "SHARED": shared, "STAGES": _STAGES, "T": dtype}
 
 
 def portable_form(p: Plan, dtype: str) -> tuple[int, dict[str, Any]]:
     """The same for `PortableProduct`."""
-    stages = min(4, p.device.max_shared // _STAGE_BYTES)
+    stages = min(_STAGES, p.device.max_shared // _STAGE_BYTES)
     shared = stages * _STAGE_BYTES
     return 256, {"shared": shared, "SHARED": shared, "STAGES": stages, "T": dtype}
 
@@ -110,7 +109,7 @@ def store_product(
 ) -> None:
     """y = the sum of each left @ right, plus `addend`. The rows of both are aligned and padded.
 
-    A `kernel` calls `multiply_and_store` with a schedule of its own.
+    A `kernel` runs `Storing` with a schedule of its own.
     """
     launch_product(
         p,
@@ -118,7 +117,7 @@ def store_product(
         lefts,
         rights,
         join="chained" if len(lefts) > 1 else "side by side",
-        staged=y.itemsize == 2,
+        staged=False,
         rows=y.shape[0],
         y=y,
         addend=addend and addend.read_only(),

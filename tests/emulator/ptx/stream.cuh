@@ -7,3 +7,7 @@ inline void load_once(u32 (&r)[4], const void* from) {
 }
 
 inline void prefetch_range(const void*, u32) {}
+
+inline void store_once(bool wanted, void* to, const u32 (&r)[4]) {
+  if (wanted) *static_cast<Words<4>*>(to) = {r[0], r[1], r[2], r[3]};
+}
