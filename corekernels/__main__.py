@@ -22,7 +22,15 @@ def _findings(device: int) -> Iterator[tuple[str, object]]:
     yield "corekernels", f"{ck.__version__}, Python {platform.python_version()}"
     yield "NumPy", np.__version__
     yield "Cache", toolchain.cache_folder()
-    yield "Driver", "for CUDA {}.{}".format(*toolchain.driver_version())
+    try:
+        version = toolchain.driver_version()
+    except toolchain.SetupError:
+        version = None
+    if version is None or driver.no_gpu():
+        reason = "the driver sees none" if version else "there is no NVIDIA driver"
+        yield "GPU", f"none: {reason}. Arrays in host memory work, on NumPy."
+        return
+    yield "Driver", "for CUDA {}.{}".format(*version)
     cupy = toolchain.load_cupy()
     yield "CuPy", cupy.__version__
     yield "NVRTC", "{}.{}".format(*toolchain.nvrtc_version())

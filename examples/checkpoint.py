@@ -181,20 +181,36 @@ def locate(name: str) -> Path:
     return folder
 
 
+def _shards(folder: Path) -> dict[str, str]:
+    """The file of each tensor, if the weights are in shards."""
+    index = folder / "model.safetensors.index.json"
+    if not index.exists() or (folder / "model.safetensors").exists():
+        return {}
+    homes = read_json(index).get("weight_map")
+    if not (homes and isinstance(homes, dict) and all(type(f) is str for f in homes.values())):
+        raise CheckpointError(f"{index}: weight_map must map tensor names to file names")
+    return homes
+
+
 def read_weights(folder: Path, config: Config) -> Weights:
     from safetensors import SafetensorError, safe_open
 
-    index, files = folder / "model.safetensors.index.json", {"model.safetensors"}
-    if index.exists() and not (folder / "model.safetensors").exists():
-        files = set(read_json(index).get("weight_map", {}).values())
+    homes = _shards(folder)
     shapes, weights = config.shapes(), {}
     allowed = shapes | {"lm_head.weight": (config.vocabulary, config.hidden)}
-    for path in sorted(folder / file for file in files):
+    for file in sorted(set(homes.values()) or ["model.safetensors"]):
+        path = folder / file
         try:
             with safe_open(path, "numpy") as tensors:
                 for name in tensors.keys():  # noqa: SIM118
                     if name.endswith("rotary_emb.inv_freq"):  # old checkpoints store this table
                         continue
+                    if homes.get(name, file) != file:  # a stale copy
+                        continue
+                    if name in weights:
+                        raise CheckpointError(
+                            f"two shards hold {name}, and the index names neither"
+                        )
                     part = tensors.get_slice(name)
                     _check_tensor(name, part.get_dtype(), tuple(part.get_shape()), allowed)
                     weights[name] = tensors.get_tensor(name)

@@ -95,7 +95,10 @@ class Decoder:
         self._grouped = place(np.full((groups, _GROUP), -np.inf, np.float32))
         self._group_starts = xp.asarray(np.arange(groups, dtype=np.int32) * _GROUP)
         self.logits = self._grouped.reshape(-1)[: config.vocabulary]
-        self._token, self._position = xp.zeros(1, "int32"), xp.zeros(1, "int32")
+        # The token and each group's largest logit, which the host reads in one copy.
+        self._found, self._position = xp.zeros(1 + groups, "int32"), xp.zeros(1, "int32")
+        self._token = self._found[:1]
+        self._peaks = self._found[1:].view(f"u{self.logits.itemsize}")[:groups]
 
         self._graph: Any = None
         self._stream = contextlib.nullcontext() if xp is np else xp.cuda.Stream()
@@ -122,7 +125,8 @@ class Decoder:
             x, residual = ck.fused_add_rms_norm(x, residual, next_norm, **norm)
         ck.linear(x[-1], self._head, out=self.logits)
         winners = _largest(self._grouped)[:, 0] + self._group_starts
-        winners.take(_largest(_take(self.logits, winners)), out=self._token)
+        self.logits.view(self._peaks.dtype).take(winners, out=self._peaks)
+        winners.take(_largest(self._peaks.view(self.logits.dtype)), out=self._token)
         self.xp.add(positions[-1:], 1, out=self._position)
 
     def _step(self) -> None:
@@ -158,5 +162,11 @@ class Decoder:
             with self._stream:
                 if done:
                     self._step()
-                token = self._token.item()
-            yield token
+                found = self._found if self.xp is np else self._found.get()
+            peaks = found[1:].view(self.logits.dtype)[: len(self._peaks)]
+            if not np.isfinite(peaks.astype(np.float32)).all():  # a NaN counts as the largest
+                raise ValueError(
+                    f"the logits of new token {done + 1} are not finite: a weight is NaN or "
+                    f"infinite, or {self.logits.dtype} has overflowed"
+                )
+            yield int(found[0])

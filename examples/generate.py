@@ -7,9 +7,11 @@ from __future__ import annotations
 
 import argparse
 import datetime
+import functools
+import re
 import sys
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -41,17 +43,30 @@ def read_tokenizer(folder: Path) -> Any:
         tokenizer = Tokenizer.from_file(str(folder / "tokenizer.json"))
     except Exception as error:  # tokenizers raises nothing narrower
         raise CheckpointError(f"can't read {folder / 'tokenizer.json'}: {error}") from None
+    if hasattr(tokenizer, "compile"):  # tokenizers 1, which transformers 5 does not accept yet
+        tokenizer.truncation = tokenizer.padding = None
+        return tokenizer.compile()
     tokenizer.no_truncation()
     tokenizer.no_padding()
     return tokenizer
 
 
+def text_stream(tokenizer: Any, prompt: list[int]) -> Callable[[int], str | None]:
+    """A function from each token after the prompt to the text that it completes."""
+    from tokenizers.decoders import DecodeStream
+
+    if hasattr(tokenizer, "decode_stream"):
+        return tokenizer.decode_stream(prompt, skip_special_tokens=True).step
+    return functools.partial(DecodeStream(prompt, skip_special_tokens=True).step, tokenizer)
+
+
 def as_chat(folder: Path, message: str) -> str:
     """A user's message in the checkpoint's chat template."""
+    from jinja2 import TemplateError
     from jinja2.sandbox import ImmutableSandboxedEnvironment
 
     settings, file = read_json(folder / "tokenizer_config.json"), folder / "chat_template.jinja"
-    template = file.read_text("utf-8") if file.exists() else settings.get("chat_template")
+    template = file.read_text("utf-8-sig") if file.exists() else settings.get("chat_template")
     if not isinstance(template, str):
         raise CheckpointError("the checkpoint has no single chat_template; leave out --chat")
     tokens = {
@@ -62,13 +77,18 @@ def as_chat(folder: Path, message: str) -> str:
     jinja = ImmutableSandboxedEnvironment(
         trim_blocks=True, lstrip_blocks=True, extensions=["jinja2.ext.loopcontrols"]
     )
-    return jinja.from_string(template).render(
-        messages=[{"role": "user", "content": message}],
-        add_generation_prompt=True,
-        strftime_now=datetime.datetime.now().strftime,
-        tools=None,
-        **tokens,
-    )
+    # transformers' tag for the assistant's part of a chat, which only training needs
+    template = re.sub(r"(\{%[-+]?\s*(end)?)generation\b", r"\1with", template)
+    try:
+        return jinja.from_string(template).render(
+            messages=[{"role": "user", "content": message}],
+            add_generation_prompt=True,
+            strftime_now=datetime.datetime.now().strftime,
+            tools=None,
+            **tokens,
+        )
+    except TemplateError as error:
+        raise CheckpointError(f"the checkpoint's chat template is damaged: {error}") from None
 
 
 def run(args: argparse.Namespace) -> None:
@@ -82,14 +102,12 @@ def run(args: argparse.Namespace) -> None:
     capacity = len(prompt) + args.max_new_tokens
     decoder = Decoder(config, read_weights(folder, config), xp, dtype, capacity)
 
-    from tokenizers.decoders import DecodeStream
-
-    pieces, times = DecodeStream(prompt, skip_special_tokens=True), []
+    text_of, times = text_stream(tokenizer, prompt), []
     for token in decoder.generate(prompt, args.max_new_tokens):
         times.append(time.perf_counter())
         if token in stops:
             break
-        print(pieces.step(tokenizer, token) or "", end="", flush=True)
+        print(text_of(token) or "", end="", flush=True)
     print()
     # The first two tokens include the prompt, compiling and capture.
     rate = f", {(len(times) - 2) / (times[-1] - times[1]):.1f} a second" if len(times) > 2 else ""

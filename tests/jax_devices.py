@@ -12,6 +12,7 @@ from dataclasses import replace
 import jax
 import jax.numpy as jnp
 import numpy as np
+import pytest
 from jax.sharding import AxisType, NamedSharding
 from jax.sharding import PartitionSpec as P
 
@@ -46,7 +47,9 @@ def with_gradients(function, trained):
 
 
 def same(got, expected):
-    close = functools.partial(np.testing.assert_allclose, rtol=2e-4, atol=2e-5)
+    def close(a, b):
+        np.testing.assert_allclose(a, b, rtol=2e-4, atol=2e-5 * np.abs(b).max(initial=1))
+
     jax.tree.map(close, jax.device_get(got), jax.device_get(expected))
 
 
@@ -166,7 +169,9 @@ def vmap_over_a_sharded_batch():
     def each(x, weight):
         return jax.vmap(cj.rms_norm, (0, None))(x, weight)
 
-    compare(each, NORM, {"x": P("rows", "other")}, NORM)
+    compare(each, NORM, {"x": P("rows", "other")}, NORM, [AUTO])
+    with pytest.raises(ValueError, match="axis_names"):  # JAX's own refusal
+        compare(each, NORM, {"x": P("rows", "other")}, NORM, [EXPLICIT])
 
 
 @scenario

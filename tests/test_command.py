@@ -89,12 +89,17 @@ def test_the_warm_command_shows_progress(recorder, capsys):
 @pytest.mark.parametrize("command", [[], ["warm", "rms_norm", "--widths", "64"]])
 def test_the_command_says_what_to_install(monkeypatch, capsys, command):
     monkeypatch.setattr(toolchain, "driver_version", lambda: (13, 0))
+    monkeypatch.setattr(driver, "no_gpu", lambda: False)
     monkeypatch.setattr(toolchain, "cupy_builds", lambda: [])
     monkeypatch.setattr(toolchain, "load_cupy", toolchain.load_cupy.__wrapped__)
     monkeypatch.setattr(driver, "cuda_device", lambda index: toolchain.load_cupy())
     monkeypatch.setitem(sys.modules, "cupy", None)
     assert main(command) == 1
     assert "pip install 'cupy-cuda13x[ctk]'" in capsys.readouterr().err
+
+
+def test_the_command_succeeds_where_there_is_no_gpu():
+    assert "GPU          none" in python("-m", "corekernels", CUDA_VISIBLE_DEVICES="").stdout
 
 
 @pytest.mark.gpu

@@ -13,6 +13,7 @@ from torch.distributed.tensor import DTensor, Replicate, Shard
 from torch.distributed.tensor import parallel as tp
 from torch.utils._python_dispatch import TorchDispatchMode
 
+from corekernels.adapters.torch.optim import AdamW
 from corekernels.adapters.transformers import patch
 from examples import fine_tune
 from tests.models import assert_same, batch, build, recorded_ops, step
@@ -134,6 +135,21 @@ def tensor_parallel_by_transformers(mesh, folder):
     assert SHARDED_LOSS in compare(model, build("qwen3", mesh.device_type), mesh, split=False)
 
 
+def our_optimizer_steps_and_clips_shards(mesh, folder):
+    model, stock = (build("qwen3", mesh.device_type) for _ in range(2))
+    fully_shard(model, mesh=mesh)
+    ours = AdamW(model.parameters(), lr=0.01, eps=0.01, max_grad_norm=0.1)
+    theirs = torch.optim.AdamW(stock.parameters(), lr=0.01, eps=0.01)
+    for _ in range(2):
+        for each in (model, stock):
+            step(each, batch(mesh.device_type))
+        norm = torch.nn.utils.clip_grad_norm_(stock.parameters(), 0.1)
+        ours.step(), theirs.step()
+        torch.testing.assert_close(ours.grad_norm, norm, rtol=1e-4, atol=0)
+    whole = {name: weight.full_tensor() for name, weight in model.named_parameters()}
+    assert_same(whole, dict(stock.named_parameters()))
+
+
 def the_example_learns_alike_in_every_mode(mesh, folder):
     device, rows = mesh.device_type, batch()["input_ids"].numpy()
     ddp, fsdp, tp = (
@@ -146,6 +162,7 @@ def the_example_learns_alike_in_every_mode(mesh, folder):
 
 DATA_PARALLEL = [
     ddp,
+    our_optimizer_steps_and_clips_shards,
     fsdp_after_the_patch,
     fsdp_before_the_patch_with_a_head_of_its_own,
     fsdp_in_bfloat16_with_norm_and_head_as_a_group,

@@ -3,6 +3,7 @@
 import json
 import subprocess
 import sys
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -11,7 +12,7 @@ import torch
 
 from examples.checkpoint import CheckpointError, Config, locate, read_json, read_weights
 from examples.decoder import Decoder
-from examples.generate import array_library, main
+from examples.generate import array_library, as_chat, main
 
 transformers = pytest.importorskip("transformers")
 
@@ -112,6 +113,53 @@ def test_what_it_cannot_run_is_refused_by_name(change, message, tmp_path):
 def test_a_config_saved_on_windows_is_read(encoding, tmp_path):
     (tmp_path / "config.json").write_text(json.dumps(SIZES, indent=1), encoding, newline="\r\n")
     assert read_json(tmp_path / "config.json") == SIZES
+
+
+@pytest.mark.parametrize("weight_map", [None, [], ["a"], {}, {"lm_head.weight": 1}])
+def test_a_bad_index_is_refused(weight_map, tmp_path):
+    seeded("qwen3", tmp_path)
+    (tmp_path / "model.safetensors.index.json").write_text(json.dumps({"weight_map": weight_map}))
+    with pytest.raises(CheckpointError, match="weight_map must map"):
+        load(tmp_path)
+
+
+def test_of_a_tensor_in_several_shards_the_index_decides(tmp_path):
+    from safetensors.torch import load_file, save_file
+
+    expected, name = seeded("qwen3", tmp_path).model.norm.weight.detach(), "model.norm.weight"
+    for shard in list(tmp_path.glob("*.safetensors")):
+        save_file({name: 0 * expected} | load_file(shard), shard.with_suffix(".new"))
+        shard.with_suffix(".new").replace(shard)
+    config = Config.parse(read_json(tmp_path / "config.json"))
+    np.testing.assert_array_equal(read_weights(tmp_path, config)[name], expected)
+
+
+@pytest.mark.parametrize(
+    ("name", "value", "dtype"),
+    [
+        ("model.layers.0.mlp.up_proj.weight", np.nan, "float32"),
+        ("lm_head.weight", np.nan, "bfloat16"),
+        ("model.norm.weight", 6e4, "float16"),
+    ],
+)
+def test_logits_that_are_not_finite_stop_generation(name, value, dtype, device, tmp_path):
+    seeded("qwen3", tmp_path)
+    config = Config.parse(read_json(tmp_path / "config.json"))
+    weights = read_weights(tmp_path, config)
+    weights[name] = weights.get(name, weights["model.embed_tokens.weight"]).copy()
+    weights[name].flat[-1 if np.isnan(value) else slice(None)] = value
+    decoder = Decoder(replace(config, tied=False), weights, array_library(device), dtype, 8)
+    with pytest.raises(ValueError, match="logits of new token 1 are not finite"):
+        next(decoder.generate([1, 2], 2))
+
+
+def test_a_chat_template_may_mark_the_assistant_but_not_be_cut_short(tmp_path):
+    template = "{{ messages[0].content }}\n{%- generation %}!{% endgeneration -%}\n ?"
+    (tmp_path / "tokenizer_config.json").write_text(json.dumps({"chat_template": template}))
+    assert as_chat(tmp_path, "Hi") == "Hi!?"
+    (tmp_path / "chat_template.jinja").write_text(template[:-12])
+    with pytest.raises(CheckpointError, match="chat template is damaged"):
+        as_chat(tmp_path, "Hi")
 
 
 def test_damaged_files_and_bad_prompts_are_refused(tmp_path):

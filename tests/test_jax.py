@@ -1,6 +1,9 @@
 """JAX arrays through the array API, and every differentiable op under jit and grad."""
 
 import functools
+import subprocess
+import sys
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -145,3 +148,9 @@ def test_bad_input_raises_while_tracing():
         jax.jit(lambda eps: cj.rms_norm(X, eps=eps))(0.1)
     with pytest.raises((TypeError, ValueError), match=r"JVP|forward-mode"):
         jax.hessian(lambda x: cj.rms_norm(x).sum())(X)
+
+
+def test_sharded_over_four_devices_it_has_the_results_and_gradients_of_one():
+    command = [sys.executable, "-m", "tests.jax_devices"]
+    done = subprocess.run(command, cwd=Path(__file__).parent.parent, capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr

@@ -1,12 +1,19 @@
-"""What the sweep does not cover of `linear`."""
+"""What the sweep does not cover of `linear`, the layers built on it and their product."""
 
 import numpy as np
 import pytest
+import torch
+import torch.nn.functional as F
 
 import corekernels as ck
+from bench.bare_product import bare_product
+from corekernels.runtime.op import OPS
+from tests.cases import CASES, FIRST
 from tests.cases.linear import FEW, MANY, layer
-from tests.harness import BF16, F32, Placed, assert_close, assert_same_bits
-from tests.targets import TARGETS
+from tests.harness import BF16, F32, Placed, as_tuple, assert_close, assert_same_bits, function
+from tests.targets import TARGETS, from_torch
+
+NAMED = {str(case): case for case in CASES}
 
 
 @pytest.mark.parametrize("dtype", [F32, BF16])
@@ -59,3 +66,103 @@ def test_cupy_can_capture_it(case):
         ck.linear(**arrays, out=out)
         stream.end_capture().launch()
         assert_same_bits([gpu.get(out)], [expected])
+
+
+@pytest.mark.parametrize("op", ["linear", "gated_mlp", "qkv_projection"])
+@pytest.mark.parametrize("dtype", [BF16, F32])
+def test_weight_gradients_add_onto_arrays(target, op, dtype):
+    case = NAMED[{"linear": "linear-many-rows"}.get(op, f"{op}-tiles")]
+    arrays = {name: target.put(value) for name, value in case.values(BF16).items()}
+    results, saved = function(op, "_forward")(**arrays, **case.options)
+    backward, names = function(op, "_backward"), OPS[op].differentiable
+    plain = dict(zip(names, backward(saved, *as_tuple(results)), strict=True))
+    plain = {name: target.get(g).astype(F32) for name, g in plain.items() if g is not None}
+    onto = {
+        n: target.put((2 * g).astype(dtype)) for n, g in plain.items() if n in OPS[op].accumulates
+    }
+    found = dict(zip(names, backward(saved, *as_tuple(results), onto=onto), strict=True))
+    for name, once in plain.items():
+        assert name not in onto or found[name] is onto[name]
+        assert_close(target.get(found[name]).astype(BF16), once * (3 if name in onto else 1), name)
+
+
+@pytest.mark.parametrize(
+    ("onto", "error", "message"),
+    [
+        ({"x": np.zeros(1, F32)}, ValueError, "each key of onto must be 'weight'"),
+        ({"bias": np.zeros(3, F32)}, ValueError, r"onto\['bias'\] must have shape \(40,\)"),
+        ({"bias": np.zeros(40, "float16")}, TypeError, r"onto\['bias'\] must be float32"),
+    ],
+)
+def test_a_bad_onto_is_refused_before_any_sum(onto, error, message):
+    y, saved = ck.linear_forward(**FEW.values(F32))
+    dweight = np.zeros((40, 296), F32)
+    with pytest.raises(error, match=message):
+        ck.linear_backward(saved, y, onto={"weight": dweight, **onto})
+    assert not dweight.any()
+
+
+@pytest.mark.parametrize(
+    ("op", "change", "error", "message"),
+    [
+        ("gated_mlp", {"up_weight": np.ones((3, 3), F32)}, ValueError, "up_weight must have shape"),
+        ("gated_mlp", {"residual": np.ones(3, F32)}, ValueError, "residual must have shape"),
+        ("gated_mlp", {"activation": "relu"}, ValueError, "activation must be 'silu'"),
+        ("gated_mlp", {"down_weight": np.ones((3, 3), BF16)}, TypeError, "down_weight must be f"),
+        ("qkv_projection", {"head_dim": 7}, ValueError, "q_weight must have whole heads of 7"),
+        ("qkv_projection", {"k_norm": np.ones(3, F32)}, ValueError, "k_norm must have shape"),
+        ("qkv_projection", {"x": np.ones((2, 40), F32)}, ValueError, r"x must have shape \(batch"),
+    ],
+)
+def test_the_fused_layers_refuse_bad_input(op, change, error, message):
+    with pytest.raises(error, match=f"{op}: {message}"):
+        function(op)(**FIRST[op].values(F32) | FIRST[op].options | change)
+
+
+@pytest.mark.gpu
+def test_in_our_product_a_row_has_the_same_bits_among_any_number():
+    if torch.cuda.get_device_capability() != (9, 0):
+        pytest.skip("needs Hopper")
+    x, weight = (torch.randn(rows, 2056, device="cuda").bfloat16() for rows in (9000, 4104))
+    for left, right in [(x, weight.T), (x, weight.T.contiguous()), (x.T.contiguous().T, weight.T)]:
+        whole = bare_product(left, right)
+        assert_close(from_torch(whole), from_torch(x.float() @ weight.float().T))
+        for rows in (slice(0, 8), slice(136, 800), slice(8992, None)):
+            assert torch.equal(bare_product(left[rows], right), whole[rows])
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("width", [64, 128, 256])
+def test_a_layer_of_many_waves_agrees_with_separate_ops(width):
+    def new(*shape, std=0.03):
+        return (std * torch.randn(shape, device="cuda")).bfloat16().requires_grad_()
+
+    x, angles = new(2, 4090, 1024, std=1), torch.randn(4090, width // 2, device="cuda").repeat(1, 2)
+    tables, gains = (angles.cos(), angles.sin()), [new(width, std=1) for _ in "qk"]
+    weights, biases = ([new(n, *more) for n in (2048, 1024, 1024)] for more in ([1024], []))
+    mlp = [new(4088, 2048), new(4088, 2048), new(2048, 4088)]
+    leaves = [x, *weights, *biases, *gains, *mlp]
+
+    def fused():
+        q, k, v = ck.qkv_projection(x, *weights, *tables, *biases, *gains, head_dim=width)
+        return ck.gated_mlp(q.flatten(2), *mlp, q.flatten(2)), k, v
+
+    def separate():
+        heads = (F.linear(x, *pair) for pair in zip(weights, biases, strict=True))
+        *qk, v = (y.unflatten(2, (-1, width)) for y in heads)
+        q, k = ck.qk_norm_rope(*qk, *tables, *gains)
+        inner = ck.swiglu(*(F.linear(q.flatten(2), weight) for weight in mlp[:2]))
+        return F.linear(inner, mlp[2]) + q.flatten(2), k, v
+
+    found = [(*ys, *torch.autograd.grad(ys, leaves, ys)) for ys in (fused(), separate())]
+    for ours, theirs in zip(*found, strict=True):
+        assert (ours - theirs).abs().max() <= 2**-5 * theirs.abs().max()
+
+
+@pytest.mark.gpu
+def test_it_ignores_the_flag_for_tf32(monkeypatch):
+    x, weight = torch.randn(2, 512, 512, device="cuda")
+    expected = ck.linear(x, weight)
+    monkeypatch.setattr(torch.backends.cuda.matmul, "allow_tf32", True)
+    assert torch.equal(ck.linear(x, weight), expected)
+    assert_close(from_torch(expected), from_torch(x.double() @ weight.double().T))

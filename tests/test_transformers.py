@@ -5,13 +5,16 @@ import gc
 import inspect
 import io
 import pydoc_data.topics
+import weakref
 
 import pytest
 import torch
 import transformers
 from torch import nn
 from transformers.models.llama import modeling_llama as llama
+from transformers.models.qwen3 import modeling_qwen3 as qwen3
 
+from corekernels.adapters.torch.optim import AdamW
 from corekernels.adapters.transformers import patch, unpatch
 from tests.models import FAMILIES, IMAGE_TOKEN, assert_same, batch, build, recorded_ops, step
 
@@ -169,7 +172,7 @@ def test_some_weights_frozen_and_some_wider_than_the_rest():
     torch.testing.assert_close(patched.model.norm(x), stock.model.norm(x), rtol=0, atol=0)
 
 
-def train(model, folder, device, **settings):
+def train(model, folder, device, optimizer=None, **settings):
     pytest.importorskip("accelerate")
     rows = batch(rows=8)
     data = [{name: t[i] for name, t in rows.items()} for i in range(8)]
@@ -186,7 +189,9 @@ def train(model, folder, device, **settings):
         use_cpu=device == "cpu",
         **settings,
     )
-    trainer = transformers.Trainer(model, arguments, train_dataset=data, eval_dataset=data)
+    trainer = transformers.Trainer(
+        model, arguments, train_dataset=data, eval_dataset=data, optimizer_cls_and_kwargs=optimizer
+    )
     losses = {"train": trainer.train().training_loss, "eval": trainer.evaluate()["eval_loss"]}
     return trainer, {**model.state_dict(), **{n: torch.tensor(x) for n, x in losses.items()}}
 
@@ -335,6 +340,79 @@ def test_a_hook_added_later_is_not_bypassed(name):
     assert patch(models[0]).left
 
 
+def _first(model):
+    return model.model.layers[0]
+
+
+LATER_CHANGES = {
+    "a hook on the tables": lambda model, _: model.model.rotary_emb.register_forward_hook(
+        lambda module, args, tables: tuple(t * torch.linspace(1, 2, 8) for t in tables)
+    ),
+    "no RoPE": lambda _, put: put(qwen3, "apply_rotary_pos_emb", lambda q, k, *tables: (q, k)),
+    "another rotate_half": lambda _, put: put(qwen3, "rotate_half", torch.neg),
+    "a hook on a head norm": lambda model, _: _first(model).self_attn.k_norm.register_forward_hook(
+        lambda module, args, y: y.flip(-1)
+    ),
+    "an epsilon": lambda model, put: put(_first(model).self_attn.q_norm, "variance_epsilon", 0.5),
+    "no head norm": lambda model, put: put(_first(model).self_attn, "q_norm", nn.Identity()),
+    "another activation": lambda model, put: put(_first(model).mlp, "act_fn", nn.Tanh()),
+    "a bias": lambda model, put: put(
+        _first(model).mlp.up_proj, "bias", nn.Parameter(torch.ones(48))
+    ),
+}
+
+
+@pytest.mark.parametrize("change", LATER_CHANGES)
+def test_a_later_change_is_followed(change, monkeypatch):
+    models = twins("qwen3")
+    before = step(models[0], batch())["loss"]
+    for model in models:
+        LATER_CHANGES[change](model, monkeypatch.setattr)
+    compare(*models, batch())
+    assert step(models[0], batch())["loss"] != before
+
+
+def test_asking_for_hidden_states_once_leaves_the_fusions_on():
+    (patched, stock), inputs = twins("qwen3"), batch()
+    before = compare(patched, stock, inputs)
+    patched(**inputs, output_hidden_states=True)
+    assert set(compare(patched, stock, inputs)) == set(before) >= {"qkv_projection", "gated_mlp"}
+
+
+def test_a_deleted_model_is_freed_at_once():
+    gc.disable()
+    try:
+        model = build()
+        patch(model)
+        step(model, batch())
+        weights = [weakref.ref(weight) for weight in model.parameters()]
+        del model
+        assert not any(weight() is not None for weight in weights)
+    finally:
+        gc.enable()
+
+
+def test_trainer_predicts_with_logits_and_takes_our_optimizer(tmp_path):
+    (patched, stock), settings = twins(), {"lr": 0.01, "eps": 0.01}
+    ours, found = train(patched, tmp_path, "cpu", (AdamW, settings))
+    theirs, expected = train(stock, tmp_path, "cpu", (torch.optim.AdamW, settings))
+    assert_same(found, expected, 1e-4)
+    logits = [trainer.predict(trainer.eval_dataset).predictions for trainer in (ours, theirs)]
+    torch.testing.assert_close(*logits, rtol=1e-3, atol=1e-3)
+    assert patched(**batch()).logits is None
+    assert patched(**batch(), skip_logits=False).logits.shape == (2, 9, 96)
+
+
+def test_mistral_3_has_its_rope_fused():
+    text = build("mistral").config
+    vision = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1}
+    vision |= {"model_type": "pixtral", "num_attention_heads": 2, "head_dim": 8, "image_size": 28}
+    config = transformers.Mistral3Config(vision_config=vision, text_config=text)
+    stock = transformers.Mistral3ForConditionalGeneration(config)
+    assert "RoPE" in patch(patched := copy.deepcopy(stock)).fused
+    assert "qkv_projection" in compare(patched, stock, batch())
+
+
 class _Stretched(llama.LlamaRotaryEmbedding):
     def forward(self, *args, **kwargs):
         return [table * torch.linspace(1, 2, 8) for table in super().forward(*args, **kwargs)]
@@ -389,7 +467,8 @@ def test_a_version_that_computes_something_else_is_left(part, owner, old, new, m
 
 def test_an_unknown_family_is_left_whole():
     config = transformers.GPT2Config(n_layer=1, n_embd=8, n_head=1, vocab_size=8)
-    report = patch(transformers.GPT2LMHeadModel(config))
+    with pytest.warns(UserWarning, match="patch: fused nothing in GPT2LMHeadModel"):
+        report = patch(transformers.GPT2LMHeadModel(config))
     assert not report.fused and "found none from the families llama" in str(report)
     with pytest.raises(TypeError, match=r"patch: model must be a torch\.nn\.Module, got str"):
         patch("meta-llama/Llama-3.2-1B")

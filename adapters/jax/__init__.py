@@ -40,7 +40,7 @@ def _run(
         from ._partitioned import partitioned
 
         run = functools.partial(partitioned, call, rows)  # type: ignore[assignment]
-    found = run(*(array for array in arrays if array is not None))
+    found = _mapped.on_whole_arrays(run)(*(array for array in arrays if array is not None))
     left = iter(_mapped.vary(found, _mapped.varying_axes(arrays)))
     return [spec and next(left) for spec in call.made]
 

@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
-from jax.sharding import NamedSharding
+from jax.sharding import NamedSharding, PartitionSpec
 
 from corekernels.runtime.op import Arrays, Op
 from corekernels.runtime.pieces import Pieces
@@ -58,10 +58,25 @@ def mesh_to_map(op: Op, arrays: Sequence[Array]) -> Any:
     """The mesh over which to map the call, or None if there is none or the compiler can cut it."""
     meshes = [jax.typeof(array).sharding.mesh for array in arrays if array is not None]
     mesh = next((m for m in (jax.sharding.get_abstract_mesh(), *meshes) if not m.empty), None)
-    if mesh is None or mesh.are_all_axes_manual:
+    if mesh is None or mesh.manual_axes:
         return None
-    needed = mesh.explicit_axes or mesh.manual_axes or (exchanges(op) and mesh.size > 1)
-    return mesh if needed else None
+    return mesh if mesh.explicit_axes or (exchanges(op) and mesh.size > 1) else None
+
+
+def on_whole_arrays(run: Callable[..., Any]) -> Callable[..., Any]:
+    """`run` inside a caller's map over only some axes. Along the others every device does all.
+
+    JAX calls back only where all axes are mapped, and can't differentiate such a second map.
+    """
+    mesh = jax.sharding.get_abstract_mesh()
+    if not mesh.manual_axes or mesh.are_all_axes_manual:
+        return run
+    others, whole = set(mesh.axis_names) - set(mesh.manual_axes), PartitionSpec()
+
+    def varying(*arrays: Array) -> list[Array]:
+        return vary(run(*arrays), varying_axes(arrays))
+
+    return jax.shard_map(varying, axis_names=others, in_specs=whole, out_specs=whole)
 
 
 def mapped(
@@ -88,7 +103,7 @@ def mapped(
     return jax.shard_map(
         on_each_device,
         mesh=mesh,
-        axis_names=set(mesh.axis_names) - set(mesh.manual_axes),
+        axis_names=set(mesh.axis_names),
         in_specs=({name: spec(name, array) for name, array in given.items()},),
         out_specs=[s and spec(name, s) for name, s in zip(op.results, results, strict=True)],
     )(given)

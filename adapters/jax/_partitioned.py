@@ -104,7 +104,11 @@ def _lower(ctx: Any, *values: Any, call: Call, rows: tuple[int, ...], depth: int
     if mesh is None or mesh.size == 1 or not all(aval.size for aval in ctx.avals_in):
         return mlir.lower_fun(_whole)(ctx, *values, call=call, rows=rows, depth=depth)
 
-    module.add_host_callback(lambda *arguments: call.on_buffers(*arguments) or ())
+    def callback(*arguments: Any) -> tuple[()]:
+        call.on_buffers(*arguments)
+        return ()
+
+    module.add_host_callback(callback)
     index, target = np.uint64(len(module.host_callbacks) - 1), _TARGETS[module.platforms[0]]
     labelled = _labelled(call, rows, ctx.avals_in[0].shape[:depth])
 

@@ -83,7 +83,8 @@ def _replicate(self: Any) -> Any:
 
 def _reduce(self: Any, protocol: int) -> Any:
     module = owner(self)
-    make, arguments, attributes, *rest = type(module).__reduce_ex__(module, protocol)
+    kind: Any = type(module)
+    make, arguments, attributes, *rest = kind.__reduce_ex__(module, protocol)
     forward = _attached_forward(module)
     ours = (*_NAMES[forward is None :], STATE)
     others = {name: item for name, item in attributes.items() if name not in ours}

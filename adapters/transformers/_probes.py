@@ -79,9 +79,9 @@ def heads(module: Any, fusion: Fusion) -> None:
         return (fusion.forward if more else _stock)(fusion, stand_in, **given, **more)[0]
 
     def ours() -> Tensor:
-        gains = [gain if fusion.detail.normed else None for gain in (q_gain, k_gain)]
-        norms = dict(zip(_layers.HEAD_NORMS, gains, strict=True))
-        made = ck.qkv_projection(x, *weights, *tables, head_dim=width, eps=0.25, **norms)
+        gains = (q_gain, k_gain) if fusion.detail.normed else (None, None)
+        arrays: Any = (x, *weights, *tables, None, None, None, *gains)
+        made = ck.qkv_projection(*arrays, head_dim=width, eps=0.25)
         return attend(torch.full_like(x, torch.nan), _heads=made)
 
     try:

@@ -14,7 +14,7 @@ import corekernels.adapters.torch as ck
 from bench import timing
 from bench.bare_product import bare_product
 from bench.benchmark import OURS, Benchmark, Result
-from bench.op_benchmark import TOLERANCE, OpBenchmark, Tensors, randn
+from bench.op_benchmark import TOLERANCE, Function, OpBenchmark, Tensors, randn
 
 _SHAPES = ((8192, 2048, 8192), (8192, 8192, 2048), (8192, 2048, 2048), (4096, 4096, 28672))
 
@@ -33,7 +33,8 @@ class _Product(Benchmark):
             bare_product(*operands)
 
     def measure(self) -> Result:
-        result, contenders = Result(), {OURS: bare_product, "cuBLAS": torch.mm}
+        result = Result()
+        contenders: dict[str, Function] = {OURS: bare_product, "cuBLAS": torch.mm}
         for shape in _SHAPES:
             for name, (a, b) in _layouts(*shape).items():
                 label, expected = f"{name} of {' x '.join(map(str, shape))}", (a @ b).float()

@@ -28,7 +28,8 @@ def _clip_and_step(weights: list[Any], step: timing.Step) -> None:
 
 def _steps(size: int, options: dict[str, Any]) -> dict[str, timing.Step]:
     """Each takes a first step, after which they must agree."""
-    made, found = {}, []
+    made: dict[str, Any] = {}
+    found = []
     for name, kind, given in ((OURS, AdamW, options), (_TORCH, torch.optim.AdamW, {"fused": True})):
         torch.manual_seed(0)
         with torch.device("cuda"):

@@ -26,9 +26,8 @@ struct Staged {
   static constexpr bool STAGED = true;
   static constexpr int LANES = 32, BATCH = 4;
 
-  // The multiplying threads run this on their sums. The tensor cores wait meanwhile.
-  template <class A>
-  static DEVICE void before_rounding(const A&, const Job&, Strip<32>&) {}
+  // With BIASED, bias(a, job, column) is the pair of values to add there before rounding.
+  static constexpr bool BIASED = false;
 
   // Lanes also run for rows past the end, so that they can shuffle. Those get the last one's index.
   struct Row { int index; bool exists; };
@@ -205,9 +204,15 @@ struct HopperProduct {
     const int lane = threadIdx.x % 32;
     Strip<32> sums = {};
     u32 held[8][4] = {};
-    const auto hold = [&](int half) {
-      UNROLL for (int i = 0; i < 32; ++i)
-        held[i / 4][i % 4] = round_pair(T{}, sums[i][2 * half], sums[i][2 * half + 1]);
+    const auto hold = [&](const Job& job, int half) {
+      UNROLL for (int i = 0; i < 32; ++i) {
+        float low = sums[i][2 * half], high = sums[i][2 * half + 1];
+        if constexpr (Epilogue::BIASED) {
+          const auto pair = Epilogue::bias(a, job, 8 * i + lane % 4 * 2);
+          low += pair[0], high += pair[1];
+        }
+        held[i / 4][i % 4] = round_pair(T{}, low, high);
+      }
     };
     const auto stage = [&](int half) {
       wait_phase(vacant, half);
@@ -220,8 +225,7 @@ struct HopperProduct {
       const auto stage_the_rest = [&] { if (count > 0) stage(1); };
       if (job.steps == 0) return stage_the_rest();
       add_up(sums, job, warp / 4 * 64, turn, job.steps / 2, stage_the_rest, [] {});
-      Epilogue::before_rounding(a, job, sums);
-      hold(0), stage(0), hold(1);
+      hold(job, 0), stage(0), hold(job, 1);
       if (!job.last) continue;
       // With no products left to hide behind, these warps share in the last tile.
       const Epilogue epilogue(a, job);

@@ -140,12 +140,12 @@ struct Reducer {
   // loop around a reduction. All threads of a group must vote alike.
   DEVICE bool any(bool vote) {
     if constexpr (LANES == THREADS) return vote;
-    else if constexpr (LANES <= 32) return ballot(vote) != 0;
+    else if constexpr (LANES <= 32) return lanes_where(vote) != 0;
     else {
       int* votes = reinterpret_cast<int*>(shared_memory<u8>() + round++ % 2 * (BYTES / 2));
       if (threadIdx.x % LANES == 0) votes[threadIdx.x / LANES] = vote;
       __syncthreads();
-      return ballot(votes[threadIdx.x % (THREADS / LANES)]) != 0;
+      return lanes_where(votes[threadIdx.x % (THREADS / LANES)]) != 0;
     }
   }
 };

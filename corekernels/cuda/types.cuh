@@ -11,9 +11,10 @@ struct bf16 { u16 bits; };
 struct half { u16 bits; };
 
 #define DEVICE __device__ __forceinline__
-// The empty branch keeps the pragma from being the first token under `if constexpr`. There, when
+// The loop of one turn keeps the pragma from being the first token under `if constexpr`. There, when
 // the condition is false, NVRTC 13.0 silently drops the next loop too if that is also unrolled.
-#define UNROLL if (false) {} else _Pragma("unroll")
+// With an empty branch in its place, NVRTC 12.1 misplaces the pragma.
+#define UNROLL for (bool ck_once = true; ck_once; ck_once = false) _Pragma("unroll")
 
 // An entry point. `a` holds the arguments of its Python launch, and A their constants.
 #define KERNEL(name) template <class A> DEVICE void name(const A& a)

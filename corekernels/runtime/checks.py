@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 import numbers
 from collections.abc import Collection, Sequence
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 
@@ -105,7 +105,7 @@ def option(name: str, value: Any, annotation: str) -> Any:
     if isinstance(value, np.generic):
         value = value.item()
     if kind == "float" and isinstance(value, numbers.Real):
-        if not abs(value) <= LARGEST:
+        if not -LARGEST <= cast(float, value) <= LARGEST:
             raise ValueError(f"{name} must be finite in float32, got {value}")
         return float(value) + 0.0  # a cache can't tell -0.0 from 0.0
     if kind == "int" and isinstance(value, numbers.Integral):

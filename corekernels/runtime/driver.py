@@ -34,6 +34,8 @@ _LAUNCH_CLUSTER, _LAUNCH_OVERLAP = 4, 6
 _PORTABLE_AND_MAPPED, _CAPTURE_RELAXED = 3, 2
 _MAP_TYPES = {1: 0, 2: 1, 4: 2}  # unsigned integers, by size
 _MAP_OPTIONS = (0, 3, 2, 0)  # not interleaved, 128-byte swizzle, 128-byte L2 reads, zeros outside
+_NO_DEVICE = 100
+_WHOLE_CARD = 114  # multiprocessors of an H100 PCIe
 _ATTRIBUTE = struct.Struct("I4x3I52x")
 _CONFIG = struct.Struct("I28sQ16s")  # blocks, the other sizes, stream, attributes
 
@@ -42,6 +44,11 @@ def driver(function: str, *arguments: Any) -> None:
     """Call a driver function and raise if it fails."""
     if status := getattr(driver_library(), function)(*arguments):
         _fail(function, status)
+
+
+def no_gpu() -> bool:
+    """Whether the driver works and finds no device."""
+    return bool(driver_library().cuInit(0) == _NO_DEVICE)
 
 
 def _fail(what: str, status: int) -> None:
@@ -106,6 +113,11 @@ class CudaDevice(Device):
 
     def leave(self) -> None:
         _query(c_void_p, "cuCtxPopCurrent_v2")
+
+    @property
+    def max_cluster(self) -> int:
+        """Only a whole card is sure to have 16 multiprocessors in a group. A MIG slice may not."""
+        return min(super().max_cluster, 16 if self.multiprocessors >= _WHOLE_CARD else 8)
 
     def capturing(self, stream: int) -> bool:
         return capturing(stream)

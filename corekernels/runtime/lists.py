@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from .gradients import run_stage
-from .op import Op, Stage
+from .op import OPS, Op, Stage
 from .views import Array
 
 
@@ -31,9 +31,13 @@ class _Flat(Stage):
         return {name: tuple(map(named.pop, items)) for name, items in self._items.items()} | named
 
 
-@functools.lru_cache(maxsize=256)
 def stage_for(op: type[Op], lengths: tuple[int | None, ...]) -> Stage:
-    return _Flat(op, lengths)
+    return _flat(op.name, lengths)
+
+
+@functools.lru_cache(maxsize=256)
+def _flat(name: str, lengths: tuple[int | None, ...]) -> Stage:
+    return _Flat(OPS[name], lengths)
 
 
 def flattened(op: type[Op], inputs: Sequence[Any]) -> tuple[Stage, list[Array]]:

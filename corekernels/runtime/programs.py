@@ -53,7 +53,7 @@ def described(
     stage: Stage, op: Op, given: Sequence[View | None], wants: Any
 ) -> tuple[list[View | None], dict[int, Spec]]:
     """Check a call. Returns a view of each input and output, and by slot those to allocate."""
-    specs = stage.check(op, [v and Spec(v.shape, v.dtype) for v in given], wants)
+    specs = stage.check(op, [Spec(v.shape, v.dtype) if v else None for v in given], wants)
     count, written = len(stage.inputs), set(stage.mutates)
     views = [v and v.read_only() if n not in written else v for n, v in zip(stage.inputs, given)]  # noqa: B905
     views += [*given[count:], *[None] * (count + len(specs) - len(given))]

@@ -22,7 +22,7 @@ Run = Callable[[Sequence[Array], list[int]], Sequence[Array]]
 Shortcut = Callable[[Sequence[Array]], Sequence[Array] | None]
 
 _LAUNCH = """
-if {may_allocate}:
+if current_device() == {index}:
     {allocate}
     if not bound(bind, stream({index}), {addresses})():
         {after}
@@ -87,8 +87,6 @@ class OneLaunch:
         backend, made = self.backend, self.allocators
         source = _LAUNCH.format(
             index=self.index,
-            # With nothing to allocate it is enough that the driver refuses another device's launch.
-            may_allocate=f"current_device() == {self.index}" if made else True,
             allocate="; ".join(f"t{at} = allocate{at}()" for at in made),
             addresses=", ".join([*addresses, *(f"address(t{at})" for at in made)]),
             after=after,

@@ -15,6 +15,7 @@ from importlib import metadata
 from pathlib import Path
 from typing import Any
 
+OLDEST_NVRTC = (12, 1)
 _SPECIFIC = (90, 100)
 """The cards whose own instructions our kernels use, which takes the "a" target."""
 
@@ -136,6 +137,11 @@ class _Target(str):
 
 def target(arch: int) -> str:
     """What to compile for a card of this compute capability."""
+    if nvrtc_version() < OLDEST_NVRTC:
+        raise SetupError(
+            "corekernels: NVRTC {}.{} is older than {}.{}. ".format(*nvrtc_version(), *OLDEST_NVRTC)
+            + "To fix it: pip install --upgrade nvidia-cuda-nvrtc-cu12"
+        )
     known, family = _nvrtc().getSupportedArchs(), arch - arch % 10
     if arch in known:
         return _Target(f"{arch}a" if arch in _SPECIFIC else arch)

@@ -146,7 +146,9 @@ class AdamW(torch.optim.AdamW):
         steps = []
         for device in dict.fromkeys(devices[place] for place in live):
             own = [place for place in live if devices[place] == device]
-            lists = [[each[place] for place in own] for each in (params, grads, states, owners)]
+            lists: Any = [
+                [each[place] for place in own] for each in (params, grads, states, owners)
+            ]
             steps.append(Step(groups, lists[0], lists[1], lists[2], own, lists[3]))
         return steps
 
@@ -178,7 +180,8 @@ class AdamW(torch.optim.AdamW):
         for step in steps:
             if not step.counted_in(self._counts.get(step.device)):
                 self._count(step.device)
-        squares, clips = None, option(self.param_groups[0], "max_grad_norm") is not None
+        squares: Any = None
+        clips = option(self.param_groups[0], "max_grad_norm") is not None
         if clips and (len(steps) > 1 or any(step.wrappers for step in steps)):
             squares = sum(moved(step.squared_norm(scale), steps[0].device) for step in steps)
         for step in steps[1:]:  # a skipped step checks it, before another device's is taken

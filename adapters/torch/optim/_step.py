@@ -132,7 +132,7 @@ class Step:
         scale, skip, squares = (moved(each, self.device) for each in (scale, skip, squares))
         arrays = (*lists, maxima or None, counts, None, scale, skip, self._settings(), squares)
         stochastic = tuple(at for at, g in enumerate(groups) if option(g, "stochastic_rounding"))
-        options = (
+        options: tuple[Any, ...] = (
             *_UNUSED,
             option(groups[0], "seed"),
             *clipping(option(groups[0], "max_grad_norm")),

@@ -84,7 +84,7 @@ DEVICE float fast_reciprocal(float x) {
 // Warp collectives. All 32 lanes must take part.
 DEVICE u32 shuffle_word(u32 x, int lane) { return __shfl_sync(~0u, x, lane); }
 DEVICE u32 shuffle_xor_word(u32 x, int mask) { return __shfl_xor_sync(~0u, x, mask); }
-DEVICE u32 ballot(bool vote) { return __ballot_sync(~0u, vote); }
+DEVICE u32 lanes_where(bool vote) { return __ballot_sync(~0u, vote); }
 
 // *to = x in one instruction. NVRTC splits some plain assignments to global memory into words.
 // The test of the address is settled when compiling.

@@ -72,7 +72,7 @@ KERNEL(attention_decode) {
     float s[1][A::KEYS / 8][4];
     Tile::score(s, q, 0, ring + 2 * stage * SIZE);
     softmax.hide(s, queries, row, key, range.cuts(key, A::KEYS));
-    if (ballot(softmax.raise(a, s[0]))) softmax.rescale(o[0]);
+    if (lanes_where(softmax.raise(a, s[0]))) softmax.rescale(o[0]);
     softmax.weigh(a, s[0]);
     Tile::mix(o, s, ring + (2 * stage + 1) * SIZE);
     __syncwarp();

@@ -40,7 +40,7 @@ KERNEL(attention_prefill) {
     Softmax<A>::hide(s, queries, row + own, key, range.cuts(key, A::KEYS));
     bool rose = false;
     UNROLL for (int m = 0; m < M; ++m) rose |= softmax[m].raise(a, s[m]);
-    if (ballot(rose)) UNROLL for (int m = 0; m < M; ++m) softmax[m].rescale(o[m]);
+    if (lanes_where(rose)) UNROLL for (int m = 0; m < M; ++m) softmax[m].rescale(o[m]);
     UNROLL for (int m = 0; m < M; ++m) softmax[m].weigh(a, s[m]);
     Tile::mix(o, s, v);
   }

@@ -183,7 +183,7 @@ struct Consumer {
       }
       for (key += A::KEYS; key < range.end; key += A::KEYS) {
         const bool rose = step<true>(queries, row, key, cut(), round, !A::HOLD_Q && last());
-        if (ballot(rose)) softmax.rescale(o);
+        if (lanes_where(rose)) softmax.rescale(o);
       }
     }
     pin(o);

@@ -123,7 +123,8 @@ class Dense(Op):
     def bias_gradient(self, p: Plan, t: Arrays, name: str, dy: View) -> None:
         onto = getattr(t, "onto_" + name)
         if out := onto or getattr(t, "d" + name):
-            kernel, more = _kernel("bias_gradient"), {"dy": dy.read_only()}
+            kernel = _kernel("bias_gradient")
+            more: Any = {"dy": dy.read_only()}
             launch_rows(
                 p, kernel, dy, mode="split", totals={"dbias": out}, accumulate=bool(onto), **more
             )

@@ -9,6 +9,7 @@ struct Rotating : Staged {
   using T = typename A::T;
   using P = Pack<T, 8>;
   using Table = Pack<ITEM(A::cos), 8>;
+  static constexpr bool BIASED = A::BIASED;
   static constexpr int V = 2, LANES = A::DIM == 256 ? 16 : 8, APART = 8 * LANES;
   // A lane's packs lie in HEADS heads, at the same PLACES in each.
   static constexpr int PLACES = A::DIM > APART ? 2 : 1, HEADS = TILE_COLUMNS / APART / PLACES;
@@ -37,15 +38,11 @@ struct Rotating : Staged {
 
   DEVICE int channel(int place) const { return (own + place * APART) % A::DIM; }
 
-  static DEVICE void before_rounding(const A& a, const Job& job, Strip<32>& sums) {
-    if constexpr (A::BIASED) {
+  static DEVICE Pack<T, 2> bias(const A& a, const Job& job, int column) {
+    if constexpr (BIASED) {
       const auto& bias = a.biases[job.part];
-      UNROLL for (int i = 0; i < 32; ++i) {
-        const int column = job.column + 8 * i + threadIdx.x % 4 * 2;
-        const auto pair = Pack<T, 2>::load(bias.at(column < bias.shape[0] ? column : 0));
-        UNROLL for (int e = 0; e < 4; ++e) sums[i][e] += pair[e % 2];
-      }
-    }
+      return Pack<T, 2>::load(bias.at(smaller<int>(job.column + column, bias.shape[0] - 2)));
+    } else return {};
   }
 
   DEVICE Fetched fetch(Row row) const {

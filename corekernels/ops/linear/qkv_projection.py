@@ -171,7 +171,7 @@ class QkvProjection(Autocasting):
         self._rotation.forward_numpy(self._rotated(t, q=raw[0], k=raw[1], q_out=t.q, k_out=t.k))
 
     def backward_numpy(self, t: Arrays) -> None:
-        x, dx = self.host_matrix(t, t.x), np.float32(0)
+        x, dx = self.host_matrix(t, t.x), f32(0)
         for name, weight in zip(self.results, _each(t, _WEIGHTS), strict=True):
             dy: Floats = np.broadcast_to(f32(getattr(t, "d" + name)), self._heads(t, weight))
             if name != "v":

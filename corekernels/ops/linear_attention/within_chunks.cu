@@ -203,7 +203,8 @@ struct Slab {
 template <class T>
 DEVICE void join_spans(Block& scores, Slab& q, Slab& k, Slab& decay) {
   UNROLL for (int span = 1; span < 16; span *= 2) {
-    Slab facing, other;
+    [[maybe_unused]] Slab facing;  // NVRTC 12.1 misses its use
+    Slab other;
     UNROLL for (int h = 0; h < 2; ++h) UNROLL for (int e = 0; e < 8; ++e)
       other.at[h][e] = span < 8 ? shuffle_xor(decay.at[h][e], 4 * span) : decay.at[1 - h][e];
     UNROLL for (int h = 0; h < 2; ++h) UNROLL for (int e = 0; e < 8; ++e) {

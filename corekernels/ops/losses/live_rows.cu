@@ -12,7 +12,7 @@ KERNEL(order_live_rows) {
     const int token = first + threadIdx.x;
     const bool exists = token < a.order.shape[0];
     const bool live = exists && *a.target.element(token) != a.ignore_index;
-    const u32 votes = ballot(live);
+    const u32 votes = lanes_where(live);
     if (lane == 0) slots[warp] = __popc(votes);
     __syncthreads();
     const int count = slots[lane];

@@ -232,7 +232,7 @@ def adamw(
     """
     try:
         (step, steps), (lr, lr_array) = _number_or_array("step", step), _number_or_array("lr", lr)
-        options = (lr, *rates(betas), eps, weight_decay, maximize, step, seed)
+        options: tuple[Any, ...] = (lr, *rates(betas), eps, weight_decay, maximize, step, seed)
         options += clipping(max_grad_norm)
         stochastic = checks.option("stochastic_rounding", stochastic_rounding, "bool")
     except (TypeError, ValueError) as error:

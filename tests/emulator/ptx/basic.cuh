@@ -22,7 +22,7 @@ inline float fast_reciprocal(float x) { return 1.0f / x; }
 
 inline u32 shuffle_word(u32 x, int lane) { return lane_offer<u32>(emu_exchange(&x, 4), lane); }
 inline u32 shuffle_xor_word(u32 x, int mask) { return shuffle_word(x, threadIdx.x ^ mask); }
-inline u32 ballot(bool vote) {
+inline u32 lanes_where(bool vote) {
   const unsigned char* offers = emu_exchange(&vote, 1);
   u32 votes = 0;
   for (int lane = 0; lane < 32; ++lane) votes |= u32(lane_offer<bool>(offers, lane)) << lane;
