@@ -22,6 +22,9 @@ MAX_SHORTCUTS = 8  # for each key
 _programs: OrderedDict[Any, Any] = OrderedDict()
 _templates: dict[tuple[Backend, Stage], tuple[Template, ...]] = {}
 """The one used last comes first."""
+_seen: set[int] = set()
+"""The hashes of recent keys that were not worth keeping."""
+
 recall = _programs.get
 
 
@@ -59,13 +62,22 @@ def remember(key: Any, value: Any) -> None:
         _programs.popitem(last=False)  # one step, so threads need no lock
 
 
+def _recurs(key: Any) -> bool:
+    """Whether this was asked of the key before. With shapes that change, most never return."""
+    if (number := hash(key)) in _seen:
+        return True
+    if len(_seen) >= 4 * MAX_PROGRAMS:
+        _seen.clear()
+    _seen.add(number)
+    return False
+
+
 def is_due(key: Any, backend: Backend, arrays: Sequence[Array]) -> bool:
     """Whether to add a shortcut for these arrays to those under `key`.
 
     Writing one costs several calls, so a key's first call is only noted.
     """
-    if (shortcuts := recall(key)) is None:
-        remember(key, ())
+    if not (shortcuts := recall(key, ())) and not _recurs(key):
         return False
     addresses = (backend.address(a) for a in arrays if a is not None)
     return len(shortcuts) < MAX_SHORTCUTS and all(a and not a % VECTOR_BYTES for a in addresses)
@@ -75,6 +87,7 @@ def forget() -> None:
     """Have every call planned anew."""
     _programs.clear()
     _templates.clear()
+    _seen.clear()
 
 
 def _new_program(key: Key, arrays: Sequence[Array], addresses: Sequence[int]) -> Program:
@@ -84,7 +97,7 @@ def _new_program(key: Key, arrays: Sequence[Array], addresses: Sequence[int]) ->
         if (program := template.bind(key)) is not None:
             if at:
                 _templates[owner] = (template, *earlier[:at], *earlier[at + 1 :])
-            if not stage.op.lists:  # their keys are large, and a schedule never repeats one
+            if not stage.op.lists and _recurs(key):  # a list's key is large
                 remember(key, program)
             return program
     with stage.named_errors():
