@@ -23,7 +23,7 @@ def main() -> int:
     parser.add_argument("--show", action="store_true", help="print what is stored of them and stop")
     parser.add_argument("--best", action="store_true", help="race a job's best peer and Liger only")
     parser.add_argument(
-        "--limit", type=float, default=150, help="seconds that a job's peer may take to compile"
+        "--limit", type=float, default=240, help="seconds that a job's peer may take to compile"
     )
     parser.add_argument("--report", action="store_true", help="only rewrite the page; needs no GPU")
     parser.add_argument("--jobs", type=int, default=4, help="processes that compile at once")
