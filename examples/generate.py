@@ -40,7 +40,7 @@ def read_tokenizer(folder: Path) -> Any:
     from tokenizers import Tokenizer
 
     try:
-        tokenizer = Tokenizer.from_file(str(folder / "tokenizer.json"))
+        tokenizer: Any = Tokenizer.from_file(str(folder / "tokenizer.json"))
     except Exception as error:  # tokenizers raises nothing narrower
         raise CheckpointError(f"can't read {folder / 'tokenizer.json'}: {error}") from None
     if hasattr(tokenizer, "compile"):  # tokenizers 1, which transformers 5 does not accept yet
