@@ -189,9 +189,9 @@ def test_either_result_may_go_unused(device, used):
 
 def test_the_plan_cache_is_bounded(monkeypatch, forget_programs):
     monkeypatch.setattr(execute, "MAX_PROGRAMS", 4)
-    for rows in range(10):
+    for rows in sorted([*range(40)] * 2):  # a signature is kept once it recurs
         ck.rms_norm(np.ones((rows, 2), "float32"))
-    assert len(execute._programs) == 4
+    assert len(execute._programs) == 4 and len(execute._seen) <= 16
 
 
 LABELS, Q, TABLE = np.int64([0, 1]), np.ones((1, 2, 3, 8), "float32"), np.ones((3, 8), "float32")
