@@ -8,6 +8,7 @@ import torch
 import transformers
 
 from corekernels.adapters.torch import _dispatch, _eager
+from corekernels.adapters.transformers import patch
 
 VOCABULARY = 96
 _SIZES = {
@@ -108,3 +109,18 @@ def recorded_ops():
     no_shortcut = mock.patch.object(_dispatch, "recall", lambda key, default: default)
     with no_shortcut, mock.patch.object(_eager, "execute", recording):
         yield names
+
+
+def twins(*args, **changes):
+    stock = build(*args, **changes)
+    patched = copy.deepcopy(stock)
+    patch(patched)
+    return patched, stock
+
+
+def compare(patched, stock, inputs):
+    """Returns the ops that ran."""
+    with recorded_ops() as ran:
+        found = step(patched, inputs)
+    assert_same(found, step(stock, inputs))
+    return ran

@@ -5,18 +5,26 @@ import gc
 import inspect
 import io
 import pydoc_data.topics
-import weakref
 
 import pytest
 import torch
 import transformers
 from torch import nn
 from transformers.models.llama import modeling_llama as llama
-from transformers.models.qwen3 import modeling_qwen3 as qwen3
 
 from corekernels.adapters.torch.optim import AdamW
 from corekernels.adapters.transformers import patch, unpatch
-from tests.models import FAMILIES, IMAGE_TOKEN, assert_same, batch, build, recorded_ops, step
+from tests.models import (
+    FAMILIES,
+    IMAGE_TOKEN,
+    assert_same,
+    batch,
+    build,
+    compare,
+    recorded_ops,
+    step,
+    twins,
+)
 
 every_family = pytest.mark.parametrize("family", [*FAMILIES, "gemma3"])
 every_family_and_some_on_a_gpu = pytest.mark.parametrize(
@@ -26,21 +34,6 @@ every_family_and_some_on_a_gpu = pytest.mark.parametrize(
 )
 PARTS = {"norms", "RoPE", "MLP", "residual adds", "masks", "loss", "recomputed inputs"}
 FUSED_LOSS = "fused_linear_cross_entropy"
-
-
-def twins(*args, **changes):
-    stock = build(*args, **changes)
-    patched = copy.deepcopy(stock)
-    patch(patched)
-    return patched, stock
-
-
-def compare(patched, stock, inputs):
-    """Returns the ops that ran."""
-    with recorded_ops() as ran:
-        found = step(patched, inputs)
-    assert_same(found, step(stock, inputs))
-    return ran
 
 
 @every_family
@@ -338,58 +331,6 @@ def test_a_hook_added_later_is_not_bypassed(name):
         model.get_submodule(name).register_forward_hook(lambda module, args, y: 2 * y)
     compare(*models, batch())
     assert patch(models[0]).left
-
-
-def _first(model):
-    return model.model.layers[0]
-
-
-LATER_CHANGES = {
-    "a hook on the tables": lambda model, _: model.model.rotary_emb.register_forward_hook(
-        lambda module, args, tables: tuple(t * torch.linspace(1, 2, 8) for t in tables)
-    ),
-    "no RoPE": lambda _, put: put(qwen3, "apply_rotary_pos_emb", lambda q, k, *tables: (q, k)),
-    "another rotate_half": lambda _, put: put(qwen3, "rotate_half", torch.neg),
-    "a hook on a head norm": lambda model, _: _first(model).self_attn.k_norm.register_forward_hook(
-        lambda module, args, y: y.flip(-1)
-    ),
-    "an epsilon": lambda model, put: put(_first(model).self_attn.q_norm, "variance_epsilon", 0.5),
-    "no head norm": lambda model, put: put(_first(model).self_attn, "q_norm", nn.Identity()),
-    "another activation": lambda model, put: put(_first(model).mlp, "act_fn", nn.Tanh()),
-    "a bias": lambda model, put: put(
-        _first(model).mlp.up_proj, "bias", nn.Parameter(torch.ones(48))
-    ),
-}
-
-
-@pytest.mark.parametrize("change", LATER_CHANGES)
-def test_a_later_change_is_followed(change, monkeypatch):
-    models = twins("qwen3")
-    before = step(models[0], batch())["loss"]
-    for model in models:
-        LATER_CHANGES[change](model, monkeypatch.setattr)
-    compare(*models, batch())
-    assert step(models[0], batch())["loss"] != before
-
-
-def test_asking_for_hidden_states_once_leaves_the_fusions_on():
-    (patched, stock), inputs = twins("qwen3"), batch()
-    before = compare(patched, stock, inputs)
-    patched(**inputs, output_hidden_states=True)
-    assert set(compare(patched, stock, inputs)) == set(before) >= {"qkv_projection", "gated_mlp"}
-
-
-def test_a_deleted_model_is_freed_at_once():
-    gc.disable()
-    try:
-        model = build()
-        patch(model)
-        step(model, batch())
-        weights = [weakref.ref(weight) for weight in model.parameters()]
-        del model
-        assert not any(weight() is not None for weight in weights)
-    finally:
-        gc.enable()
 
 
 def test_trainer_predicts_with_logits_and_takes_our_optimizer(tmp_path):
