@@ -95,7 +95,8 @@ def _plan(line: str) -> Plan:
     stage = op.backward_stage if backward else op.forward_stage
     if op.lists:
         counts = collections.Counter(name.partition("[")[0] for name in arrays)
-        stage = stage_for(type(op), tuple(counts.get(name) for name in op.lists))
+        lengths = tuple(counts.get(name) for name in op.lists)
+        stage = stage_for(type(op), lengths)  # type: ignore[arg-type]
     wants = tuple(w and Spec(*w) for w in _tuples(wants)) if backward else tuple(wants)
     names = stage.inputs + stage.outputs
     views: list[View | None] = [None] * len(names)

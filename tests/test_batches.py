@@ -3,13 +3,12 @@
 import numpy as np
 import pytest
 
-from tests.cases import CASES, FIRST
+from tests.cases import FIRST, NAMED
 from tests.cases.attention import attend
 from tests.emulator import Emulator, emulating
 from tests.harness import BF16, as_tuple, assert_same_bits, function
 from tests.targets import NEEDS_X86, TARGETS
 
-NAMED = {str(case): case for case in CASES}
 FOR_ALL_SAMPLES = {"weight", "bias", "q_weight", "k_weight", "alpha", "gamma", "bonus", "phi"}
 FOR_ALL_SAMPLES_OF = {"dyt": {"beta"}, "mhc_coeffs": {"b"}}
 

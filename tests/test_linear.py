@@ -8,12 +8,10 @@ import torch.nn.functional as F
 import corekernels as ck
 from bench.bare_product import bare_product
 from corekernels.runtime.op import OPS
-from tests.cases import CASES, FIRST
+from tests.cases import FIRST, NAMED
 from tests.cases.linear import FEW, MANY, layer
 from tests.harness import BF16, F32, Placed, as_tuple, assert_close, assert_same_bits, function
 from tests.targets import TARGETS, from_torch
-
-NAMED = {str(case): case for case in CASES}
 
 
 @pytest.mark.parametrize("dtype", [F32, BF16])

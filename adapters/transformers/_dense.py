@@ -10,7 +10,7 @@ from torch import Tensor
 from torch.autograd.function import once_differentiable
 
 import corekernels as ck
-from corekernels.ops.norms.rms_norm import FusedAddRmsNorm
+from corekernels.ops.norms.rms_norm import FusedAddRmsNorm, RmsNorm
 from corekernels.runtime import gradients
 from corekernels.runtime.gradients import run_stage, spec_of
 from corekernels.runtime.op import Op
@@ -42,16 +42,15 @@ class _NormThenLayers(torch.autograd.Function):
         ctx: Any, settings: tuple[Any, ...], x: Tensor, branch: Any, gain: Tensor, *arrays: Any
     ) -> tuple[Tensor, ...]:
         norm, op, options, adds_input = ctx.settings = settings
-        stage = FusedAddRmsNorm.forward_stage
         if branch is None:
-            y, saved = ck.rms_norm_forward(x, gain, **norm)
-            rstd = saved._saved[-1]
+            y, rstd = run_stage(RmsNorm.forward_stage, (x, gain), tuple(norm.values()), ("x",))
         else:
-            y, x, rstd = run_stage(stage, (x, branch, gain), (*norm.values(), True), ("x",))
+            stage, given = FusedAddRmsNorm.forward_stage, (x, branch, gain)
+            y, x, rstd = run_stage(stage, given, (*norm.values(), True), ("x",))
         inputs = (y, *arrays, x if adds_input else None)[: len(op.inputs)]
         needs = (any(ctx.needs_input_grad[1:4]), *ctx.needs_input_grad[4:])
-        given = zip(op.inputs, inputs, needs, strict=False)
-        ctx.wants = {name: spec_of(array) for name, array, needed in given if needed}
+        each = zip(op.inputs, inputs, needs, strict=False)
+        ctx.wants = {name: spec_of(array) for name, array, needed in each if needed}
         outputs = run_stage(op.forward_stage, inputs, options, tuple(ctx.wants))
         named = dict(zip(op.inputs + op.forward_stage.outputs, (*inputs, *outputs), strict=True))
         ctx.set_materialize_grads(False)

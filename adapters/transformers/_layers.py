@@ -28,10 +28,12 @@ MASKS = ("create_causal_mask", "create_sliding_window_causal_mask")
 HEAD_NORMS = ("q_norm", "k_norm")
 
 
-def _norm_options(family: Family, norm: Any, x: Tensor, weight: Any) -> dict[str, Any] | None:
+def _norm_options(
+    family: Family, norm: Any, row: Sequence[int], weight: Any
+) -> dict[str, Any] | None:
     """The op's options, or None if it does not take this norm's weight or epsilon."""
     eps, offset = getattr(norm, family.eps), family.offset
-    if weight is None or weight.shape != x.shape[-1:]:
+    if weight is None or weight.shape != row:
         return None
     if not isinstance(eps, (float, int)) or eps < 0:
         return None
@@ -54,7 +56,7 @@ def norm_forward(fusion: Fusion, self: Any, *args: Any, **kwargs: Any) -> Tensor
         x, weight = args[0], self.weight
         # Sequence parallel passes DTensors, which the op takes too.
         plain = supported(getattr(x, "_local_tensor", x), getattr(weight, "_local_tensor", weight))
-        if plain and (options := _norm_options(fusion.family, self, x, weight)):
+        if plain and (options := _norm_options(fusion.family, self, x.shape[-1:], weight)):
             return _normalise(x, weight, options)
     return fusion.stock(self, *args, **kwargs)
 
@@ -63,12 +65,14 @@ def _add(x: Tensor, branch: Tensor | None) -> Tensor:
     return x if branch is None else x + branch
 
 
-def _plain_norm(norm: Any, x: Tensor) -> tuple[Tensor, dict[str, Any]] | None:
-    """The weight and options of a norm of rows like those of x, if we may run it ourselves."""
+def _plain_norm(
+    norm: Any, x: Tensor, row: Sequence[int] | None = None
+) -> tuple[Tensor, dict[str, Any]] | None:
+    """The weight and options of a norm of x, or of its parts of shape `row`, if we may run it."""
     fusion = fusion_of(norm, "norms")
     if fusion is None or not supported(x, weight := norm.weight):
         return None
-    options = _norm_options(fusion.family, norm, x, weight)
+    options = _norm_options(fusion.family, norm, row or x.shape[-1:], weight)
     return None if options is None else (weight, options)
 
 
@@ -76,7 +80,7 @@ def _before_layers(
     norm: Any, x: Tensor, branch: Tensor | None, linears: Sequence[Any]
 ) -> tuple[Tensor, dict[str, Any], torch.dtype] | None:
     """The same and the products' dtype, if `normalise_then` can run the norm and these layers."""
-    if not (linears and replaceable(linears) and (branch is None or _joins(x, branch))):
+    if not (replaceable(linears) and (branch is None or _joins(x, branch))):
         return None
     known, dtype = _plain_norm(norm, x), product_dtype(x, linears)
     return (*known, dtype) if known and dtype and _keeps_dtype(x, *known) else None
@@ -129,12 +133,13 @@ def mlp_forward(fusion: Fusion, self: Any, *args: Any, **kwargs: Any) -> Tensor:
 
 
 def _whole_mlp(
-    norm: Any, x: Tensor, branch: Tensor, mlp: Any, adds: bool
-) -> tuple[Tensor, Tensor | None] | None:
-    """x + branch and the MLP of its norm, or if the op `adds` them, their sum and None."""
-    if len(linears := mlp_inputs(mlp)) != 2:
+    family: Family, layer: Any, x: Tensor, branch: Tensor, inputs: Sequence[Any]
+) -> Tensor | None:
+    """The layer's result from x + branch, if one op can run its MLP, whose `inputs` are given."""
+    if len(inputs) != 2:
         return None
-    linears.append(mlp.down_proj)
+    norm, mlp = getattr(layer, family.mlp_norm), layer.mlp
+    linears = [*inputs, mlp.down_proj]
     found = _before_layers(norm, x, branch, linears)
     if found is None or any(linear.bias is not None for linear in linears):
         return None
@@ -142,10 +147,11 @@ def _whole_mlp(
     weights = [linear.weight for linear in linears]
     if weights[0].shape != weights[1].shape:  # the stock product would broadcast
         return None
+    adds = not (family.after_mlp or family.branch_scale)
     adds = adds and x.dtype in (dtype, torch.float32) and len(weights[2]) == x.shape[-1]
     layers = Layers(GatedMlp, weights, (mlp._corekernels.detail.activation,), adds)
     y, *total = normalise_then(x, branch, gain, options, layers, dtype)
-    return (y, None) if adds else (total[0], y)
+    return y if adds else total[0] + _branch(layer, family, y, family.after_mlp)
 
 
 def _gate(fusion: Fusion, mlp: Any, projected: Sequence[Tensor]) -> Tensor:
@@ -172,12 +178,11 @@ def attention_inputs(attention: Any) -> list[Any]:
     return [getattr(attention, name) for name in fusion.family.attention_inputs]
 
 
-def head_norms(fusion: Fusion, attention: Any, x: Tensor) -> tuple[Any, Any, float] | None:
+def _head_norms(fusion: Fusion, attention: Any, x: Tensor) -> tuple[Any, Any, float] | None:
     """The weights of the q and k norms and their epsilon, if `qkv_projection` can run them."""
     if not fusion.detail.normed:
         return None, None, 0.0
-    head = x.new_empty(0, attention.head_dim)
-    q, k = (_plain_norm(getattr(attention, name), head) for name in HEAD_NORMS)
+    q, k = (_plain_norm(getattr(attention, name), x, (attention.head_dim,)) for name in HEAD_NORMS)
     if not (q and k and q[1] == k[1]):
         return None
     weights, offset = (q[0], k[0]), q[1]["offset"]
@@ -198,7 +203,7 @@ def _whole_heads(
     width = attention.head_dim
     if not fusion.detail.turns_whole_heads(*tables, (*x.shape[:2], width)):
         return None
-    norms = head_norms(fusion, attention, x)
+    norms = _head_norms(fusion, attention, x)
     if norms is None or any(len(linear.weight) % width for linear in linears):
         return None
     weights, biases = zip(*((linear.weight, linear.bias) for linear in linears), strict=True)
@@ -219,16 +224,14 @@ def attention_forward(
 
     It may get the projections of its input, or even the finished `_heads`.
     """
+    names = fusion.family.attention_inputs
     if _heads:
-        given = zip(fusion.family.attention_inputs, _heads, strict=True)
+        given = zip(names, _heads, strict=True)
         known: dict[str, Any] = {name: lambda _, y=y: y for name, y in given}
         known |= dict.fromkeys(HEAD_NORMS if fusion.detail.normed else (), lambda y: y)
         return fusion.detail.rotated(Overlay(self, known), *args, **kwargs)
     if _projected:
-        x, pairs = (
-            kwargs["hidden_states"],
-            zip(fusion.family.attention_inputs, _projected, strict=True),
-        )
+        x, pairs = kwargs["hidden_states"], zip(names, _projected, strict=True)
         self = Overlay(self, {name: _answer(x, y, getattr(self, name)) for name, y in pairs})
     return fusion.detail.forward(self, *args, **kwargs)
 
@@ -257,12 +260,10 @@ def _layer(family: Family, self: Any, hidden_states: Tensor, **kwargs: Any) -> T
     x, _ = attention(hidden_states=x, **kwargs)
     x = _branch(self, family, x, family.after_attention)
 
-    norm, training = getattr(self, family.mlp_norm), torch.is_grad_enabled()
-    adds = not (family.after_mlp or family.branch_scale)
-    if training and (whole := _whole_mlp(norm, residual, x, mlp, adds)):
-        residual, y = whole
-        return residual if y is None else residual + _branch(self, family, y, family.after_mlp)
-    residual, x, projected = _enter(norm, residual, x, mlp_inputs(mlp) if training else [])
+    linears = mlp_inputs(mlp) if torch.is_grad_enabled() else []
+    if (whole := _whole_mlp(family, self, residual, x, linears)) is not None:
+        return whole
+    residual, x, projected = _enter(getattr(self, family.mlp_norm), residual, x, linears)
     x = _gate(mlp._corekernels, mlp, projected) if projected else mlp(x)
     return residual + _branch(self, family, x, family.after_mlp)
 

@@ -74,16 +74,6 @@ def rope(stock: Forward) -> None:
 def heads(module: Any, fusion: Fusion) -> None:
     """An attention's input reaches it only through projections, a norm of each head, and RoPE."""
 
-    def attend(x: Tensor, **more: Any) -> Tensor:
-        given = {"hidden_states": x, "position_embeddings": tables, "attention_mask": None}
-        return (fusion.forward if more else _stock)(fusion, stand_in, **given, **more)[0]
-
-    def ours() -> Tensor:
-        gains = (q_gain, k_gain) if fusion.detail.normed else (None, None)
-        arrays: Any = (x, *weights, *tables, None, None, None, *gains)
-        made = ck.qkv_projection(*arrays, head_dim=width, eps=0.25)
-        return attend(torch.full_like(x, torch.nan), _heads=made)
-
     try:
         width, groups = module.head_dim, module.num_key_value_groups
         weights = _numbers((groups + 2) * width, 4).split([groups * width, width, width])
@@ -98,11 +88,16 @@ def heads(module: Any, fusion: Fusion) -> None:
         parts[name] = lambda y, gain=gain: y * (y.square().mean(-1, True) + 0.25).rsqrt() * gain
     config = Overlay(module.config, {"_attn_implementation": "eager"})
     stand_in = Overlay(module, {**parts, "o_proj": torch.atan, "config": config, "training": False})
-    _require_same(lambda: attend(x), ours)
+    given = {"position_embeddings": tables, "attention_mask": None}
 
+    def ours() -> Tensor:
+        gains = (q_gain, k_gain) if fusion.detail.normed else (None, None)
+        arrays: Any = (x, *weights, *tables, None, None, None, *gains)
+        made = ck.qkv_projection(*arrays, head_dim=width, eps=0.25)
+        unread = torch.full_like(x, torch.nan)
+        return fusion.forward(fusion, stand_in, hidden_states=unread, _heads=made, **given)[0]
 
-def _stock(fusion: Fusion, *args: Any, **kwargs: Any) -> Any:
-    return fusion.stock(*args, **kwargs)
+    _require_same(lambda: fusion.stock(stand_in, hidden_states=x, **given)[0], ours)
 
 
 def layer(kind: type, fusion: Fusion) -> None:

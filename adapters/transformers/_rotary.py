@@ -41,12 +41,19 @@ def tables_forward(fusion: Fusion, self: Any, *args: Any, **kwargs: Any) -> Any:
     return (mark(cos), mark(sin)) if bare(self) else (cos, sin)
 
 
-def fused_rope(stock: Forward) -> Forward:
-    is_module = isinstance(stock, nn.Module)  # as it is once `kernels` is installed
+def _replaceable(stock: Forward, cos: Any, sin: Any) -> bool:
+    """Whether an op may stand in for the stock function with these tables."""
+    if isinstance(stock, nn.Module) and not bare(stock):  # it is one once `kernels` is installed
+        return False
+    if not (marked(cos) and marked(sin) and supported(cos, sin)):
+        return False
+    return not (cos.requires_grad or sin.requires_grad)
 
+
+def fused_rope(stock: Forward) -> Forward:
     def rope(q: Tensor, k: Tensor, cos: Tensor, sin: Tensor, *args: Any, **kwargs: Any) -> Any:
-        usual = not args and not kwargs and (not is_module or bare(stock))
-        if not (usual and marked(cos) and marked(sin) and _takes(q, k, cos, sin)):
+        usual = not args and not kwargs and _replaceable(stock, cos, sin) and supported(q, k)
+        if not (usual and cos.ndim == 3 and cos.shape[1] == q.shape[2]):  # stock would broadcast
             return stock(q, k, cos, sin, *args, **kwargs)
         width = None if cos.shape[-1] == q.shape[-1] else int(cos.shape[-1])
         return ck.rope(q, k, cos, sin, rotary_dim=width)
@@ -56,14 +63,5 @@ def fused_rope(stock: Forward) -> Forward:
 
 def turns_whole_heads(stock: Forward, cos: Any, sin: Any, shape: tuple[int, ...]) -> bool:
     """Whether an op may rotate heads of (batch, tokens, head_dim) in the stock function's place."""
-    if isinstance(stock, nn.Module) and not bare(stock):
-        return False
-    if not (marked(cos) and marked(sin) and supported(cos, sin) and cos.shape == sin.shape):
-        return False
-    return cos.shape in (shape, (1, *shape[1:])) and not (cos.requires_grad or sin.requires_grad)
-
-
-def _takes(q: Tensor, k: Tensor, cos: Tensor, sin: Tensor) -> bool:
-    if not supported(q, k, cos, sin) or cos.requires_grad or sin.requires_grad:
-        return False
-    return cos.ndim == 3 and cos.shape[1] == q.shape[2]  # the stock function would broadcast
+    shapes = (shape, (1, *shape[1:]))
+    return _replaceable(stock, cos, sin) and cos.shape == sin.shape and cos.shape in shapes

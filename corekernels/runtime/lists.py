@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from .gradients import run_stage
-from .op import OPS, Op, Stage
+from .op import Op, Stage
 from .views import Array
 
 
@@ -31,13 +31,9 @@ class _Flat(Stage):
         return {name: tuple(map(named.pop, items)) for name, items in self._items.items()} | named
 
 
-def stage_for(op: type[Op], lengths: tuple[int | None, ...]) -> Stage:
-    return _flat(op.name, lengths)
-
-
 @functools.lru_cache(maxsize=256)
-def _flat(name: str, lengths: tuple[int | None, ...]) -> Stage:
-    return _Flat(OPS[name], lengths)
+def stage_for(op: type[Op], lengths: tuple[int | None, ...]) -> Stage:
+    return _Flat(op, lengths)
 
 
 def flattened(op: type[Op], inputs: Sequence[Any]) -> tuple[Stage, list[Array]]:
@@ -59,7 +55,7 @@ def flattened(op: type[Op], inputs: Sequence[Any]) -> tuple[Stage, list[Array]]:
             )
     if not lengths[0]:
         raise ValueError(f"{op.name}: {op.lists[0]} must hold at least one array")
-    return stage_for(op, tuple(lengths)), arrays
+    return stage_for(op, tuple(lengths)), arrays  # type: ignore[arg-type]
 
 
 def call_with_lists(

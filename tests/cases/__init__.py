@@ -11,3 +11,5 @@ CASES = [
 
 FIRST = {case.op: case for case in reversed(CASES) if not case.op.startswith("_")}
 """The first case of each public op."""
+
+NAMED = {str(case): case for case in CASES}

@@ -25,7 +25,7 @@ from .settings import COLUMNS, Hyperparameters, rates
 
 _kernel = kernels(__file__, "adamw.cu")
 
-_THREADS, _PACKS, _OCCUPANCY = 256, 1, 1
+_THREADS, _PACKS = 256, 1
 _FACTOR_THREADS = 448  # a weight for each: as many as the arguments have room for
 _FACTOR_WORDS = 12  # sizeof(Factors) / 4
 _LARGEST = 3.4e38  # about that of float32
@@ -118,7 +118,6 @@ class AdamW(Hyperparameters):
                 _kernel("adamw_update"),
                 blocks,
                 _THREADS,
-                occupancy=_OCCUPANCY,
                 PACKS=_PACKS,
                 factors=factors,
                 **lists,
