@@ -34,6 +34,8 @@ __all__ = [
     "SetupError",
     "adamw",
     "attention",
+    "attention_backward",
+    "attention_forward",
     "causal_conv",
     "check_errors",
     "cross_entropy",

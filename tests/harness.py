@@ -60,6 +60,7 @@ class Case:
     slack: float = 0  # steps of the case's dtype to allow for values rounded along the way
     arch: int = 90  # to emulate
     wrt: tuple | None = None
+    uneven: bool = False  # whether a gradient's rows differ so in size that slack must follow each
 
     def __str__(self):
         return f"{self.op}-{self.name}"
@@ -170,6 +171,12 @@ def assert_close(got, expected, name="", slack=0.0):
     )
 
 
+def assert_rows_close(got, expected, name, slack):
+    """Each element is within `slack` of its row's largest, or of a typical one if that is more."""
+    size = np.maximum(abs(expected).max(-1, keepdims=True), np.sqrt(np.mean(expected**2))) + 1e-30
+    np.testing.assert_allclose(got / size, expected / size, rtol=0, atol=slack, err_msg=name)
+
+
 def incoming(case, results):
     """Random gradients for the results that carry one, as NumPy arrays."""
     rng, op = np.random.default_rng(1), OPS[case.op]
@@ -194,7 +201,10 @@ def check_against_formula(case, dtype, values, results, grads=(), gradients=None
         wanted = torch.autograd.grad(total, leaves, materialize_grads=True)
         for (name, got), want in zip(gradients.items(), wanted, strict=True):
             assert got.dtype == values[name].dtype
-            assert_close(got, want, "d" + name, slack)
+            if case.uneven and got.dtype.name != F32 and got.size:
+                assert_rows_close(got, want.numpy(), "d" + name, 2 * slack)  # rounded each way
+            else:
+                assert_close(got, want, "d" + name, slack)
 
 
 def run(case, values, target):

@@ -268,7 +268,7 @@ def test_the_fused_rotation_works_in_place_on_slices_of_qkv(target):
         ({"k": random(1, 5, 2, 32)}, ValueError, r"k must have shape \(1, 5, 2, 64\)"),
         ({"v": random(1, 5, 2, 64, dtype=F32)}, TypeError, "v must be bfloat16, got float32"),
         (dict.fromkeys("qkv", random(1, 1, 1, 257)), ValueError, "head size must be at most 256"),
-        ({"mask": np.ones((2, 5), bool)}, TypeError, "mask must be float32"),
+        ({"mask": np.ones((2, 5), int)}, TypeError, "mask must be float32"),
         ({"mask": random(3, 2, 5)}, ValueError, r"mask must broadcast to \(1, 4, 2, 5\)"),
         ({"mask": random(2, 4)}, ValueError, "a column for each of the 5 keys, or for the last 2"),
         ({"lengths": np.int32([1, 1])}, ValueError, r"lengths must have shape \(1,\)"),

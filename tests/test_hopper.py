@@ -71,7 +71,7 @@ def test_hopper_and_portable_prefill_agree(monkeypatch, forget_programs, dim, dt
         makers = {"lengths": torch.tensor, "mask": torch.randn}
         options = {n: makers[n](x) if n in makers else x for n, x in options.items()}
     found, again = (ck.attention(q, k, v, return_lse=True, **options) for _ in range(2))
-    monkeypatch.setattr(launch, "_suits_hopper", unsuited := Mock(return_value=False))
+    monkeypatch.setattr(launch, "suits_hopper", unsuited := Mock(return_value=False))
     forget_programs()
     out, lse = ck.attention(q, k, v, return_lse=True, **options)
 

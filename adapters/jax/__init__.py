@@ -56,6 +56,7 @@ def _apply(op: type[Op], options: Any, rows: Any, *arrays: Array) -> list[Array]
 
 
 def _forward(op: type[Op], options: Any, rows: Any, *primals: Any) -> tuple[list[Array], Any]:
+    op.refuse_constants([primal is not None and primal.perturbed for primal in primals])
     given = dict(zip(op.inputs, primals, strict=True))
     needs = tuple(n for n in op.differentiable if given[n] is not None and given[n].perturbed)
     named = {name: None if primal is None else primal.value for name, primal in given.items()}

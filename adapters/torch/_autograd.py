@@ -73,6 +73,8 @@ class Differentiation:
         op, kept = self.op, ctx.saved_tensors
         if not op.differentiable:
             raise NotImplementedError(f"{op.name}: this op is for inference and has no backward")
+        if op.constants:
+            op.refuse_constants(ctx.needs_input_grad[2 * ctx.eager :])
         grads = [incoming[i] for i in self.carriers]
         grads = [g.new_zeros(g.shape) if g is not None and g._is_zerotensor() else g for g in grads]
         saved, early = kept[: len(self.saved)], ctx.early or kept[len(self.saved) :]

@@ -1,8 +1,11 @@
-"""Attention beside each back end of torch's SDPA, and the fused QK norm with RoPE."""
+"""Attention beside FlashAttention-4 and torch's SDPA, and the fused QK norm with RoPE."""
 
 from __future__ import annotations
 
 import functools
+import importlib
+from itertools import accumulate, pairwise
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -15,15 +18,18 @@ from bench.suites.training import rms_norm
 _HEADS, _KV_HEADS = 32, 8
 _GROUP = _HEADS // _KV_HEADS
 _CUDNN, _FLASH, _EFFICIENT = "cuDNN", "FlashAttention-2", "SDPA efficient"
+_FLASH_4, _FLASH_4_SAME_BITS = "FlashAttention-4", "FlashAttention-4 deterministic"
+_DOCUMENTS = (3000, 64, 1500, 200, 2048, 777, 128, 1024, 333, 2500, 90, 640, 1800, 450, 1230, 600)
+_OFFSETS = tuple(accumulate(_DOCUMENTS, initial=0))
 
 
 def _formula(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None = None) -> Tensor:
     if mask is None:
         mask = q.new_full((q.shape[1], k.shape[1]), -torch.inf).triu(k.shape[1] - q.shape[1] + 1)
-    heads = []
-    for h in range(_HEADS):  # one at a time, to bound the scores' memory
-        scores = q[:, :, h] @ k[:, :, h // _GROUP].mT * q.shape[3] ** -0.5
-        heads.append((scores + mask).softmax(-1) @ v[:, :, h // _GROUP])
+    heads, group = [], q.shape[2] // k.shape[2]
+    for h in range(q.shape[2]):  # one at a time, to bound the scores' memory
+        scores = q[:, :, h] @ k[:, :, h // group].mT * q.shape[3] ** -0.5
+        heads.append((scores + mask).softmax(-1) @ v[:, :, h // group])
     return torch.stack(heads, 2)
 
 
@@ -84,6 +90,55 @@ def _attention(
     )
 
 
+def _flash_4(q: Tensor, k: Tensor, v: Tensor, cu_seqlens: Any = None, **options: Any) -> Tensor:
+    flash = importlib.import_module("flash_attn.cute")
+    if cu_seqlens is None:
+        return flash.flash_attn_func(q, k, v, causal=True, **options)[0]
+    options.update(cu_seqlens_q=cu_seqlens, cu_seqlens_k=cu_seqlens)
+    options.update(max_seqlen_q=max(_DOCUMENTS), max_seqlen_k=max(_DOCUMENTS))
+    rows = (x.squeeze(0) for x in (q, k, v))
+    return flash.flash_attn_varlen_func(*rows, causal=True, **options)[0].unsqueeze(0)
+
+
+def _each_document(q: Tensor, k: Tensor, v: Tensor, cu_seqlens: Tensor) -> Tensor:
+    documents = ([x[:, start:end] for x in (q, k, v)] for start, end in pairwise(_OFFSETS))
+    return torch.cat([_formula(*document) for document in documents], 1)
+
+
+def _training(
+    name: str,
+    shape: tuple[int, int, int, int],
+    kv_heads: int,
+    limits: dict[str, float],
+    packed: bool = False,
+) -> OpBenchmark:
+    batch, tokens, heads, dim = shape
+
+    def inputs() -> Tensors:
+        arrays = {"q": randn(*shape)} | {n: randn(batch, tokens, kv_heads, dim) for n in "kv"}
+        return arrays | ({"cu_seqlens": torch.tensor(_OFFSETS).int()} if packed else {})
+
+    peers = {
+        _FLASH_4: _flash_4,
+        _FLASH_4_SAME_BITS: functools.partial(_flash_4, deterministic=True),
+        _CUDNN: functools.partial(_sdpa, SDPBackend.CUDNN_ATTENTION),
+    }
+    size = f"{tokens} in {len(_DOCUMENTS)} documents" if packed else f"{batch} x {tokens}"
+    return OpBenchmark(
+        name=name,
+        op="attention",
+        section="Bound by arithmetic",
+        shape=f"{size}, {heads}/{kv_heads} heads of {dim}, causal",
+        inputs=inputs,
+        formula=_each_document if packed else _formula,
+        formula_peers=(),
+        peers={peer: peers[peer] for peer in limits},
+        limits=limits,
+        beat_peers=False,
+        hot=True,
+    )
+
+
 def _qk_norm_rope(
     q: Tensor, k: Tensor, cos: Tensor, sin: Tensor, q_weight: Tensor, k_weight: Tensor
 ) -> tuple[Tensor, ...]:
@@ -100,6 +155,8 @@ def _rotary_inputs() -> Tensors:
     return arrays | {"cos": angles.cos(), "sin": angles.sin()} | weights
 
 
+_BEST = {_FLASH_4: 1.0, _CUDNN: 1.0}
+
 BENCHMARKS = [
     _attention("attention_decode", 32, 1, 4096, 128, {"copy": 1.05}),
     _attention("attention_decode_long", 1, 1, 32768, 128, {"copy": 1.15}),
@@ -107,6 +164,10 @@ BENCHMARKS = [
     _attention("attention_prefill_mask", 4, 4096, 4096, 128, {_CUDNN: 1, _EFFICIENT: 1}, mask=True),
     _attention("attention_prefill_64", 4, 4096, 4096, 64, {_FLASH: 1.0, _EFFICIENT: 1.0}),
     _attention("attention_prefill_256", 4, 4096, 4096, 256, {_FLASH: 1.0, _EFFICIENT: 1.0}),
+    _training("attention", (4, 4096, 32, 128), 8, _BEST | {_FLASH_4_SAME_BITS: 0.92}),
+    _training("attention_64", (4, 2048, 32, 64), 8, _BEST),
+    _training("attention_256", (2, 4096, 8, 256), 2, _BEST),
+    _training("attention_packed", (1, _OFFSETS[-1], 32, 128), 32, {_FLASH_4: 1.0}, packed=True),
     OpBenchmark(
         name="qk_norm_rope",
         op="qk_norm_rope",

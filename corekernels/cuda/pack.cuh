@@ -92,3 +92,18 @@ struct Pack {
     return pack;
   }
 };
+
+// Up to N neighbours along the last axis of `array`, from `from` on: `count` exist and the rest
+// read as 0. The first one's index along that axis is a multiple of N.
+template <int N, class Source, class T>
+DEVICE Pack<T, N> load_some(const Source& array, const T* from, i64 count) {
+  if constexpr (Source::access == Access::absent) return {};
+  else if (Source::access == Access::aligned && count >= N) return Pack<T, N>::load(from);
+  else return Pack<T, N>::gather(from, array.step(Source::rank - 1), int(smaller<i64>(count, N)));
+}
+
+template <class Target, class T, int N>
+DEVICE void store_some(const Target& array, T* to, i64 count, const Pack<T, N>& pack) {
+  if (Target::access == Access::aligned && count >= N) pack.store(to);
+  else pack.scatter(to, array.step(Target::rank - 1), 0, int(smaller<i64>(count, N)));
+}

@@ -15,6 +15,36 @@ struct Panels {
     return &panel[column / 64][row * 64 + (column % 64 ^ row % 8 * 8)];
   }
 
+  // One thread starts to fill it from `column` on, with boxes of ROWS rows at `index...`.
+  template <class... Index>
+  DEVICE void start(const TensorMap& map, Barrier& full, int column, Index... index) {
+    UNROLL for (int i = 0; i < COUNT; ++i) load_box(panel[i], map, full, index..., column + 64 * i);
+  }
+
+  // The same, as an arrival at a barrier that waits for nothing else from this thread.
+  template <class... Index>
+  DEVICE void load(const TensorMap& map, Barrier& full, int column, Index... index) {
+    arrive_expecting(full, sizeof(panel));
+    start(map, full, column, index...);
+  }
+
+  // A warp reads 16 x 16 values, or 16 whole rows, as left operands.
+  DEVICE void read(u32 (&operand)[4], int row, int column) {
+    load_matrices(operand, at(row + threadIdx.x % 16, column + threadIdx.x % 32 / 16 * 8));
+  }
+  DEVICE void read(u32 (&operands)[COLUMNS / 16][4], int row) {
+    UNROLL for (int k = 0; k < COLUMNS / 16; ++k) read(operands[k], row, 16 * k);
+  }
+
+  // A warpgroup zeroes the rows from `row` on before its products, with a barrier of its own.
+  DEVICE void clear_from(int row, int barrier) {
+    for (auto& rows : panel)
+      for (int i = 8 * row + threadIdx.x % 128; i < 8 * ROWS; i += 128)
+        store_words(reinterpret_cast<Words<4>*>(rows) + i, {});
+    fence_shared();
+    sync_at(barrier, 128);
+  }
+
   // The wgmma descriptor of the part that starts here. `row` is a multiple of 8. `column` is one
   // of 16, or for a TRANSPOSED operand of 64.
   DEVICE u64 operand(int row, int column) const {
@@ -24,6 +54,16 @@ struct Panels {
     return SWIZZLED | EIGHT_ROWS | ((shared_address(this) & 0x3ffff) / 16 + NEXT_PANEL + offset);
   }
 };
+
+// An array that may be empty. Then it takes a byte, so it must come after the other tiles.
+template <class T, int N>
+struct Several {
+  T items[N];
+  DEVICE T& operator[](u32 i) { return items[i]; }
+};
+
+template <class T>
+struct Several<T, 0> {};
 
 // The barriers of a ring of STAGES buffers, in shared memory. Both sides count their turns from 0,
 // and turn t uses buffer t % STAGES.

@@ -93,7 +93,10 @@ class Saved:
             spec_of(_described(named[n]), op.gradient_order) if n in needs else None
             for n in op.differentiable
         ]
-        self._results = {n: spec_of(_described(named[n])) for n in op.forward_stage.carriers}
+        self._results = {
+            n: None if named[n] is None else spec_of(_described(named[n]))
+            for n in op.forward_stage.carriers
+        }
         self._saved = [named[name] for name in op.saves]
         self._early = [named[name] for name in op.early]
         return outputs
@@ -107,6 +110,8 @@ class Saved:
                 raise ValueError(
                     "saved can't be used twice: backward overwrites its inputs; run forward again"
                 )
+            if not any(list(self._results.values())[len(grads) :]):  # results that weren't made
+                grads = (*grads, *[None] * (len(self._results) - len(grads)))
             if len(grads) != len(self._results) or all(g is None for g in grads):
                 names = ", ".join("d" + name for name in self._results)
                 raise TypeError(f"takes saved, then {names}; got {len(grads)} gradients or None")
@@ -114,7 +119,10 @@ class Saved:
                 if not (g is None or hasattr(g, "shape") or hasattr(g, "__dlpack__")):
                     raise TypeError(f"d{name} must be an array, got {type(g).__name__}")
                 given = None if g is None else spec_of(_described(g))
-                checks.array("d" + name, given, shape=spec.shape, why=f"to match {name}")
+                if spec:
+                    checks.array("d" + name, given, shape=spec.shape, why=f"to match {name}")
+                elif given:
+                    raise ValueError(f"d{name} was given, but forward did not return {name}")
         if onto:
             return self._add_onto(grads, onto)
         # Whatever backward changes is given up first, in case it is cut short.
@@ -171,7 +179,11 @@ def explicit(
     first = next(iter(signature.parameters))
     incoming = op.backward_stage.inputs[: len(op.forward_stage.carriers)]
     either = inspect.Parameter.POSITIONAL_OR_KEYWORD
-    takes = inspect.Signature([inspect.Parameter(n, either) for n in ("saved", *incoming)])
+    needed = [n for n in ("saved", *incoming) if n[1:] not in op.optional]
+    takes = inspect.Signature(
+        [inspect.Parameter(n, either) for n in needed]
+        + [inspect.Parameter(n, either, default=None) for n in incoming if n not in needed]
+    )
 
     def forward(*args: Any, wrt: Collection[str] | None = None, **kwargs: Any) -> tuple[Any, Saved]:
         try:

@@ -50,7 +50,7 @@ class Op:
     name: ClassVar[str]
     inputs: ClassVar[tuple[str, ...]]
     optional: ClassVar[tuple[str, ...]] = ()
-    """Inputs that may be None."""
+    """Inputs that may be None, and last results with a gradient that may be."""
     lists: ClassVar[tuple[str, ...]] = ()
     """Inputs that are lists of arrays. Such an op has no gradient, and runs by lists.py."""
     mutates: ClassVar[tuple[str, ...]] = ()
@@ -70,6 +70,8 @@ class Op:
 
     differentiable: ClassVar[tuple[str, ...]] = ()
     """Inputs that have a gradient."""
+    constants: ClassVar[tuple[str, ...]] = ()
+    """Inputs that a model could learn, but that get no gradient. Asking for one raises."""
     metrics: ClassVar[tuple[str, ...]] = ()
     """Results that carry no gradient."""
     extras: ClassVar[tuple[str, ...]] = ()
@@ -138,6 +140,13 @@ class Op:
     def on_pieces(self, t: Arrays, pieces: Pieces) -> Sequence[Array]:
         """One device's results from its inputs. An op that reduces over rows overrides this."""
         return pieces.run(self, t)
+
+    @classmethod
+    def refuse_constants(cls, wanted: Sequence[bool]) -> None:
+        """`wanted` says for each input whether autograd wants its gradient."""
+        for name in cls.constants:
+            if wanted[cls.inputs.index(name)]:
+                raise NotImplementedError(f"{cls.name}: {name} gets no gradient; detach it")
 
     def overwrites(self) -> tuple[str, ...]:
         """The saved inputs that the caller lets backward replace with their gradients."""

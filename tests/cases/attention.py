@@ -1,26 +1,52 @@
+from itertools import pairwise
+
 import numpy as np
 import torch
 
 from tests.harness import BF16, F16, F32, FLOATS, Case, Input, normal
 
 
-def attention(r, q, k, v, mask=None, lengths=None, return_lse=False, splits=None, **options):
-    (batch, tokens, heads, dim), keys = q.shape, k.shape[1]
-    out, lse = torch.zeros_like(q), torch.zeros_like(q[..., 0])
-    for b, length in enumerate([keys] * batch if lengths is None else lengths.tolist()):
-        kb, vb = (x[b, :length].repeat_interleave(heads // k.shape[2], 1) for x in (k, v))
-        s = torch.einsum("ihd,jhd->hij", q[b], kb) * (options.get("scale") or dim**-0.5)
-        if cap := options.get("softcap"):
-            s = cap * torch.tanh(s / cap)
+def one_sequence(q, k, v, mask, sinks, causal=True, window=None, scale=None, softcap=None):
+    (tokens, heads, dim), length = q.shape, len(k)
+    k, v = (x.repeat_interleave(heads // x.shape[1], 1) for x in (k, v))
+    s = torch.einsum("ihd,jhd->hij", q, k) * (scale or dim**-0.5)
+    if softcap:
+        s = softcap * torch.tanh(s / softcap)
+    s = s + mask
+    back = torch.arange(length - tokens, length, device=q.device)[:, None]
+    back = back - torch.arange(length, device=q.device)
+    behind, ahead = window if isinstance(window, tuple) else (window, window)
+    hidden = (back >= (behind or np.inf)) | (-back >= (1 if causal else ahead or np.inf))
+    s = s.masked_fill(hidden | (s < -3e38), -np.inf)
+    s = torch.cat([s, sinks[:, None, None].expand(-1, tokens, 1)], -1)
+    blind = s.isneginf().all(-1, keepdim=True)
+    s = s.masked_fill(blind, 0)
+    out = torch.einsum("hij,jhd->ihd", (s.softmax(-1) * ~blind)[..., :-1], v)
+    return out, s.logsumexp(-1).masked_fill(blind[..., 0], -np.inf).T
+
+
+def attention(r, q, k, v, mask=None, lengths=None, sinks=None, return_lse=False, **options):
+    (batch, tokens, heads, _), keys = q.shape, k.shape[1]
+    out, lse = q.new_zeros(batch, tokens, heads, v.shape[3]), q.new_zeros(batch, tokens, heads)
+    sinks = q.new_full((heads,), -np.inf) if sinks is None else sinks
+    options.pop("splits", None)
+    if (offsets := options.pop("cu_seqlens", None)) is None:
+        lengths = [keys] * batch if lengths is None else lengths.tolist()
+        spans = [(b, (0, tokens), (0, length)) for b, length in enumerate(lengths)]
+    else:
+        pairs = (pairwise(x.tolist()) for x in (offsets, options.pop("cu_seqlens_k", offsets)))
+        spans = [(0, *each) for each in zip(*pairs, strict=True)]
+    if mask is not None and not mask.is_floating_point():
+        mask = mask.to(q.dtype).log()
+    for b, rows, (start, end) in spans:
+        rows, added = slice(*rows), 0
         if mask is not None:
-            m = mask.expand(batch, heads, tokens, -1)[b]
-            pad = length - m.shape[-1]
-            s = s + torch.nn.functional.pad(m, (0, pad) if m.shape[-1] == keys else (pad, 0))
-        back = torch.arange(length - tokens, length)[:, None] - torch.arange(length)
-        hidden = (back.abs() >= (options.get("window") or np.inf)) | (s < -3e38)
-        s = s.masked_fill(hidden | (back < 0) & options.get("causal", True), -np.inf)
-        out[b] = torch.einsum("hij,jhd->ihd", s.softmax(-1).nan_to_num(), vb)
-        lse[b] = s.logsumexp(-1).T
+            added = mask.expand(batch, heads, tokens, -1)[b, :, rows]
+            if added.shape[-1] != keys:
+                added = torch.nn.functional.pad(added, (end - added.shape[-1], 0))
+            added = added[..., start:end]
+        arrays = q[b, rows], k[b, start:end], v[b, start:end]
+        out[b, rows], lse[b, rows] = one_sequence(*arrays, added, sinks, **options)
     return (out, lse) if return_lse else out
 
 
@@ -60,12 +86,19 @@ def bias(*shape, **more):
     return Input(shape, fill, **more)
 
 
+def visible(*shape):
+    return Input(shape, lambda rng, shape: rng.random(shape) < 0.6, "bool")
+
+
 def attend(name, tokens, keys, dim=64, heads=(4, 2), batch=1, dtypes=(BF16,), arch=80, **more):
-    inputs = {"q": normal(batch, tokens, heads[0], dim)}
-    inputs |= {n: normal(batch, keys, heads[1], dim) for n in "kv"}
-    inputs |= {n: more.pop(n) for n in ("mask", "lengths") if n in more}
+    inputs = {"q": normal(batch, tokens, heads[0], dim), "k": normal(batch, keys, heads[1], dim)}
+    inputs["v"] = normal(batch, keys, heads[1], more.pop("v_dim", dim))
+    inputs |= {n: more.pop(n) for n in list(more) if isinstance(more[n], Input)}
+    wrt = more.pop("wrt", None)
     # The weights are rounded to the dtype for their product with the values.
-    return Case("attention", name, attention, inputs, more, dtypes, slack=2, arch=arch)
+    return Case(
+        "attention", name, attention, inputs, more, dtypes, slack=2, arch=arch, wrt=wrt, uneven=True
+    )
 
 
 def append(name, tokens, dim, lengths=(0, 4), dtype="int32", **more):
@@ -83,6 +116,8 @@ def rotate(name, dim, table, weights="qk", tokens=3, table_dtype=None, **more):
 
 
 LSE = {"return_lse": True}
+PACKED = {"cu_seqlens": given(0, 3, 3, 140, 205)}
+CROSSED = {"cu_seqlens": given(0, 1, 9, 9, 80), "cu_seqlens_k": given(0, 70, 70, 75, 210)}
 
 CASES = [
     attend("decode", 2, 70, batch=2, dtypes=FLOATS),
@@ -111,6 +146,17 @@ CASES = [
     attend("hopper", 260, 300, 128, (2, 1), arch=90, lengths=given(290)),
     attend("hopper-window", 200, 200, 40, (3, 3), dtypes=(F16,), arch=90, window=30, **LSE),
     attend("hopper-mask", 35, 70, 256, (2, 1), 2, arch=90, mask=bias(2, 2, 35, 70), causal=False),
+    attend("hopper-mask-tiles", 140, 136, 128, (2, 1), 2, arch=90, mask=bias(2, 1, 140, 136)),
+    attend("hopper-packed", 205, 205, 64, (2, 1), arch=90, sinks=normal(2, dtype=F32), **PACKED),
+    attend("hopper-crossed", 80, 210, 192, (2, 2), arch=90, v_dim=128, window=50, **CROSSED, **LSE),
+    attend("hopper-capped", 130, 70, 32, (2, 1), arch=90, v_dim=136, softcap=2.0, wrt=("q", "v")),
+    attend("packed", 205, 205, 16, (3, 1), mask=visible(205, 205), dtypes=(F32, BF16), **PACKED),
+    attend("crossed", 80, 210, 64, (2, 1), v_dim=24, causal=False, window=(None, 9), **CROSSED),
+    attend("wide-values", 40, 50, 192, (2, 1), v_dim=256, sinks=normal(2), dtypes=(F32,), **LSE),
+    attend("sinks", 2, 0, sinks=normal(4, std=3), wrt=("sinks",), **LSE),
+    attend(
+        "split-sinks", 1, 99, 192, v_dim=128, sinks=normal(4, mean=4), splits=2, mask=visible(1, 99)
+    ),
     attend("decode", 2, 70).laid_out("transposed", "q", "v"),
     attend("decode", 2, 70, batch=2).laid_out("broadcast", "k", "v"),
     append("plain", 1, 16, dtypes=FLOATS),

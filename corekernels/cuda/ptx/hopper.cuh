@@ -132,19 +132,21 @@ DEVICE void pin(float (&d)[N][4]) {
 #define CK_NAMES_16 CK_NAMES_8 ", " \
   "%32, %33, %34, %35, %36, %37, %38, %39, %40, %41, %42, %43, %44, %45, %46, %47, %48, %49, " \
   "%50, %51, %52, %53, %54, %55, %56, %57, %58, %59, %60, %61, %62, %63"
-#define CK_NAMES_32 CK_NAMES_16 ", " \
+#define CK_NAMES_24 CK_NAMES_16 ", " \
   "%64, %65, %66, %67, %68, %69, %70, %71, %72, %73, %74, %75, %76, %77, %78, %79, %80, %81, " \
-  "%82, %83, %84, %85, %86, %87, %88, %89, %90, %91, %92, %93, %94, %95, %96, %97, %98, %99, " \
+  "%82, %83, %84, %85, %86, %87, %88, %89, %90, %91, %92, %93, %94, %95"
+#define CK_NAMES_32 CK_NAMES_24 ", %96, %97, %98, %99, " \
   "%100, %101, %102, %103, %104, %105, %106, %107, %108, %109, %110, %111, %112, %113, %114, " \
   "%115, %116, %117, %118, %119, %120, %121, %122, %123, %124, %125, %126, %127"
 #define CK_SUMS_1(n) "+f"(d[n][0]), "+f"(d[n][1]), "+f"(d[n][2]), "+f"(d[n][3])
 #define CK_SUMS_4(n) CK_SUMS_1(n), CK_SUMS_1(n + 1), CK_SUMS_1(n + 2), CK_SUMS_1(n + 3)
 #define CK_SUMS_8(n) CK_SUMS_4(n), CK_SUMS_4(n + 4)
 #define CK_SUMS_16(n) CK_SUMS_8(n), CK_SUMS_8(n + 8)
+#define CK_SUMS_24(n) CK_SUMS_16(n), CK_SUMS_8(n + 16)
 #define CK_SUMS_32(n) CK_SUMS_16(n), CK_SUMS_16(n + 16)
 
-// D (64 x 8 N) = A (64 x 16) B (16 x 8 N), plus D if `add`, for N of 8, 16 or 32. Warp w of the
-// group holds rows 16 w... of D as N of ptx/mma.cuh's tiles. B is a descriptor (`operand` in
+// D (64 x 8 N) = A (64 x 16) B (16 x 8 N), plus D if `add`, for N of 8, 16, 24 or 32. Warp w of
+// the group holds rows 16 w... of D as N of ptx/mma.cuh's tiles. B is a descriptor (`operand` in
 // pipeline.cuh) of a tile with a row for each column of D, or if TRANSPOSED for each term of the
 // sum. A is a descriptor of a tile with a row for each row of D, or if A_TRANSPOSED for each
 // term, or registers as for `mma`.
@@ -169,6 +171,7 @@ DEVICE void pin(float (&d)[N][4]) {
 #define CK_WGMMAS(Type, name)                                 \
   CK_WGMMA(Type, name, 8, 64, 32, 33, 34, 35, 36, 37, 38)     \
   CK_WGMMA(Type, name, 16, 128, 64, 65, 66, 67, 68, 69, 70)   \
+  CK_WGMMA(Type, name, 24, 192, 96, 97, 98, 99, 100, 101, 102) \
   CK_WGMMA(Type, name, 32, 256, 128, 129, 130, 131, 132, 133, 134)
 CK_WGMMAS(bf16, "bf16")
 CK_WGMMAS(half, "f16")

@@ -42,6 +42,11 @@ DEVICE void copy_async(void* to, const void* from, int bytes = 16) {
                : "memory");
 }
 
+DEVICE void copy_float_async(float* to, const float* from) {
+  asm volatile("cp.async.ca.shared.global [%0], [%1], 4;" ::"r"(shared_address(to)), "l"(from)
+               : "memory");
+}
+
 DEVICE void commit_copies() { asm volatile("cp.async.commit_group;" ::: "memory"); }
 
 // Waits until all but the last PENDING of this thread's committed groups have arrived.

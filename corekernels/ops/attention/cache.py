@@ -25,7 +25,7 @@ from corekernels.runtime.views import (
     next_power_of_two,
 )
 
-from .attention import AXES, MAX_TOKENS, attention
+from .attention import AXES, MAX_TOKENS, attend
 
 _kernel = kernels(__file__, "cache.cu")
 
@@ -212,16 +212,17 @@ class KVCache:
     ) -> Any:
         """Append `k` and `v`, if given, then run `attention` of `q` over all that is stored.
 
-        `options` are those of `attention`. A call that raises leaves the cache as it was.
+        `options` are those of `attention`, but for `lengths` and the offsets. A call that raises
+        leaves the cache as it was. There is no backward.
         """
         if k is None and v is None:
             if self.k is None:
                 raise ValueError("KVCache: nothing is stored yet; give k and v, or append first")
-            return attention(q, self.k, self.v, lengths=self.lengths, **options)
+            return self._attend(q, self.lengths, **options)
         before = vars(self).copy()
         ends = self._append(k, v)
         try:
-            return attention(q, self.k, self.v, lengths=ends, **options)
+            return self._attend(q, ends, **options)
         except BaseException:
             self.lengths[...] = self.lengths - (ends >= 0) * _tokens(k)
             vars(self).update(before)
@@ -241,6 +242,11 @@ class KVCache:
         if self.capacity is None:
             self.k = self.v = self.lengths = None
         self.truncate(0)
+
+    def _attend(
+        self, q: Array, ends: Array, /, mask: Array = None, sinks: Array = None, **options: Any
+    ) -> Any:
+        return attend((q, self.k, self.v, mask, ends, None, None, sinks), True, **options)
 
     def _append(self, k: Array, v: Array) -> Array:
         tokens = _tokens(k)

@@ -5,6 +5,16 @@
 //        the device. Each has its own ring of STAGES buffers and needs no barrier. The first warp
 //        joins the others' sums. If the keys were split, attention_join does that for the blocks.
 #include "products.cuh"
+#include "softmax.cuh"
+
+template <class A>
+struct Tiles {
+  Tile<ITEM(A::q), 16, A::DIM> q;
+  struct {
+    Tile<ITEM(A::q), A::KEYS, A::DIM> k;
+    Tile<ITEM(A::q), A::KEYS, A::V_DIM> v;
+  } rings[A::THREADS / 32][A::STAGES];
+};
 
 // Adds the other warps' sums to those of the first. `room` must no longer be in use.
 template <class A, int N>
@@ -35,46 +45,47 @@ DEVICE void join_warps(Softmax<A>& softmax, float (&o)[N][4], float* room) {
 }
 
 KERNEL(attention_decode) {
-  using Tile = Tiles<A>;
-  using T = typename Tile::T;
-  constexpr int SIZE = A::KEYS * A::DIM, WARPS = A::THREADS / 32;
-  const int warp = threadIdx.x / 32;
-  T* const q = shared_memory<T>();
-  T* const ring = q + 16 * A::DIM + warp * A::STAGES * 2 * SIZE;
+  constexpr int WARPS = A::THREADS / 32;
+  const int warp = threadIdx.x / 32, group = a.group;
+  auto& q = shared_memory<Tiles<A>>()->q;
+  auto* const ring = shared_memory<Tiles<A>>()->rings[warp];
 
   const u32 tiles = a.tiles, heads = a.k.shape[2], splits = a.splits;
   const u32 pair = blockIdx.x / tiles / heads;
   const int row = blockIdx.x % tiles * 16, head = blockIdx.x / tiles % heads, split = pair % splits;
-  const Queries<A> queries(a, pair / splits, head * int(a.group), a.group);
-  const KeyRange range = queries.range(row, 16);
+  const Queries<A> queries{Span::of_row(a, pair / splits), a, head * group, group};
+  const Range range = queries.range(row, 16);
   const int end = range.end, step = splits * WARPS * A::KEYS;
   int key = (range.begin / A::KEYS + split * WARPS + warp) * A::KEYS;
 
   const auto fetch = [&](int stage, int at) {
     if (at < end) {
-      Tile::template fetch_keys<32>(queries, ring + 2 * stage * SIZE, a.k, head, at);
-      Tile::template fetch_keys<32>(queries, ring + (2 * stage + 1) * SIZE, a.v, head, at);
+      const int live = queries.length - at;
+      ring[stage].k.template fetch<32, A::WHOLE>(a.k, queries.batch, at, head, live);
+      ring[stage].v.template fetch<32, A::WHOLE>(a.v, queries.batch, at, head, live);
     }
     commit_copies();
   };
-  Tile::fetch_queries(queries, q, row);
+  q.template fetch<A::THREADS, A::WHOLE>(queries.rows() - row, a.q.shape[3],
+                                         [&](int i) { return queries.in(a.q, row + i); });
   commit_copies();
   for (int stage = 0; stage < A::STAGES; ++stage) fetch(stage, key + stage * step);
   wait_copies<A::STAGES>();
   __syncthreads();
 
   Softmax<A> softmax;
-  float o[1][A::DIM / 8][4] = {};
+  float o[1][A::V_DIM / 8][4] = {};
   for (u32 turn = 0; key < end; key += step, ++turn) {
     const int stage = turn % A::STAGES;
     wait_copies<A::STAGES - 1>();
     __syncwarp();
     float s[1][A::KEYS / 8][4];
-    Tile::score(s, q, 0, ring + 2 * stage * SIZE);
-    softmax.hide(s, queries, row, key, range.cuts(key, A::KEYS));
+    score(s, q, 0, ring[stage].k);
+    softmax.adjust(s, queries, row, key);
+    if (range.cuts(key, A::KEYS)) softmax.hide(s, queries, row, key);
     if (lanes_where(softmax.raise(a, s[0]))) softmax.rescale(o[0]);
     softmax.weigh(a, s[0]);
-    Tile::mix(o, s, ring + (2 * stage + 1) * SIZE);
+    mix(o, s, ring[stage].v);
     __syncwarp();
     fetch(stage, key + A::STAGES * step);
   }
@@ -83,13 +94,13 @@ KERNEL(attention_decode) {
   if (warp == 0) softmax.finish(o[0], queries, row, split * int(a.q.shape[0]));
 }
 
-// Joins parts[splits, rows, width] by the peaks and sums in stats[splits, rows, 2]. A group of
-// `lanes` lanes takes four columns of a row, each lane from its own splits.
+// Joins parts[splits, rows, width] by the peaks and sums in part_stats[splits, rows, 2]. A group
+// of `lanes` lanes takes four columns of a row, each lane from its own splits.
 KERNEL(attention_join) {
   const int lanes = a.lanes, lane = threadIdx.x & (lanes - 1), dim = a.parts.shape[2];
   const u64 item = (u64(blockIdx.x) * A::THREADS + threadIdx.x) >> (__ffs(lanes) - 1);
-  const i64 row = item / (A::DIM / 4);
-  const int column = item % (A::DIM / 4) * 4;
+  const i64 row = item / (A::V_DIM / 4);
+  const int column = item % (A::V_DIM / 4) * 4;
   const bool live = row < a.parts.shape[1] && column < dim;
 
   float peak = -FLOAT_MAX;
@@ -100,7 +111,7 @@ KERNEL(attention_join) {
     peak = higher;
   };
   if (live) for (int split = lane; split < a.splits; split += lanes) {
-    const auto stat = Pack<float, 2>::load(a.stats.at(split, row));
+    const auto stat = Pack<float, 2>::load(a.part_stats.at(split, row));
     const auto part = Pack<float, 4>::load(a.parts.at(split, row, column));
     raise(fmaxf(peak, stat[0]));
     const float weight = stat[1] * fast_exp2(stat[0] - peak);
@@ -113,11 +124,13 @@ KERNEL(attention_join) {
   for (int mask = 1; mask < lanes; mask *= 2) sums = sums + shuffle_xor(sums, mask);
   if (!live || lane) return;
 
-  const float factor = sums[4] == 0.0f ? 0.0f : fast_reciprocal(sums[4]);
+  const float factor = close_row(a, row % a.heads, peak, sums[4]);
   auto* out = a.out.row(row);
   const i64 step = a.out.step(a.out.rank - 1);
   UNROLL for (int j = 0; j < 4; ++j)
     if (column + j < dim) store_float(out + (column + j) * step, sums[j] * factor);
   if constexpr (PRESENT(a.lse))
     if (column == 0) *a.lse.element(row) = (peak + fast_log2(sums[4])) * LN_2;
+  if constexpr (PRESENT(a.stats))
+    if (column == 0) Pack<float, 2>::of({peak, sums[4]}).store(a.stats.at(row));
 }

@@ -5,44 +5,55 @@
 //        that they see. v arrives during the scores, and the next k during the mixing. The
 //        blocks with the most keys start first.
 #include "products.cuh"
+#include "softmax.cuh"
+
+template <class A>
+struct Tiles {
+  Tile<ITEM(A::q), A::ROWS, A::DIM> q;
+  Tile<ITEM(A::q), A::KEYS, A::DIM> k;
+  Tile<ITEM(A::q), A::KEYS, A::V_DIM> v;
+};
 
 KERNEL(attention_prefill) {
-  using Tile = Tiles<A>;
-  using T = typename Tile::T;
   constexpr int M = A::ROWS / (A::THREADS / 2), N = A::KEYS / 8;
-  T* const q = shared_memory<T>();
-  T* const k = q + A::ROWS * A::DIM;
-  T* const v = k + A::KEYS * A::DIM;
+  Tiles<A>& tiles = *shared_memory<Tiles<A>>();
 
-  const u32 tiles = a.tiles, heads = a.k.shape[2], pair = blockIdx.x / tiles;
-  const int head = pair % heads, row = (tiles - 1 - blockIdx.x % tiles) * A::ROWS;
-  const int own = threadIdx.x / 32 * 16 * M;
-  const Queries<A> queries(a, pair / heads, head * int(a.group), a.group);
-  const KeyRange range = queries.range(row, A::ROWS);
-  const auto fetch = [&](T* tile, const auto& array, int key) {
-    if (key < range.end) Tile::template fetch_keys<A::THREADS>(queries, tile, array, head, key);
+  const u32 heads = a.k.shape[2], pair = blockIdx.x / u32(a.tiles[0]);
+  const u32 rank = blockIdx.x % u32(a.tiles[0]);
+  if (rank >= Span::tiles(a)) return;
+  const int head = pair % heads, group = a.group, own = threadIdx.x / 32 * 16 * M;
+  const Queries<A> queries{Span::ranked(a, pair / heads, rank), a, head * group, group};
+  const int row = queries.tile * A::ROWS;
+  const Range range = queries.range(row, A::ROWS);
+  const auto fetch = [&](auto& tile, const auto& array, int key) {
+    if (key < range.end)
+      tile.template fetch<A::THREADS, A::WHOLE>(array, queries.batch, queries.first_key + key, head,
+                                                queries.length - key);
     commit_copies();
   };
 
   Softmax<A> softmax[M];
-  float o[M][A::DIM / 8][4] = {};
+  float o[M][A::V_DIM / 8][4] = {};
   int key = range.begin / A::KEYS * A::KEYS;
-  if (key < range.end) Tile::fetch_queries(queries, q, row);
-  for (fetch(k, a.k, key); key < range.end; key += A::KEYS) {
+  if (key < range.end)
+    tiles.q.template fetch<A::THREADS, A::WHOLE>(queries.rows() - row, a.q.shape[3],
+                                                 [&](int i) { return queries.in(a.q, row + i); });
+  for (fetch(tiles.k, a.k, key); key < range.end; key += A::KEYS) {
     wait_copies<0>();
     __syncthreads();
-    fetch(v, a.v, key);
+    fetch(tiles.v, a.v, key);
     float s[M][N][4];
-    Tile::score(s, q, own, k);
+    score(s, tiles.q, own, tiles.k);
     wait_copies<0>();
     __syncthreads();
-    fetch(k, a.k, key + A::KEYS);
-    Softmax<A>::hide(s, queries, row + own, key, range.cuts(key, A::KEYS));
+    fetch(tiles.k, a.k, key + A::KEYS);
+    Softmax<A>::adjust(s, queries, row + own, key);
+    if (range.cuts(key, A::KEYS)) Softmax<A>::hide(s, queries, row + own, key);
     bool rose = false;
     UNROLL for (int m = 0; m < M; ++m) rose |= softmax[m].raise(a, s[m]);
     if (lanes_where(rose)) UNROLL for (int m = 0; m < M; ++m) softmax[m].rescale(o[m]);
     UNROLL for (int m = 0; m < M; ++m) softmax[m].weigh(a, s[m]);
-    Tile::mix(o, s, v);
+    mix(o, s, tiles.v);
   }
   UNROLL for (int m = 0; m < M; ++m) softmax[m].finish(o[m], queries, row + own + 16 * m);
 }

@@ -2,73 +2,82 @@
 //
 // Bytes  q in and out out once. k and v once for each task, mostly from L2.
 // Work   A task is 64 tokens of one head for each consumer warpgroup. One block stays on each
-//        multiprocessor, and three producer warps feed it q, k and v. A step starts the scores
-//        of one tile of keys and the mixing of the tile before, also from one task to the next,
-//        and finds the weights while the tensor cores work. The warpgroups take turns to start.
+//        multiprocessor, and producer warps feed it q, k, v and with MASK_TILES the mask. A step
+//        starts the scores of one tile of keys and the mixing of the tile before, also from one
+//        task to the next, and finds the weights while the tensor cores work. The warpgroups take
+//        turns to start.
 #include "pipeline.cuh"
 #include "softmax.cuh"
 
 template <class A>
 struct Buffers {
   Panels<ITEM(A::q), 64 * A::GROUPS, A::DIM> q[A::Q_STAGES];
-  Panels<ITEM(A::q), A::KEYS, A::DIM> k[A::STAGES], v[A::STAGES];
+  Panels<ITEM(A::q), A::KEYS, A::DIM> k[A::STAGES];
+  Panels<ITEM(A::q), A::KEYS, A::V_DIM> v[A::STAGES];
+  Several<Panels<ITEM(A::q), 64 * A::GROUPS, A::KEYS>, A::MASK_TILES ? A::STAGES : 0> mask;
   Pipeline<A::Q_STAGES> q_ring;
-  Pipeline<A::STAGES> k_ring, v_ring;
+  Pipeline<A::STAGES> k_ring, v_ring, mask_ring;
 };
 
-// Heads go in sections whose keys fit in L2. Within a section tasks are sorted by length, rising
-// and falling in turn, and blocks are dealt them back and forth, which evens out their work.
+// The sections' tasks rise and fall in length in turn, and blocks are dealt them back and forth,
+// which evens out their work.
 template <class A>
 struct Task {
   static constexpr int ROWS = 64 * A::GROUPS;
-  int batch, head, row;
+  Span span;
+  int head;
 
   static DEVICE u32 index(u32 round) {
     return round * gridDim.x + (round % 2 ? gridDim.x - 1 - blockIdx.x : blockIdx.x);
   }
 
   static DEVICE bool exists(const A& a, u32 round) {
-    return index(round) < u32(a.all_heads) * u32(a.tiles);
+    return index(round) < u32(a.all_heads) * Span::tiles(a);
   }
 
   static DEVICE Task of(const A& a, u32 round) {
-    const u32 tiles = a.tiles, size = u32(a.section) * tiles, heads = a.q.shape[2];
-    const u32 section = index(round) / size, within = index(round) - section * size;
-    const u32 first = section * u32(a.section);
-    const u32 count = smaller(u32(a.section), u32(a.all_heads) - first);
-    const u32 level = within / count, head = first + within % count;
-    const u32 tile = (u32(a.sections) - section) % 2 ? tiles - 1 - level : level;
-    return {int(head / heads), int(head % heads), int(tile * ROWS)};
+    const u32 tiles = Span::tiles(a), heads = a.q.shape[2];
+    const Turn turn = Turn::of(index(round), tiles, a.section, a.all_heads);
+    const u32 rank = (u32(a.sections) - turn.section) % 2 ? turn.rank : tiles - 1 - turn.rank;
+    return {Span::ranked(a, turn.head / heads, rank), int(turn.head % heads)};
   }
 
-  DEVICE Queries<A> queries(const A& a) const { return Queries<A>(a, batch, head, 1); }
+  DEVICE int row() const { return span.tile * ROWS; }
+  DEVICE Queries<A> queries(const A& a) const { return {span, a, head, 1}; }
 };
+
+// Calls load(task, turn, key) for each tile of keys. Even a task that sees nothing has one.
+template <class A, class Load>
+DEVICE void each_tile(const A& a, Load load) {
+  for (u32 round = 0, turn = 0; Task<A>::exists(a, round); ++round) {
+    const Task<A> task = Task<A>::of(a, round);
+    const Range range = task.queries(a).range(task.row(), task.ROWS);
+    int key = range.begin / A::KEYS * A::KEYS;
+    do load(task, turn++, key);
+    while ((key += A::KEYS) < range.end);
+  }
+}
 
 template <class A>
 DEVICE void produce(const A& a, Buffers<A>& buffers, int warp) {
-  const auto load = [](auto& tile, const TensorMap& map, Barrier& full, auto... index) {
-    arrive_expecting(full, sizeof(tile));
-    UNROLL for (int i = 0; i < A::DIM / 64; ++i)
-      load_box(tile.panel[i], map, full, index..., 64 * i);
+  const auto load_keys = [&](auto& tiles, const TensorMap& map, auto& ring) {
+    each_tile(a, [&](const Task<A>& task, u32 turn, int key) {
+      tiles[turn % A::STAGES].load(map, ring.acquire(turn), 0, task.span.batch,
+                                   task.span.first_key + key, u32(task.head) / u32(a.group));
+    });
   };
-  auto& ring = warp == 1 ? buffers.k_ring : buffers.v_ring;
-  auto* tiles = warp == 1 ? buffers.k : buffers.v;
-  for (u32 round = 0, turn = 0; Task<A>::exists(a, round); ++round) {
+  if (warp == 0) for (u32 round = 0; Task<A>::exists(a, round); ++round) {
     const Task<A> task = Task<A>::of(a, round);
-    if (warp == 0) {
-      load(buffers.q[round % A::Q_STAGES], a.q_map, buffers.q_ring.acquire(round), task.batch,
-           task.row, task.head);
-      continue;
-    }
-    const KeyRange range = task.queries(a).range(task.row, task.ROWS);
-    const int head = u32(task.head) / u32(a.group);
-    int key = range.begin / A::KEYS * A::KEYS;
-    do {  // even a task that sees nothing has one tile
-      load(tiles[turn % A::STAGES], warp == 1 ? a.k_map : a.v_map, ring.acquire(turn), task.batch,
-           key, head);
-      ++turn, key += A::KEYS;
-    } while (key < range.end);
+    buffers.q[round % A::Q_STAGES].load(a.q_map, buffers.q_ring.acquire(round), 0, task.span.batch,
+                                        task.span.first_token + task.row(), task.head);
   }
+  if (warp == 1) load_keys(buffers.k, a.k_map, buffers.k_ring);
+  if (warp == 2) load_keys(buffers.v, a.v_map, buffers.v_ring);
+  if constexpr (A::MASK_TILES) if (warp == 3) each_tile(a, [&](const auto& task, u32 turn, int key) {
+    buffers.mask[turn % A::STAGES].load(a.mask_map, buffers.mask_ring.acquire(turn), key,
+                                        a.mask.stride[0] ? task.span.batch : 0, task.row(),
+                                        a.mask.stride[2] ? task.head : 0);
+  });
 }
 
 template <class A>
@@ -82,15 +91,11 @@ struct Consumer {
   u32 turn = 0;    // of the tile whose scores come next
   Softmax<A> softmax = {};
   u32 q[A::HOLD_Q ? A::DIM / 16 : 1][4] = {}, weights[A::KEYS / 16][4] = {};
-  float o[A::DIM / 8][4] = {};
+  float o[A::V_DIM / 8][4] = {};
 
   DEVICE void take_queries(u32 round) {
     buffers.q_ring.wait(round);
-    if constexpr (A::HOLD_Q) {
-      const int row = 16 * warp + threadIdx.x % 16, column = threadIdx.x % 32 / 16 * 8;
-      UNROLL for (int d = 0; d < A::DIM / 16; ++d)
-        load_matrices(q[d], buffers.q[round % A::Q_STAGES].at(row, 16 * d + column));
-    }
+    if constexpr (A::HOLD_Q) buffers.q[round % A::Q_STAGES].read(q, 16 * warp);
   }
 
   DEVICE void start_scores(Scores& s, u32 round) {
@@ -107,13 +112,22 @@ struct Consumer {
   // A weight of 0 would not cancel a NaN beyond the length, so each warpgroup clears those values.
   DEVICE void wait_for_values(int live) {
     buffers.v_ring.wait(turn);
-    if constexpr (PRESENT(a.lengths)) if (live < A::KEYS) {
-      for (auto& panel : buffers.v[turn % A::STAGES].panel)
-        for (int i = 8 * live + threadIdx.x % 128; i < 8 * A::KEYS; i += 128)
-          Pack<T, 8>{}.store(panel + 8 * i);
-      fence_shared();
-      sync_at(1 + A::GROUPS + warp / 4, 128);
+    if constexpr (PRESENT(a.lengths) || PRESENT(a.table))
+      if (live < A::KEYS) buffers.v[turn % A::STAGES].clear_from(live, 1 + A::GROUPS + warp / 4);
+  }
+
+  // `Softmax::adjust`, with the mask from shared memory.
+  DEVICE void adjust(Scores& s) {
+    buffers.mask_ring.wait(turn);
+    UNROLL for (int k = 0; k < A::KEYS / 16; ++k) {
+      Pack<T, 8> mask;
+      buffers.mask[turn % A::STAGES].read(mask.word, 16 * warp, 16 * k);
+      UNROLL for (int j = 0; j < 8; ++j) {
+        float& x = s[2 * k + j / 4][j % 4];
+        x = masked(score_of(a, x), mask[j]);
+      }
     }
+    buffers.mask_ring.release(turn);
   }
 
   DEVICE void start_mixing() {
@@ -143,7 +157,9 @@ struct Consumer {
     pin(s);
     buffers.k_ring.release(turn);
     if (frees_q) buffers.q_ring.release(round);
-    softmax.hide(scores, queries, row, key, cut);
+    if constexpr (A::MASK_TILES) adjust(s);
+    else softmax.adjust(scores, queries, row, key);
+    if (cut) softmax.hide(scores, queries, row, key);
     const bool rose = softmax.raise(a, s);
     softmax.weigh(a, s);
     pin(s);
@@ -168,8 +184,8 @@ struct Consumer {
       const Softmax<A> sums = softmax;
       task = Task<A>::of(a, round), softmax = {};
       const Queries<A> queries = task.queries(a);
-      const KeyRange range = queries.range(task.row, task.ROWS);
-      const int row = task.row + 16 * warp;
+      const Range range = queries.range(task.row(), task.ROWS);
+      const int row = task.row() + 16 * warp;
       int key = range.begin / A::KEYS * A::KEYS;
       const auto last = [&] { return key + A::KEYS >= range.end; };
       const auto cut = [&] { return range.cuts(key, A::KEYS); };
@@ -178,7 +194,7 @@ struct Consumer {
         step<false>(queries, row, key, cut(), round, A::HOLD_Q || last());
       } else {
         step<true>(queries, row, key, cut(), round, A::HOLD_Q || last());
-        sums.finish(o, before.queries(a), before.row + 16 * warp);
+        sums.finish(o, before.queries(a), before.row() + 16 * warp);
         UNROLL for (auto& part : o) UNROLL for (float& x : part) x = 0;
       }
       for (key += A::KEYS; key < range.end; key += A::KEYS) {
@@ -190,23 +206,25 @@ struct Consumer {
     start_mixing();
     wait_products<0>();
     pin(o);
-    softmax.finish(o, task.queries(a), task.row + 16 * warp);
+    softmax.finish(o, task.queries(a), task.row() + 16 * warp);
   }
 };
 
 KERNEL(attention_prefill_hopper) {
   Buffers<A>& buffers = *shared_memory<Buffers<A>>();
   const int warp = warp_index();
+  if constexpr (PRESENT(a.table)) if (!Task<A>::exists(a, 0)) return;
   if (threadIdx.x == 0) {
     buffers.q_ring.init(1, 4 * A::GROUPS);
     buffers.k_ring.init(1, 4 * A::GROUPS);
     buffers.v_ring.init(1, 4 * A::GROUPS);
+    buffers.mask_ring.init(1, 4 * A::GROUPS);
     fence_shared();
   }
   __syncthreads();
   if (warp < 4) {
     lower_registers<A::GROUPS == 2 ? 24 : 32>();
-    if (warp < 3 && threadIdx.x % 32 == 0) produce(a, buffers, warp);
+    if (threadIdx.x % 32 == 0) produce(a, buffers, warp);
   } else {
     raise_registers<A::GROUPS == 2 ? 240 : 160>();
     Consumer<A>{a, buffers, warp - 4}.run();

@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from corekernels.ops.shared.host import f32, put, sigmoid
+from corekernels.ops.shared.offsets import count_sequences
 from corekernels.runtime import checks
 from corekernels.runtime.backend import call
 from corekernels.runtime.op import Arrays, Op, Outputs
@@ -15,7 +16,7 @@ from corekernels.runtime.plan import Plan
 from corekernels.runtime.source import kernels
 from corekernels.runtime.views import Array, Spec, ceil_div
 
-from .sequences import Sequences, count_sequences, host_spans
+from .sequences import Sequences, host_spans
 
 _kernel = kernels(__file__, "convolution.cu")
 

@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from corekernels.ops.shared.host import Floats, f32, put, row_sum
+from corekernels.ops.shared.offsets import count_sequences
 from corekernels.runtime import checks
 from corekernels.runtime.backend import call
 from corekernels.runtime.op import Arrays, Op, Outputs
@@ -16,7 +17,7 @@ from corekernels.runtime.source import kernels
 from corekernels.runtime.views import Array, Spec, ceil_div, next_power_of_two
 
 from .chunked import plan_chunked
-from .sequences import Sequences, count_sequences, host_spans
+from .sequences import Sequences, host_spans
 
 _kernel = kernels(__file__, "recurrent.cu")
 

@@ -3,17 +3,13 @@
 // Bad offsets become empty sequences, which leave every state as it was, and y becomes NaN.
 //
 // Work   One block.
+#include "offsets.cuh"
 #include "reduce.cuh"
 
 KERNEL(check_offsets) {
-  const i64 count = a.given.shape[0], length = a.y.shape[1];
-  float faults = 0.0f;
-  for (i64 n = threadIdx.x; n < count; n += A::THREADS) {
-    const i64 offset = *a.given.at(n);
-    const bool rises = n == 0 ? offset == 0 : offset >= *a.given.at(n - 1);
-    if (!rises || (n == count - 1 && offset != length)) faults = 1.0f, report(a.flag, offset);
-  }
-  const bool bad = Reducer<A::THREADS>()(faults) > 0.0f;
+  const i64 count = a.given.shape[0];
+  const bool fault = finds_bad_offset<A::THREADS>(a.given, a.y.shape[1], a.flag);
+  const bool bad = Reducer<A::THREADS>()(float(fault)) > 0.0f;
   for (i64 n = threadIdx.x; n < count; n += A::THREADS)
     a.offsets.data[n] = bad ? 0 : *a.given.at(n);
   for (i64 i = threadIdx.x; bad && i < a.size; i += A::THREADS)

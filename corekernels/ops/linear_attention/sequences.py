@@ -7,26 +7,12 @@ from dataclasses import dataclass
 from itertools import pairwise
 from typing import Any
 
-from corekernels.runtime import checks
-from corekernels.runtime.index_errors import OutOfBoundsError
+from corekernels.ops.shared.offsets import BAD_OFFSET, host_offsets
 from corekernels.runtime.plan import Plan
 from corekernels.runtime.source import kernels
-from corekernels.runtime.views import INDICES, Array, Spec, View, ceil_div
+from corekernels.runtime.views import Array, View, ceil_div
 
 _kernel = kernels(__file__, "sequences.cu")
-_BAD_OFFSET = "cu_seqlens must rise from 0 to the number of tokens, got {}"
-
-
-def count_sequences(name: str, x: Spec, cu_seqlens: Spec | None) -> int:
-    """Check `cu_seqlens` against `x`, whose first axes are the batch and the tokens."""
-    if cu_seqlens is None:
-        return x.shape[0]
-    checks.array("cu_seqlens", cu_seqlens, dtypes=INDICES, axes="sequences + 1")
-    if cu_seqlens.shape[0] < 1:
-        raise ValueError("cu_seqlens must start with 0, got an empty array")
-    if x.shape[0] != 1:
-        raise ValueError(f"{name} must have a batch of 1 with cu_seqlens, got shape {x.shape}")
-    return cu_seqlens.shape[0] - 1
 
 
 @dataclass(frozen=True)
@@ -43,7 +29,7 @@ class Sequences:
         """Plan the check of `cu_seqlens`, which fills `y` with NaN if it fails."""
         if cu_seqlens is None:
             return cls(y.shape[0], y.shape[1], None)
-        offsets, flag = p.empty(cu_seqlens.shape, "int64"), p.error_flag(_BAD_OFFSET)
+        offsets, flag = p.empty(cu_seqlens.shape, "int64"), p.error_flag(BAD_OFFSET)
         arguments: Any = {"given": cu_seqlens, "offsets": offsets, "y": y, "size": y.size}
         p.launch(_kernel("check_offsets"), 1, 256, shared=512, flag=flag, **arguments)
         return cls(offsets.size - 1, y.shape[1], offsets.read_only())
@@ -68,10 +54,5 @@ def host_spans(cu_seqlens: Array | None, length: int) -> Iterator[tuple[slice, s
     if cu_seqlens is None:
         yield slice(None), slice(None)
         return
-    offsets = cu_seqlens.tolist()
-    bad = [end for start, end in pairwise(offsets) if end < start]
-    bad += [got for got, needed in ((offsets[0], 0), (offsets[-1], length)) if got != needed]
-    if bad:
-        raise OutOfBoundsError(_BAD_OFFSET.format(bad[0]))
-    for n, (start, end) in enumerate(pairwise(offsets)):
+    for n, (start, end) in enumerate(pairwise(host_offsets(cu_seqlens, length))):
         yield slice(n, n + 1), slice(start, end)

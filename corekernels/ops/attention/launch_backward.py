@@ -1,0 +1,133 @@
+"""Chooses and sizes the kernels of attention's backward."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from corekernels.ops.shared.copy import copy, padded
+from corekernels.ops.shared.rows import column_sum
+from corekernels.runtime.op import Arrays
+from corekernels.runtime.plan import Plan
+from corekernels.runtime.source import kernels
+from corekernels.runtime.tensor_map import TensorMap
+from corekernels.runtime.views import View, ceil_div
+
+from .host import Rules
+from .launch import common_arguments, suits_hopper
+from .spans import section, tiles_of
+
+_portable = kernels(__file__, "backward.cu")
+_hopper = kernels(__file__, "backward_hopper.cu")
+
+_PASSES = 3
+TUNE: dict[str, Any] = {}
+
+
+def launch_backward(p: Plan, t: Arrays, rules: Rules) -> None:
+    gradients = {name: getattr(t, name) for name in ("dq", "dk", "dv")}
+    if not t.out.size:
+        for gradient in filter(None, (*gradients.values(), t.dsinks)):
+            copy(p, None, gradient)
+        return
+    arguments = common_arguments(p, t, rules)
+    hopper = suits_hopper(p, arguments)
+    dout = t.dout
+    if not (dout and dout.dtype == t.q.dtype and TensorMap.fits(dout)):
+        dout = padded(p, t.out.shape, t.q.dtype)
+        copy(p, t.dout, dout)
+    tickets = p.empty((_PASSES,), "int32") if hopper else None
+    terms = _find_terms(p, t, dout.read_only(), tickets, arguments["V_DIM"])
+
+    if not t.k.size:
+        gradients.update(dk=None, dv=None)
+    if not any(gradients.values()):
+        return
+    arguments.update(gradients, dout=dout.read_only(), terms=terms)
+    arguments.update(product_scale=rules.product_scale, per_cap=1 / (rules.cap or 1.0))
+    whole = [g.aligned and g.shape[3] % 8 == 0 for g in gradients.values() if g]
+    arguments.update(VECTORS=all(whole))
+    if hopper:
+        _launch_hopper(p, t, arguments | {"tickets": tickets})
+    else:
+        _launch_portable(p, t, arguments)
+
+
+def _find_terms(p: Plan, t: Arrays, dout: View, tickets: View | None, width: int) -> View:
+    batch, tokens, heads, _ = t.q.shape
+    terms = p.empty((2 if t.mask is None else 3, batch, heads, tokens), "float32")
+    shares = t.dsinks and p.empty((batch, tokens, heads), "float32")
+    lanes, threads = 4 if width == 64 else 8, 256
+    tiles = ceil_div(tokens * heads, threads // lanes)
+    p.launch(
+        _portable("attention_terms"),
+        batch * tiles,
+        threads,
+        out=t.out,
+        dout=dout,
+        dlse=t.dlse,
+        stats=t.stats,
+        sinks=shares and t.sinks,
+        terms=terms,
+        shares=shares,
+        tickets=tickets,
+        tiles=tiles,
+        V_DIM=width,
+        LANES=lanes,
+        MASKED=t.mask is not None,
+    )
+    if shares:
+        column_sum(p, shares.reshape(batch * tokens, heads), t.dsinks)
+    return terms.read_only()
+
+
+def _tasks(t: Arrays, arguments: dict[str, Any]) -> int:
+    """Of all passes."""
+    key_passes = (arguments["dk"] is not None) + (arguments["dv"] is not None)
+    key_passes = key_passes if arguments["APART"] else min(key_passes, 1)
+    query_tiles, key_tiles = arguments["tiles"]
+    by_queries = t.q.shape[2] * query_tiles if arguments["dq"] else 0
+    return t.q.shape[0] * (by_queries + key_passes * t.k.shape[2] * key_tiles)
+
+
+def _launch_hopper(p: Plan, t: Arrays, arguments: dict[str, Any]) -> None:
+    (batch, tokens, heads, _), (keys, kv_heads) = t.q.shape, t.k.shape[1:3]
+    widths, group = arguments["DIM"] + arguments["V_DIM"], arguments["group"]
+    plain = t.mask is None and not arguments["CAPPED"]
+    arguments.update(tiles_of(p, t, 128, arguments, sides=2))
+    arguments.update(APART=widths > (256 if plain else 128), TOKENS=64, KEYS=64)
+    arguments.update(HOLD_KEYS=plain and widths == 128, HOLD_QUERIES=plain and widths <= 256)
+    arguments.update(PRODUCER_REGISTERS=40, STAGES=4)
+    arguments.update(TUNE)
+    for name, tile in (("q", "TOKENS"), ("dout", "TOKENS"), ("k", "KEYS"), ("v", "KEYS")):
+        arguments[name + "_rows"] = TensorMap(arguments[name], (1, 64, 1, 64))
+        arguments[name + "_tiles"] = TensorMap(arguments[name], (1, arguments[tile], 1, 64))
+    p.launch(
+        _hopper("attention_backward_hopper"),
+        min(_tasks(t, arguments), p.device.multiprocessors),
+        384,
+        shared=p.device.max_shared,
+        SHARED=p.device.max_shared,
+        sections=(
+            section(2 * keys * widths, group, batch * heads),
+            section(2 * tokens * widths * group, 1, batch * kv_heads),
+        ),
+        **arguments,
+    )
+
+
+def _launch_portable(p: Plan, t: Arrays, arguments: dict[str, Any]) -> None:
+    widths = arguments["DIM"] + arguments["V_DIM"]
+    pitch = widths * t.q.itemsize
+    rows, tile = (64, 64) if pitch <= 256 else (64, 32) if pitch <= 1024 else (32, 16)
+    arguments.update(tiles_of(p, t, rows, arguments, sides=2), APART=widths > 256)
+    p.launch(
+        _portable("attention_backward"),
+        _tasks(t, arguments),
+        2 * rows,
+        shared=(rows + tile) * pitch + 12 * tile,
+        ROWS=rows,
+        TOKENS=tile,
+        KEYS=tile,
+        WHOLE=widths == t.q.shape[3] + t.v.shape[3],
+        **arguments,
+    )
