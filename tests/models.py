@@ -107,6 +107,7 @@ def recorded_ops():
         return execute(backend, stage, *rest)
 
     no_shortcut = mock.patch.object(_dispatch, "recall", lambda key, default: default)
+    _dispatch._latest.clear()
     with no_shortcut, mock.patch.object(_eager, "execute", recording):
         yield names
 

@@ -7,11 +7,11 @@ import pytest
 import torch
 
 import corekernels as ck
-from corekernels.ops.attention import launch
+from corekernels.ops.attention import launch, launch_backward
 from corekernels.runtime.phantom import Phantom
 from corekernels.runtime.tensor_map import TensorMap
 from corekernels.runtime.views import View
-from tests.harness import BF16, F32, assert_same_bits
+from tests.harness import BF16, F32, assert_rows_close, assert_same_bits
 from tests.planning import Recorder
 from tests.test_attention import qkv
 
@@ -59,10 +59,14 @@ def test_nan_beyond_the_length_is_cleared_from_a_box(target):
         (128, torch.float16, {"lengths": [1500, 0, 777], "window": 300}),
         (64, torch.bfloat16, {"lengths": [1, 1499, 1024], "causal": False}),
         (80, torch.float16, {"mask": (3, 1, 1100, 1500), "causal": False}),
+        (64, torch.bfloat16, {}),
+        (64, torch.bfloat16, {"mask": (3, 1, 1, 1500)}),
+        (192, torch.bfloat16, {}),
+        (256, torch.bfloat16, {}),
         (256, torch.bfloat16, {"softcap": 5.0}),
     ],
 )
-def test_hopper_and_portable_prefill_agree(monkeypatch, forget_programs, dim, dtype, options):
+def test_hopper_and_portable_kernels_agree(monkeypatch, forget_programs, dim, dtype, options):
     if torch.cuda.get_device_capability() != (9, 0):
         pytest.skip("needs a Hopper GPU")
     with torch.device("cuda"):  # several tasks for each block, and ragged ends
@@ -70,13 +74,22 @@ def test_hopper_and_portable_prefill_agree(monkeypatch, forget_programs, dim, dt
         k *= torch.linspace(0.5, 5, 1500)[:, None, None]  # the peaks keep rising
         makers = {"lengths": torch.tensor, "mask": torch.randn}
         options = {n: makers[n](x) if n in makers else x for n, x in options.items()}
-    found, again = (ck.attention(q, k, v, return_lse=True, **options) for _ in range(2))
-    monkeypatch.setattr(launch, "suits_hopper", unsuited := Mock(return_value=False))
-    forget_programs()
-    out, lse = ck.attention(q, k, v, return_lse=True, **options)
+    dout = torch.randn_like(q)
 
-    unsuited.assert_called()
+    def results():
+        (out, lse), saved = ck.attention_forward(q, k, v, return_lse=True, **options)
+        return out, lse, *ck.attention_backward(saved, dout)[:3]
+
+    found, again, unsuited = results(), results(), Mock(return_value=False)
+    for module in (launch, launch_backward):
+        monkeypatch.setattr(module, "suits_hopper", unsuited)
+    forget_programs()
+    out, lse, *gradients = results()
+
+    assert unsuited.call_count == 2
     torch.testing.assert_close(found, again, rtol=0, atol=0)
     step = torch.finfo(dtype).eps
     torch.testing.assert_close(found[0], out, rtol=step, atol=2 * step)
     torch.testing.assert_close(found[1], lse, rtol=1e-5, atol=1e-5)
+    for got, expected in zip(found[2:], gradients, strict=True):
+        assert_rows_close(*(x.float().cpu().numpy() for x in (got, expected)), "", 4 * step)

@@ -33,6 +33,7 @@ every_family_and_some_on_a_gpu = pytest.mark.parametrize(
     + [pytest.param(family, "cuda", marks=pytest.mark.gpu) for family in ("qwen3", "gemma2")],
 )
 PARTS = {"norms", "RoPE", "MLP", "residual adds", "masks", "loss", "recomputed inputs"}
+PARTS |= {"attention", "padding"}
 FUSED_LOSS = "fused_linear_cross_entropy"
 
 
@@ -54,6 +55,7 @@ def test_every_part_is_fused_and_changes_no_gradient(family, device):
         assert ran.count(op) == 2, op
     assert ran.count("_rms_norm_replay") + ran.count("fused_add_rms_norm_backward") == 4
     assert ran.count(FUSED_LOSS) == 1
+    assert ran.count("attention_backward") == 2 * (family != "gemma3")  # which makes its own masks
 
 
 @every_family_and_some_on_a_gpu
@@ -127,10 +129,10 @@ def test_backward_keeps_neither_norm_outputs_nor_the_gated_product():
             return t.detach()
 
         with torch.autograd.graph.saved_tensors_hooks(pack, lambda t: t):
-            model(**batch())
+            model(input_ids=ids, labels=ids)
         return sum(storage.nbytes() for storage in storages.values())
 
-    model = twins()[0]
+    model, ids = twins()[0], batch()["input_ids"]
     recomputing = kept_bytes(model)
     for module in model.model.modules():
         if isinstance(module, nn.Linear):

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -140,6 +141,11 @@ def hooks(module: Any) -> list[Forward]:
         *module._backward_pre_hooks.values(),
         *module._backward_hooks.values(),
     ]
+
+
+def inserted_by(functions: Sequence[Forward], packages: str | tuple[str, ...]) -> bool:
+    """Whether all these hooks or forwards come from these packages."""
+    return all(str(getattr(f, "__module__", "")).startswith(packages) for f in functions)
 
 
 def global_hooks() -> bool:

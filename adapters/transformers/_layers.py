@@ -18,13 +18,13 @@ import corekernels as ck
 from corekernels.ops.linear.gated_mlp import GatedMlp
 from corekernels.ops.linear.qkv_projection import QkvProjection
 
+from ._attention import Visibility, choosing_ours
 from ._binding import CHECKPOINTS_IN_FORWARD, Fusion, Overlay, fusion_of, supported
 from ._dense import Layers, normalise_then, product_dtype
 from ._families import Family
 from ._recompute import gate_and_project, normalise_and_project, replaceable, worthwhile
 from ._watch import Forward, package_of
 
-MASKS = ("create_causal_mask", "create_sliding_window_causal_mask")
 HEAD_NORMS = ("q_norm", "k_norm")
 
 
@@ -220,20 +220,20 @@ def attention_forward(
     _heads: Sequence[Tensor] = (),
     **kwargs: Any,
 ) -> Any:
-    """The class's own forward around our RoPE, so that masks and caches stay its business.
+    """The class's own forward around our RoPE and attention, so that caches stay its business.
 
     It may get the projections of its input, or even the finished `_heads`.
     """
-    names = fusion.family.attention_inputs
+    names, forward = fusion.family.attention_inputs, fusion.detail.forward
+    known = choosing_ours(self) if type(kwargs.get("attention_mask")) is Visibility else {}
     if _heads:
-        given = zip(names, _heads, strict=True)
-        known: dict[str, Any] = {name: lambda _, y=y: y for name, y in given}
+        known |= {name: lambda _, y=y: y for name, y in zip(names, _heads, strict=True)}
         known |= dict.fromkeys(HEAD_NORMS if fusion.detail.normed else (), lambda y: y)
-        return fusion.detail.rotated(Overlay(self, known), *args, **kwargs)
-    if _projected:
+        forward = fusion.detail.rotated
+    elif _projected:
         x, pairs = kwargs["hidden_states"], zip(names, _projected, strict=True)
-        self = Overlay(self, {name: _answer(x, y, getattr(self, name)) for name, y in pairs})
-    return fusion.detail.forward(self, *args, **kwargs)
+        known |= {name: _answer(x, y, getattr(self, name)) for name, y in pairs}
+    return forward(Overlay(self, known) if known else self, *args, **kwargs)
 
 
 def _answer(x: Tensor, y: Tensor, linear: nn.Module) -> Forward:
@@ -283,16 +283,3 @@ def layer_forward(fusion: Fusion, self: Any, *args: Any, **kwargs: Any) -> Tenso
     kwargs = {name: no_cache.get(name, value) for name, value in kwargs.items()}
     layer = functools.partial(_layer, fusion.family, self, **kwargs)
     return self._gradient_checkpointing_func(layer, *args)
-
-
-def unpacked(make_mask: Forward) -> Forward:
-    return lambda *args, position_ids=None, **kwargs: make_mask(*args, **kwargs)
-
-
-def stack_forward(fusion: Fusion, self: Any, *args: Any, **kwargs: Any) -> Any:
-    """The forward of a stack of layers, without a search for packed sequences that can't be there.
-
-    The search reads the positions on the host, which then waits for all earlier work of the GPU.
-    """
-    own_positions = len(args) <= 1 and kwargs.get("position_ids") is None
-    return (fusion.detail if own_positions else fusion.stock)(self, *args, **kwargs)

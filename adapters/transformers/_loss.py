@@ -17,13 +17,23 @@ from transformers.loss.loss_utils import ForCausalLMLoss
 import corekernels as ck
 
 from . import _tied
-from ._binding import Fusion, Overlay, bare, global_hooks, hooks, supported, wrapped
+from ._attention import FSDP
+from ._binding import (
+    Fusion,
+    Overlay,
+    bare,
+    fusion_of,
+    global_hooks,
+    hooks,
+    inserted_by,
+    supported,
+    wrapped,
+)
 from ._families import Family
 from ._recompute import LINEAR
 from ._watch import Forward, changed, original, originals
 
 _METRICS = ("token_accuracy", "predicted_tokens")
-_FSDP = "torch.distributed.fsdp"
 _TENSOR_PARALLEL = ("torch.distributed.tensor", "transformers.distributed.tensor_parallel")
 _CROSS_ENTROPY = originals(loss_utils, "fixed_cross_entropy") + originals(F, "cross_entropy")
 _STOCK_LOSS = ForCausalLMLoss if original(ForCausalLMLoss) else None
@@ -50,9 +60,7 @@ def active_head(model: Any) -> Any:
 def _only_meddler(head: Any, packages: str | tuple[str, ...]) -> bool:
     """Whether these packages, and nothing else, have hooked or wrapped the head."""
     added = hooks(head) + ([head.forward] if wrapped(head) else [])
-    return bool(added) and all(
-        str(getattr(f, "__module__", "")).startswith(packages) for f in added
-    )
+    return bool(added) and inserted_by(added, packages)
 
 
 def _split_by_vocabulary(weight: Any) -> bool:
@@ -71,7 +79,7 @@ def head_obstacle(head: Any, usable: Callable[..., bool] = supported) -> str | N
     if bare(head):
         plain = usable(head.weight, head.bias)
         return None if plain else "lm_head's weight has a type, dtype or device that no op takes"
-    if _only_meddler(head, _FSDP):
+    if _only_meddler(head, FSDP):
         return None
     if _only_meddler(head, _TENSOR_PARALLEL) and _split_by_vocabulary(head.weight):
         return None
@@ -150,7 +158,7 @@ class _Loss:
             return ck.fused_linear_cross_entropy(x, weight, rows, bias, **options)
 
         head, x = active_head(self.model), self.hidden
-        if _only_meddler(head, _FSDP):
+        if _only_meddler(head, FSDP):
             return _call_sharded(head, x, loss)
         for lay_out in head._forward_pre_hooks.values():  # tensor parallel may gather the tokens
             x = lay_out(head, (x,))
@@ -205,6 +213,17 @@ def _scalars_are_numbers(family: Family, config: Any) -> bool:
     return True
 
 
+def _needed(model: Any, labels: Any, kwargs: dict[str, Any], unseen: bool) -> Tensor | None:
+    """The positions that the loss reads, if the stack may drop the other padded ones."""
+    mask, fusion = kwargs.get("attention_mask"), fusion_of(model.model, "masks")
+    if fusion is None or not (unseen or fusion.detail.unpad) or torch.compiler.is_compiling():
+        return None
+    ignored, shifted = kwargs.get("ignore_index", -100), kwargs.get("shift_labels")
+    if not isinstance(mask, Tensor) or (labels if shifted is None else shifted).shape != mask.shape:
+        return None
+    return F.pad(labels[:, 1:] != ignored, (0, 1)) if shifted is None else shifted != ignored
+
+
 def model_forward(
     fusion: Fusion,
     self: Any,
@@ -232,6 +251,8 @@ def model_forward(
         only_ids = not args and kwargs.get("inputs_embeds") is None
         if only_ids and (tied := _tied.embed(self, head, kwargs.get("input_ids"))):
             kwargs["input_ids"], (kwargs["inputs_embeds"], loss.tied_weight) = None, tied
+    if (needed := _needed(self, labels, kwargs, "lm_head" in replaced)) is not None:
+        replaced["model"] = functools.partial(self.model, _needed=needed)
     output = fusion.stock(Overlay(self, replaced), *args, **kwargs)
     if options and not loss.metrics:
         raise TypeError(f"{', '.join(options)} needs logits that are a plain 16 or 32-bit tensor")

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 from torch import nn
 from transformers import masking_utils
 
-from . import _layers, _loss, _probes, _rotary
+from . import _layers, _loss, _probes, _rotary, _stack
 from ._activation import Gate
 from ._binding import Fusion
 from ._families import Family
@@ -38,6 +38,8 @@ class Attention(NamedTuple):
     """Whether it has a norm for the heads of q and of k."""
     rotated: Forward | None
     """The class's without RoPE, if a probe has shown that it can be given finished heads."""
+    attends: bool = True
+    """Whether a probe has shown that it can be given our attention."""
 
 
 def _fusion(
@@ -80,8 +82,12 @@ def attention(module: nn.Module, kind: Any, family: Family) -> Fusion:
     try:
         _probes.heads(module, fusion)
     except Unrecognised:
-        return replace(fusion, detail=detail._replace(rotated=None))
-    return fusion
+        detail = detail._replace(rotated=None)
+    try:
+        _probes.attention(module, fusion)
+    except Unrecognised:
+        detail = detail._replace(attends=False)
+    return replace(fusion, detail=detail)
 
 
 def mlp(module: nn.Module, kind: Any, family: Family, gate: Gate) -> Fusion:
@@ -100,18 +106,26 @@ def layer(module: nn.Module, kind: Any, family: Family) -> Fusion:
 
 def mask_makers(kind: Any) -> list[str]:
     """The names of the functions with which a class's forward makes its causal masks."""
-    return [name for name in _layers.MASKS if name in names_in(kind.forward)]
+    return [name for name in _stack.MASKS if name in names_in(kind.forward)]
 
 
-def stack(module: nn.Module, kind: Any, family: Family) -> Fusion:
+def stack(
+    module: nn.Module, kind: Any, family: Family, unpad: bool | None, note: Callable[..., None]
+) -> Fusion:
     home, names = home_of(kind.forward), mask_makers(kind)
     if not names:
         raise Unrecognised("its forward makes no causal mask")
     watch = originals(home, *names) + globals_of(kind.forward)
     if hasattr(masking_utils, search := "find_packed_sequence_indices"):
         watch += originals(masking_utils, search)
-    numbered = with_globals(kind.forward, {n: _layers.unpacked(getattr(home, n)) for n in names})
-    return _fusion("masks", module, kind, family, _layers.stack_forward, watch, numbered)
+    makers = {name: getattr(home, name) for name in names}
+    numbered = {name: _stack.unpacked(make) for name, make in makers.items()}
+    ours = {name: _stack.our_maker(make, "sliding" in name) for name, make in makers.items()}
+    declared = list(inspect.signature(kind.forward).parameters.values())[1:]
+    parameters = tuple(p.name for p in declared if p.kind is p.POSITIONAL_OR_KEYWORD)
+    forwards = (with_globals(kind.forward, replaced) for replaced in (numbered, ours))
+    settings = _stack.Settings(next(forwards), next(forwards), parameters, unpad, note)
+    return _fusion("masks", module, kind, family, _stack.stack_forward, watch, settings)
 
 
 def model(module: nn.Module, kind: Any, family: Family, logits: str) -> Fusion:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import collections
+import functools
 import inspect
 import re
 import sys
@@ -14,7 +15,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from . import _layers, _loss, _parts
+from . import _layers, _loss, _padding, _parts, _stack
 from ._activation import gate_for
 from ._binding import Fusion, bare, bind, fusion_of, supported, unbind, wrapped, wraps_ours
 from ._families import FAMILIES, Family
@@ -48,10 +49,11 @@ class Report:
     """What `patch` did. Print it for a table."""
 
     fused: dict[str, list[str]] = field(default_factory=dict)
-    """For each part ("norms", "residual adds", "RoPE", "MLP", "masks", "loss", "recomputed
-    inputs"), the names of the modules in which it is fused."""
+    """For each part ("norms", "residual adds", "RoPE", "MLP", "masks", "attention", "padding",
+    "loss", "recomputed inputs"), the names of the modules in which it is fused."""
     left: dict[str, dict[str, str]] = field(default_factory=dict)
-    """For each part, the names of the modules in which it is not, each with the reason."""
+    """For each part, the names of the modules in which it is not, each with the reason.
+    A later call that has to leave "attention" or "padding" adds its reason here."""
 
     def __str__(self) -> str:
         rows = [("fused", part, _count(len(names))) for part, names in self.fused.items()]
@@ -91,8 +93,8 @@ def _supported_later(*tensors: Any) -> bool:
 
 
 class _Patcher:
-    def __init__(self, model: nn.Module, logits: str) -> None:
-        self.logits, self.report = logits, Report()
+    def __init__(self, model: nn.Module, logits: str, unpad: bool | None) -> None:
+        self.logits, self.unpad, self.report = logits, unpad, Report()
         self.modules = dict(model.named_modules())
         self.fusions: dict[Any, Fusion] = {}
 
@@ -123,6 +125,11 @@ class _Patcher:
                 self.note(part, "", f"found none from the families {', '.join(FAMILIES)}")
         for name, module, _, family in self.members(_PARTS["residual adds"]):
             self.note("recomputed inputs", name, _recompute_obstacle(module, family))
+        for name in self.report.fused.get("masks", ()):
+            stack = self.modules[name]
+            self.note("attention", name, why := _stack.attention_obstacle(stack, {}))
+            why = "unpad is False" if self.unpad is False else why and "the attention is left"
+            self.note("padding", name, why or _padding.obstacle(stack))
         for name in self.modules:
             if name.rpartition(".")[2] in ("visual", "vision_tower"):
                 self.note("vision tower", name, "only the language model is fused")
@@ -139,7 +146,7 @@ class _Patcher:
         _require_supported(
             *(p for p in module.parameters() if p.is_floating_point() and p.itemsize > 1)
         )
-        key: tuple[Any, ...] = (make, type(module))
+        key: tuple[Any, ...] = (make, type(module), *more)
         if make is _parts.mlp:
             gate = gate_for(getattr(module, family.activation, None))
             key, more = (*key, gate.kind, repr(gate.settings)), (gate,)
@@ -151,7 +158,8 @@ class _Patcher:
 
     def fuse(self, part: str, name: str, module: Any, kind: Any, family: Family) -> str | None:
         """Patch a module. Returns what keeps its part unfused for now, if anything does."""
-        more = (self.logits,) if part == "loss" else ()
+        late = functools.partial(_note_call, self.report, name)
+        more = {"loss": (self.logits,), "masks": (self.unpad, late)}.get(part, ())
         self.bind(_MAKERS[part], module, kind, family, *more)
         if wrapped(module) and not wraps_ours(module):
             return _wrapper_obstacle(module)
@@ -181,6 +189,10 @@ class _Patcher:
             unbind(rotary)
             return f"in rotary_emb, {error}"
         return None if bare(rotary) else "rotary_emb has a hook, or a forward of its own"
+
+
+def _note_call(report: Report, name: str, part: str, why: str) -> None:
+    report.left.setdefault(part, {})[name] = why
 
 
 def _makes_masks(module: nn.Module, kind: Any) -> bool:
@@ -222,8 +234,8 @@ def _check_model(function: str, model: Any) -> None:
         raise TypeError(f"{function}: model must be a torch.nn.Module, got {type(model).__name__}")
 
 
-def patch(model: nn.Module, *, logits: str = "on_request") -> Report:
-    """Fuse the norms, residual adds, RoPE, MLP and loss of this model, and of no other.
+def patch(model: nn.Module, *, logits: str = "on_request", unpad: bool | None = None) -> Report:
+    """Fuse the norms, residual adds, RoPE, attention, MLP and loss of this model, and of no other.
 
     Parameters, buffers and `state_dict` keys stay as they are. Whatever can't be fused exactly is
     left alone. Patching again is harmless, and reports on the model as it is by then.
@@ -237,6 +249,9 @@ def patch(model: nn.Module, *, logits: str = "on_request") -> Report:
             module that holds one, such as PEFT's or DDP's.
         logits: When a call with labels returns logits unless it says otherwise: "on_request",
             "eval" (after `model.eval()`) or "always".
+        unpad: When the tokens that `attention_mask` marks as padding are dropped. By default, in
+            calls that return a loss but neither logits nor hidden states. With True in the others
+            too, and then the hidden states at padded positions are zeros. With False, never.
 
     Returns:
         What was fused, what was left, and why. If nothing was fused, there is also a warning.
@@ -244,8 +259,10 @@ def patch(model: nn.Module, *, logits: str = "on_request") -> Report:
     _check_model("patch", model)
     if logits not in _LOGITS:
         raise ValueError(f"patch: logits must be one of {_LOGITS}, got {logits!r}")
+    if not (unpad is None or isinstance(unpad, bool)):
+        raise TypeError(f"patch: unpad must be True, False or None, got {unpad!r}")
     with torch.device("cpu"), torch.autocast("cpu", enabled=False):  # for the probes
-        report = _Patcher(model, logits).run()
+        report = _Patcher(model, logits, unpad).run()
     if not report.fused:
         reason = next(why for reasons in report.left.values() for why in reasons.values())
         warnings.warn(f"patch: fused nothing in {type(model).__name__}: {reason}", stacklevel=2)

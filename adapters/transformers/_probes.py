@@ -19,6 +19,7 @@ from transformers.loss.loss_utils import ForCausalLMLoss
 import corekernels as ck
 
 from . import _layers, _rotary
+from ._attention import Visibility
 from ._binding import Fusion, Overlay
 from ._watch import Forward, Unrecognised
 
@@ -98,6 +99,27 @@ def heads(module: Any, fusion: Fusion) -> None:
         return fusion.forward(fusion, stand_in, hidden_states=unread, _heads=made, **given)[0]
 
     _require_same(lambda: fusion.stock(stand_in, hidden_states=x, **given)[0], ours)
+
+
+def attention(module: Any, fusion: Fusion) -> None:
+    """An attention's mask goes to the attention interface alone, which gets all that matters."""
+
+    def run(forward: Forward, mask: Any) -> Tensor:
+        sizes = {n: getattr(module, n).out_features for n in fusion.family.attention_inputs}
+        parts: dict[str, Any] = {n: lambda _, s=s: _numbers(1, 3, s) for n, s in sizes.items()}
+        parts |= dict.fromkeys((*_layers.HEAD_NORMS, "o_proj"), torch.atan)
+        config = Overlay(module.config, {"_attn_implementation": "eager"})
+        stand_in = Overlay(module, {**parts, "config": config, "training": False})
+        tables = (
+            torch.ones(1, 3, module.head_dim).float(),
+            torch.zeros(1, 3, module.head_dim).float(),
+        )
+        given = {"position_embeddings": tables, "attention_mask": mask}
+        return forward(stand_in, hidden_states=_numbers(1, 3, 4), **given)[0]
+
+    causal = torch.full((1, 1, 3, 3), -torch.inf).float().triu(1)
+    ours = functools.partial(fusion.forward, fusion)
+    _require_same(lambda: run(fusion.stock, causal), lambda: run(ours, Visibility()))
 
 
 def layer(kind: type, fusion: Fusion) -> None:

@@ -5,18 +5,43 @@ from __future__ import annotations
 import functools
 import statistics
 from collections.abc import Callable
+from dataclasses import dataclass
 from pydoc_data.topics import topics
 from typing import Any
 
 import torch
 
 from bench.benchmark import OURS, Benchmark, Result
-from bench.jobs.workloads import Workload, equal
+from bench.jobs.workloads import IGNORED, Batch, Workload, equal
 from corekernels.adapters.torch.optim import AdamW
 
 _SIZES = {"hidden_size": 512, "intermediate_size": 2048, "num_hidden_layers": 2}
 _SIZES |= {"num_attention_heads": 8, "vocab_size": 256, "tie_word_embeddings": True}
+_LLAMA = Workload("llama", _SIZES, equal(16, 256))
 _TORCH = functools.partial(torch.optim.AdamW, lr=3e-4, fused=True)
+
+
+def _plain(ids: torch.Tensor) -> Batch:
+    return {"input_ids": ids, "labels": ids}
+
+
+def _packed(ids: torch.Tensor) -> Batch:
+    """One row, in which each line of the text is a document."""
+    ids = ids.view(1, -1)
+    places = torch.arange(ids.shape[1], device=ids.device)
+    positions = places - (places * (ids == ord("\n"))).cummax(1).values
+    return {
+        "input_ids": ids,
+        "labels": ids.where(positions > 0, IGNORED),
+        "position_ids": positions,
+    }
+
+
+def _padded(ids: torch.Tensor) -> Batch:
+    """Each row ends with its second line. The odd rows are padded on the left."""
+    real = (ids == ord("\n")).cumsum(1) < 2
+    real[1::2] = real[1::2].flip(1)
+    return {"input_ids": ids, "labels": ids.where(real, IGNORED), "attention_mask": real.long()}
 
 
 def _losses(
@@ -24,14 +49,17 @@ def _losses(
     steps: int,
     make: Callable[..., Any] = _TORCH,
     dtype: torch.dtype = torch.float32,
+    workload: Workload = _LLAMA,
+    collate: Callable[[torch.Tensor], Batch] = _plain,
 ) -> list[float]:
     """Train from scratch, under autocast, on the bytes of Python's manual."""
     from corekernels.adapters.transformers import patch
 
     with torch.device("cuda"):
-        model = Workload("llama", _SIZES, equal(16, 256)).model(torch.float32)
+        model = workload.model(torch.float32)
     for weight in model.parameters():
         weight.data = weight.data.to(dtype)
+    model = workload.with_adapters(model)
     if patched:
         patch(model)
     text = bytearray("".join(topics.values()).encode())
@@ -40,7 +68,7 @@ def _losses(
     optimizer, losses = make(model.parameters()), []
     for ids in windows[starts.cuda()]:
         with torch.autocast("cuda", torch.bfloat16):
-            loss = model(input_ids=ids, labels=ids).loss
+            loss = model(**collate(ids)).loss
         loss.backward()
         optimizer.step()
         optimizer.zero_grad()
@@ -48,12 +76,21 @@ def _losses(
     return torch.stack(losses).tolist()
 
 
+@dataclass(kw_only=True)
 class _LossCurve(Benchmark):
+    workload: Workload = _LLAMA
+    collate: Callable[[torch.Tensor], Batch] = _plain
+    section: str = "Loss curves"
+
+    def _curves(self, steps: int) -> dict[str, list[float]]:
+        losses = functools.partial(_losses, workload=self.workload, collate=self.collate)
+        return {OURS: losses(True, steps), "eager": losses(False, steps)}
+
     def prepare(self) -> None:
-        _losses(False, 2), _losses(True, 2)
+        self._curves(2)
 
     def measure(self) -> Result:
-        curves = {OURS: _losses(True, 200), "eager": _losses(False, 200)}
+        curves = self._curves(200)
         last = {name: statistics.mean(curve[-20:]) for name, curve in curves.items()}
         result = Result({"mean loss of the last 20 steps": last}, details={"loss curves": curves})
         gaps = (abs(a / b - 1) for a, b in zip(*curves.values(), strict=True))
@@ -88,8 +125,9 @@ BENCHMARKS = [
     _LossCurve(
         name="loss_curve",
         shape="2 layers, 512 wide, 200 steps of 16 x 256 bytes of Python's manual",
-        section="Loss curves",
     ),
+    _LossCurve(name="loss_curve_packed", shape="The same, a document a line", collate=_packed),
+    _LossCurve(name="loss_curve_padded", shape="The same, two lines a row", collate=_padded),
     _Rounding(
         name="loss_curve_stochastic_rounding",
         shape="The same at a rate of 1e-5, with bfloat16 weights and moments",

@@ -1,13 +1,18 @@
 import torch
 
-from tests.harness import F16, F32, FLOATS, Case, normal
+from tests.harness import F16, F32, FLOATS, Case, integers, normal
 
 
-def rope(r, q, k, cos, sin, rotary_dim=None):
+def rope(r, q, k, cos, sin, rotary_dim=None, positions=None, interleaved=False):
+    if positions is not None:
+        cos, sin = cos[positions], sin[positions]
     half = (q.shape[-1] if rotary_dim is None else rotary_dim) // 2
     turn = torch.complex(cos[..., :half], sin[..., :half]).unsqueeze(-3)
 
     def rotate(x):
+        if interleaved:
+            turned = torch.complex(x[..., : 2 * half : 2], x[..., 1 : 2 * half : 2]) * turn
+            return torch.cat([torch.view_as_real(turned).flatten(-2), x[..., 2 * half :]], -1)
         turned = torch.complex(x[..., :half], x[..., half : 2 * half]) * turn
         return torch.cat([turned.real, turned.imag, x[..., 2 * half :]], -1)
 
@@ -20,9 +25,10 @@ def qwen2vl_mrope(r, q, k, cos, sin, sections):
     return rope(r, q, k, cos, sin)
 
 
-def rotary(formula, name, dim, table, tokens=5, table_dtype=None, **more):
+def rotary(formula, name, dim, table, tokens=5, table_dtype=None, positions=None, **more):
     inputs = {"q": normal(2, 5, tokens, dim), "k": normal(2, 2, tokens, dim)}
     inputs |= {name: normal(*table, dtype=table_dtype) for name in ("cos", "sin")}
+    inputs |= {"positions": positions} if positions else {}
     return Case(formula.__name__, name, formula, inputs, **more)
 
 
@@ -35,6 +41,16 @@ CASES = [
     rotary(rope, "partial-vectors", 80, (2, 5, 32), options={"rotary_dim": 32}),
     rotary(rope, "full", 64, (2, 5, 64)).laid_out("transposed", "q", "cos"),
     rotary(rope, "full", 64, (2, 5, 64)).laid_out("offset", "k"),
+    rotary(rope, "positions", 64, (9, 64), positions=integers(2, 5, below=9)),
+    rotary(rope, "interleaved", 80, (2, 5, 16), options={"interleaved": True, "rotary_dim": 32}),
+    rotary(
+        rope,
+        "interleaved-positions",
+        7,
+        (4, 3),
+        positions=integers(5, below=4, dtype="int32"),
+        options={"interleaved": True},
+    ),
     rotary(rope, "no-tokens", 64, (2, 0, 64), tokens=0),
     rotary(rope, "frozen-k", 64, (2, 5, 64), wrt=("q",)),
     rotary(

@@ -14,7 +14,10 @@ __all__ = ["Attention", "QKNormRoPE"]
 
 
 class Attention(OpModule):
-    """`attention` as a module. With a `KVCache`, a call is that cache's `attend`."""
+    """`attention` as a module. With a `KVCache`, a call is that cache's `attend`.
+
+    A call also takes the op's other arrays by name, such as `cu_seqlens` and `sinks`.
+    """
 
     def __init__(self, **options: Any) -> None:
         super().__init__(ck.attention, **options)
@@ -27,9 +30,10 @@ class Attention(OpModule):
         *,
         mask: Tensor | None = None,
         cache: ck.KVCache | None = None,
+        **arrays: Tensor | None,
     ) -> Any:
         attend = ck.attention if cache is None else cache.attend
-        return attend(q, k, v, mask=mask, **self.options)
+        return attend(q, k, v, mask=mask, **arrays, **self.options)
 
 
 class QKNormRoPE(OpModule):

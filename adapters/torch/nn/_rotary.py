@@ -16,11 +16,13 @@ __all__ = ["Qwen2VLMRoPE", "RoPE"]
 class RoPE(OpModule):
     """`rope` as a module."""
 
-    def __init__(self, *, rotary_dim: int | None = None) -> None:
-        super().__init__(ck.rope, rotary_dim=rotary_dim)
+    def __init__(self, *, rotary_dim: int | None = None, interleaved: bool = False) -> None:
+        super().__init__(ck.rope, rotary_dim=rotary_dim, interleaved=interleaved)
 
-    def forward(self, q: Tensor, k: Tensor, cos: Tensor, sin: Tensor) -> tuple[Tensor, Tensor]:
-        return ck.rope(q, k, cos, sin, **self.options)
+    def forward(
+        self, q: Tensor, k: Tensor, cos: Tensor, sin: Tensor, positions: Tensor | None = None
+    ) -> tuple[Tensor, Tensor]:
+        return ck.rope(q, k, cos, sin, positions=positions, **self.options)
 
 
 class Qwen2VLMRoPE(OpModule):

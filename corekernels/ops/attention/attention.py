@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -9,7 +10,7 @@ from corekernels.ops.shared.offsets import count_sequences
 from corekernels.runtime import checks
 from corekernels.runtime.backend import call
 from corekernels.runtime.gradients import explicit
-from corekernels.runtime.op import Arrays, Op, Outputs
+from corekernels.runtime.op import Arrays, Cuts, Op, Outputs
 from corekernels.runtime.plan import Plan
 from corekernels.runtime.views import FLOATS, INDICES, Array, Spec
 
@@ -44,6 +45,15 @@ class Attention(Op):
     constants = ("mask",)
     extras = ("stats",)
     saves = (*inputs, "out", "stats")
+    row_wise = ("q", "k", "v", "lengths")
+
+    def row_axes(self, ndim: int) -> tuple[int, ...]:
+        return (0,)
+
+    def cut_with(self, name: str, shape: Sequence[int], rows: Sequence[int]) -> Cuts:
+        if name == "mask" and len(shape) == 4 and shape[0] != 1:
+            return (0, None, None, None)
+        return super().cut_with(name, shape, rows)
 
     def check(self, t: Arrays) -> Outputs:
         checks.array("q", t.q, axes=AXES)

@@ -3,28 +3,29 @@
 // Bytes  Each pass reads its own rows once, and the others once for each task, mostly from L2.
 // Work   One block stays on each multiprocessor, and draws a pass's tasks by tickets until none
 //        is left. A task is 64 rows for each of two consumer warpgroups. One producer warp
-//        streams the others to both, and each has another that brings its own rows. A warpgroup
-//        skips the tiles that it can't see, and does its arithmetic between products in flight.
+//        streams the others to both and one their terms, and each has one that brings its own
+//        rows. A warpgroup skips the tiles that it can't see, and does its arithmetic between
+//        products in flight.
 #include "gradients.cuh"
 #include "pipeline.cuh"
 
-constexpr int GROUPS = 2;
+constexpr int GROUPS = 2, MOST_STAGES = 4;
+// The block's numbered barriers. The first two are followed by those of the other warpgroups.
+enum { CLEARED = 1, TURN = CLEARED + GROUPS, PASS_ENDED = TURN + GROUPS };
 
 template <class A, class Task>
 struct Pass {
   using T = ITEM(A::q);
   static constexpr int TILE = Task::TILE, SIGNAL_BYTES = 1024;
   static constexpr bool BY_KEYS = Task::BY_KEYS, DX = Task::DX, DY = Task::DY;
-  static constexpr bool HOLD = BY_KEYS ? A::HOLD_KEYS : A::HOLD_QUERIES;  // own rows in registers
 
   // The rings take the shared memory that the own rows leave. X' is needed for longer than Y'.
   static constexpr int OWN_BYTES = GROUPS * 128 * (A::DIM + DX * A::V_DIM);
   static constexpr int ROOM = A::SHARED - SIGNAL_BYTES - OWN_BYTES;
-  static constexpr int X_BYTES = TILE * (2 * A::DIM + 4 * PLANES<A>), Y_BYTES = TILE * 2 * A::V_DIM;
-  static constexpr int PAIRS = ROOM / (X_BYTES + Y_BYTES), MOST = A::STAGES;
-  static constexpr int Y_STAGES = PAIRS < MOST ? PAIRS : MOST;
-  static constexpr int FITTING = (ROOM - Y_STAGES * Y_BYTES) / X_BYTES;
-  static constexpr int X_STAGES = FITTING < MOST ? FITTING : MOST;
+  static constexpr int X_BYTES = TILE * (2 * A::DIM + BY_KEYS * 4 * PLANES<A>);
+  static constexpr int Y_BYTES = TILE * 2 * A::V_DIM, PAIRS = ROOM / (X_BYTES + Y_BYTES);
+  static constexpr int Y_STAGES = smaller(PAIRS, MOST_STAGES);
+  static constexpr int X_STAGES = smaller((ROOM - Y_STAGES * Y_BYTES) / X_BYTES, MOST_STAGES);
   static_assert(X_STAGES >= 2 && Y_STAGES >= 1, "a tile of X' is released after the next has come");
 
   // Each pass has its own signals, and all share the buffers.
@@ -40,7 +41,7 @@ struct Pass {
     Panels<T, TILE, A::V_DIM> y[Y_STAGES];
     Panels<T, 64, A::DIM> own_x[GROUPS];
     Several<Panels<T, 64, A::V_DIM>, DX ? GROUPS : 0> own_y;
-    ColumnTerms<A, TILE> terms[X_STAGES];
+    ColumnTerms<A, TILE> terms[BY_KEYS ? X_STAGES : 1];
   };
   static_assert(sizeof(Signals) <= 336 && SIGNAL_BYTES + sizeof(Buffers) <= A::SHARED);
 
@@ -50,7 +51,7 @@ struct Pass {
   Buffers& buffers = *reinterpret_cast<Buffers*>(shared_memory<u8>() + SIGNAL_BYTES);
 
   DEVICE void init() {
-    signals.task_ring.init(1, 5 * GROUPS);
+    signals.task_ring.init(1, 5 * GROUPS + BY_KEYS);
     for (auto& ring : signals.own_rings) ring.init(1, 4);
     signals.x_ring.init(BY_KEYS ? 33 : 1, 4 * GROUPS);
     signals.y_ring.init(1, 4 * GROUPS);
@@ -81,40 +82,47 @@ struct Pass {
   DEVICE Task draw() const {
     const u32 tiles = Span::tiles<BY_KEYS>(a), heads = Task::heads(a);
     const u32 all_heads = u32(a.q.shape[0]) * heads;
-    const u32 ticket = shuffle(threadIdx.x == 0 ? atomicAdd(a.tickets.at(number), 1) : 0, 0);
+    const u32 ticket = atomicAdd(a.tickets.at(number), 1);
     if (ticket >= all_heads * tiles) return {{}, -1};
     const Turn turn = Turn::of(ticket, tiles, a.sections[BY_KEYS], all_heads);
     return {Span::ranked<BY_KEYS>(a, turn.head / heads, turn.rank), int(turn.head % heads)};
   }
 
+  // Calls work(first of the others, which of their heads) for each step of a task.
+  template <class Work>
+  DEVICE void each_step(const Task& task, u32& turn, Work work) const {
+    const Walk walk = walk_of(task);
+    _Pragma("unroll 1") for (int i = 0; i < walk.count; ++i)
+      _Pragma("unroll 1") for (int which = 0; which < task.other_heads(a); ++which, ++turn)
+        work(tile_at(walk, i) * TILE, which);
+  }
+
+  // By one thread. It keeps the task in shared memory, since it has few registers.
   DEVICE void stream() {
     for (u32 round = 0, turn = 0;; ++round) {
       Barrier& told = signals.task_ring.acquire(round);
-      const Task task = draw();
-      if (threadIdx.x == 0) signals.tasks[round % 2] = task, arrive(told);
+      const Task& task = signals.tasks[round % 2] = draw();
+      arrive(told);
       if (task.head < 0) return;
-      const Walk walk = walk_of(task);
-      for (int i = 0; i < walk.count; ++i)
-        for (int which = 0; which < task.other_heads(a); ++which, ++turn)
-          stream_tile(task, tile_at(walk, i) * TILE, which, turn);
+      each_step(task, turn, [&](int other, int which) {
+        const int token = task.first_other() + other, head = task.other_head(a, which);
+        buffers.x[turn % X_STAGES].load(BY_KEYS ? a.q_map : a.k_tiles, signals.x_ring.acquire(turn),
+                                        0, task.batch, token, head);
+        buffers.y[turn % Y_STAGES].load(BY_KEYS ? a.dout_map : a.v_tiles,
+                                        signals.y_ring.acquire(turn), 0, task.batch, token, head);
+      });
     }
   }
 
-  DEVICE void stream_tile(const Task& task, int other, int which, u32 turn) {
-    const int token = task.first_other() + other, head = task.other_head(a, which);
-    Barrier& x_full = signals.x_ring.acquire(turn);
-    __syncwarp();
-    if (threadIdx.x == 0)
-      buffers.x[turn % X_STAGES].load(BY_KEYS ? a.q_tiles : a.k_tiles, x_full, 0, task.batch, token,
-                                      head);
-    if constexpr (BY_KEYS) {
-      task.template fetch_terms<32>(a, buffers.terms[turn % X_STAGES], other, which);
-      arrive_after_copies(x_full);
-    }
-    if (threadIdx.x == 0)
-      buffers.y[turn % Y_STAGES].load(BY_KEYS ? a.dout_tiles : a.v_tiles,
-                                      signals.y_ring.acquire(turn), 0, task.batch, token, head);
-    __syncwarp();
+  DEVICE void bring_terms() {
+    u32 turn = 0;
+    each_task([&](const Task& task, u32) {
+      each_step(task, turn, [&](int other, int which) {
+        Barrier& full = signals.x_ring.acquire(turn);
+        task.template fetch_terms<32>(a, buffers.terms[turn % X_STAGES], other, which);
+        arrive_after_copies(full);
+      });
+    });
   }
 
   DEVICE void bring_own_rows(int group) {
@@ -123,17 +131,27 @@ struct Pass {
       const int token = task.first_own() + (task.tile * GROUPS + group) * 64;
       Barrier& full = signals.own_rings[group].acquire(round);
       arrive_expecting(full, OWN_BYTES / GROUPS);
-      buffers.own_x[group].start(BY_KEYS ? a.k_rows : a.q_rows, full, 0, task.batch, token, task.head);
+      buffers.own_x[group].start(BY_KEYS ? a.k_rows : a.q_map, full, 0, task.batch, token,
+                                 task.head);
       if constexpr (DX)
-        buffers.own_y[group].start(BY_KEYS ? a.v_rows : a.dout_rows, full, 0, task.batch, token,
+        buffers.own_y[group].start(BY_KEYS ? a.v_rows : a.dout_map, full, 0, task.batch, token,
                                    task.head);
     });
   }
 
-  DEVICE void skip(u32& turn, int steps) {
+  // With four products in a step, the warpgroups do better by taking turns to start them.
+  static DEVICE void wait_for_turn(int group) {
+    if constexpr (BY_KEYS) sync_at(TURN + group, 256);
+  }
+  static DEVICE void pass_turn(int group) {
+    if constexpr (BY_KEYS) arrive_at(TURN + 1 - group, 256);
+  }
+
+  DEVICE void skip(u32& turn, int steps, int group) {
     for (; steps > 0; --steps, ++turn) {
       signals.x_ring.wait(turn), signals.y_ring.wait(turn);
       __syncwarp();
+      wait_for_turn(group), pass_turn(group);
       signals.x_ring.release(turn), signals.y_ring.release(turn);
     }
   }
@@ -143,18 +161,16 @@ struct Pass {
   DEVICE void wait_for(Ring& ring, Tile& tile, u32 turn, int live, int group) {
     ring.wait(turn);
     if constexpr (PRESENT(a.table) || (PRESENT(a.lengths) && !BY_KEYS))
-      if (live < TILE) tile.clear_from(live, 1 + group);
+      if (live < TILE) tile.clear_from(live, CLEARED + group);
   }
 
   // d = own others^T
-  template <int DIM, class Own, class Held>
-  static DEVICE void start_products(float (&d)[TILE / 8][4], const Own& own, const Held& held,
+  template <int DIM>
+  static DEVICE void start_products(float (&d)[TILE / 8][4], const Panels<T, 64, DIM>& own,
                                     const Panels<T, TILE, DIM>& others) {
     begin_products();
-    UNROLL for (int c = 0; c < DIM; c += 16) {
-      if constexpr (HOLD) wgmma(T{}, d, held[c / 16], others.operand(0, c), c > 0);
-      else wgmma(T{}, d, own.operand(0, c), others.operand(0, c), c > 0);
-    }
+    UNROLL for (int c = 0; c < DIM; c += 16)
+      wgmma(T{}, d, own.operand(0, c), others.operand(0, c), c > 0);
     commit_products();
   }
 
@@ -186,36 +202,33 @@ struct Pass {
     const int after = shuffle(all.count * heads, 0) - before - steps;
     const RowTerms<A> row_terms = task.row_terms(a, row);
 
-    u32 held_x[A::DIM / 16][4], held_y[A::V_DIM / 16][4], weights[TILE / 16][4], ds[TILE / 16][4];
+    u32 weights[TILE / 16][4], ds[TILE / 16][4];
     float dx[A::DIM / 8][4] = {}, dy[A::V_DIM / 8][4] = {};
     signals.own_rings[group].wait(round);
-    if constexpr (HOLD) {
-      buffers.own_x[group].read(held_x, 16 * (warp % 4));
-      if constexpr (DX) buffers.own_y[group].read(held_y, 16 * (warp % 4));
-      __syncwarp();
-      signals.own_rings[group].release(round);
-    }
-    skip(turn, before);
+    skip(turn, before, group);
     if constexpr (DX) pin(dx);
     if constexpr (DY) pin(dy);
     int other = shuffle(tile_at(walk, 0) * TILE, 0), which = 0;
     _Pragma("unroll 1") for (int step = 0; step < steps; ++step, ++turn) {
       auto& x = buffers.x[turn % X_STAGES];
       auto& y = buffers.y[turn % Y_STAGES];
-      const auto& terms = either<BY_KEYS>(buffers.terms[turn % X_STAGES], row_terms);
+      const auto& terms = either<BY_KEYS>(buffers.terms[BY_KEYS * turn % X_STAGES], row_terms);
       float s[TILE / 8][4], dp[TILE / 8][4];
       wait_for(signals.x_ring, x, turn, band.others - other, group);
-      start_products(s, buffers.own_x[group], held_x, x);
+      wait_for_turn(group);
+      start_products(s, buffers.own_x[group], x);
       wait_products<1>();
       if (step) release_tiles(turn - 1);
       wait_for(signals.y_ring, y, turn, band.others - other, group);
-      if constexpr (DX) start_products(dp, buffers.own_y[group], held_y, y);
+      if constexpr (DX) start_products(dp, buffers.own_y[group], y);
+      pass_turn(group);
       wait_products<DX>();
       pin(s);
       const auto take = [&](int k, const float (&some)[2][4]) {
         if constexpr (DY) as_operand<T>(weights[k], some, 0);
       };
-      if (range.cuts(other, TILE)) task.template weigh<true>(a, s, terms, band, row, other, which, take);
+      const bool cut = range.cuts(other, TILE);
+      if (cut) task.template weigh<true>(a, s, terms, band, row, other, which, take);
       else task.template weigh<false>(a, s, terms, band, row, other, which, take);
       if constexpr (DY) start_mixing(dy, weights, y);
       if constexpr (DX) {
@@ -230,12 +243,12 @@ struct Pass {
       if (++which == heads) which = 0, other += BY_KEYS ? -TILE : TILE;
     }
     __syncwarp();
-    if constexpr (!HOLD) signals.own_rings[group].release(round);
+    signals.own_rings[group].release(round);
     wait_products<0>();
     if constexpr (DX) pin(dx);
     if constexpr (DY) pin(dy);
     if (steps) release_tiles(turn - 1);
-    skip(turn, after);
+    skip(turn, after, group);
     task.finish(a, dx, dy, row);
   }
 };
@@ -248,21 +261,25 @@ KERNEL(attention_backward_hopper) {
   }
   __syncthreads();
   if (warp < 4) {
-    lower_registers<A::PRODUCER_REGISTERS>();
+    lower_registers<24>();
     each_pass<A>([&](auto task, int number) {
       Pass<A, decltype(task)> pass{a, number};
-      if (warp == 0) pass.stream();
-      else if (warp <= GROUPS) pass.bring_own_rows(warp - 1);
-      sync_at(1 + GROUPS, A::THREADS);
+      if (warp > GROUPS) {
+        if constexpr (decltype(task)::BY_KEYS) pass.bring_terms();
+      } else if (warp > 0) pass.bring_own_rows(warp - 1);
+      else if (threadIdx.x == 0) pass.stream();
+      __syncwarp();
+      sync_at(PASS_ENDED, A::THREADS);
     });
   } else {
-    raise_registers<252 - A::PRODUCER_REGISTERS / 2>();
+    raise_registers<240>();
+    if (warp >= 8) arrive_at(TURN, 256);
     each_pass<A>([&](auto kind, int number) {
       Pass<A, decltype(kind)> pass{a, number};
       u32 turn = 0;
-      pass.each_task([&](const auto& task, u32 round) { pass.consume(task, round, turn, warp - 4); });
+      pass.each_task([&](auto& task, u32 round) { pass.consume(task, round, turn, warp - 4); });
       fence_shared();
-      sync_at(1 + GROUPS, A::THREADS);
+      sync_at(PASS_ENDED, A::THREADS);
     });
   }
 }

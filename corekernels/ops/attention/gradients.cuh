@@ -135,7 +135,7 @@ struct Task : Span {
 
  private:
   DEVICE float with_mask(const A& a, float score, int own, int other, int which) const {
-    const int token = BY_KEYS ? other : own, key = BY_KEYS ? own : other;
+    const int token = A::KEY_MASK ? 0 : BY_KEYS ? other : own, key = BY_KEYS ? own : other;
     const int column = mask_origin(a, *this) + key;
     if (token >= tokens || key >= length || column < 0) return score;
     const int query_head = BY_KEYS ? other_head(a, which) : head;

@@ -44,6 +44,7 @@ def common_arguments(p: Plan, t: Arrays, rules: Rules) -> dict[str, Any]:
         "group": heads // kv_heads,
         "DIM": round_up(dim, 64),
         "V_DIM": round_up(v_dim, 64),
+        "KEY_MASK": bool(mask and t.mask.shape[-2] == 1 and (heads == 1 or not mask.strides[1])),
         "CAPPED": bool(rules.cap),
     }
 

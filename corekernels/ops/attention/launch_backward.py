@@ -10,7 +10,7 @@ from corekernels.runtime.op import Arrays
 from corekernels.runtime.plan import Plan
 from corekernels.runtime.source import kernels
 from corekernels.runtime.tensor_map import TensorMap
-from corekernels.runtime.views import View, ceil_div
+from corekernels.runtime.views import View, ceil_div, round_up
 
 from .host import Rules
 from .launch import common_arguments, suits_hopper
@@ -20,7 +20,6 @@ _portable = kernels(__file__, "backward.cu")
 _hopper = kernels(__file__, "backward_hopper.cu")
 
 _PASSES = 3
-TUNE: dict[str, Any] = {}
 
 
 def launch_backward(p: Plan, t: Arrays, rules: Rules) -> None:
@@ -54,7 +53,8 @@ def launch_backward(p: Plan, t: Arrays, rules: Rules) -> None:
 
 def _find_terms(p: Plan, t: Arrays, dout: View, tickets: View | None, width: int) -> View:
     batch, tokens, heads, _ = t.q.shape
-    terms = p.empty((2 if t.mask is None else 3, batch, heads, tokens), "float32")
+    planes = 2 if t.mask is None else 3
+    terms = p.empty((planes, batch, heads, round_up(tokens, 4)), "float32")[..., :tokens]
     shares = t.dsinks and p.empty((batch, tokens, heads), "float32")
     lanes, threads = 4 if width == 64 else 8, 256
     tiles = ceil_div(tokens * heads, threads // lanes)
@@ -94,19 +94,21 @@ def _launch_hopper(p: Plan, t: Arrays, arguments: dict[str, Any]) -> None:
     widths, group = arguments["DIM"] + arguments["V_DIM"], arguments["group"]
     plain = t.mask is None and not arguments["CAPPED"]
     arguments.update(tiles_of(p, t, 128, arguments, sides=2))
-    arguments.update(APART=widths > (256 if plain else 128), TOKENS=64, KEYS=64)
-    arguments.update(HOLD_KEYS=plain and widths == 128, HOLD_QUERIES=plain and widths <= 256)
-    arguments.update(PRODUCER_REGISTERS=40, STAGES=4)
-    arguments.update(TUNE)
-    for name, tile in (("q", "TOKENS"), ("dout", "TOKENS"), ("k", "KEYS"), ("v", "KEYS")):
+    arguments.update(APART=widths > (256 if plain else 128))
+    key_tile = 128 if plain and widths <= 256 else 64
+    for name in ("q", "dout"):
+        arguments[name + "_map"] = TensorMap(arguments[name], (1, 64, 1, 64))
+    for name in "kv":
         arguments[name + "_rows"] = TensorMap(arguments[name], (1, 64, 1, 64))
-        arguments[name + "_tiles"] = TensorMap(arguments[name], (1, arguments[tile], 1, 64))
+        arguments[name + "_tiles"] = TensorMap(arguments[name], (1, key_tile, 1, 64))
     p.launch(
         _hopper("attention_backward_hopper"),
         min(_tasks(t, arguments), p.device.multiprocessors),
         384,
         shared=p.device.max_shared,
         SHARED=p.device.max_shared,
+        TOKENS=64,
+        KEYS=key_tile,
         sections=(
             section(2 * keys * widths, group, batch * heads),
             section(2 * tokens * widths * group, 1, batch * kv_heads),

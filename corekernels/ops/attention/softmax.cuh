@@ -128,7 +128,7 @@ struct Softmax {
     const int width = int(a.mask.shape[3]), column = mask_origin(a, queries) + key;
     const bool inside = column >= 0 && column + 8 * N - 7 < width;
     UNROLL for (int r = 0; r < 2; ++r) {
-      const auto* mask = queries.in(a.mask, row + 8 * r) + column * a.mask.step(3);
+      const auto* mask = queries.in(a.mask, A::KEY_MASK ? 0 : row + 8 * r) + column * a.mask.step(3);
       const auto add = [&](int j) {
         float& x = s[j / 2][2 * r + j % 2];
         x = masked(x, mask[(j / 2 * 8 + j % 2) * a.mask.step(3)]);

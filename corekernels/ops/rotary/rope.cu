@@ -3,6 +3,9 @@
 //   for i < pairs:  y[i] = x[i] cos[i] - x[i + pairs] sin[i]
 //                   y[i + pairs] = x[i + pairs] cos[i] + x[i] sin[i]
 //
+// With INTERLEAVED, x[2 i] turns with x[2 i + 1] instead. With `positions`, those say which row of
+// the tables each token has.
+//
 // Later channels pass through. Backward is the same map with `sign` = -1. The tables are
 // [planes, batch, tokens, >= pairs]; with PLANES, the later two start at the columns `second` and
 // `third`.
@@ -16,6 +19,14 @@ DEVICE void read_table(const A& a, const Table& table, i64 batch, i64 token, int
                        float (&values)[A::VEC]) {
   using P = Pack<typename Table::Item, A::VEC>;
   const int plane = A::PLANES ? (column >= a.second) + (column >= a.third) : 0;
+  if constexpr (PRESENT(a.positions)) {
+    token = *a.positions.at(batch, token);
+    if (token < 0 || token >= table.shape[2]) {
+      report(a.bad_position, token);
+      UNROLL for (float& value : values) value = not_a_number();
+      return;
+    }
+  }
   const P pack = P::load(table.at(plane, batch, token, column));
   UNROLL for (int j = 0; j < A::VEC; ++j) values[j] = pack[j];
 }
@@ -27,11 +38,12 @@ DEVICE void rotate(const A& a, const Source& x, const Target& y, i64 batch, i64 
     using P = Pack<typename Target::Item, A::VEC>;
     using In = Pack<typename Source::Item, A::VEC>;
     const bool turns = column < a.pairs;
-    const int second = column + int(a.pairs);
+    const bool near = A::INTERLEAVED && turns;
+    const int start = near ? 2 * column : column, second = start + (near ? A::VEC : int(a.pairs));
     In low[A::HEADS] = {}, high[A::HEADS] = {};
     if constexpr (Source::access != Access::absent) UNROLL for (int h = 0; h < A::HEADS; ++h) {
       if (head + h >= y.shape[1]) continue;
-      if (turns) low[h] = In::load(x.at(batch, head + h, token, column));
+      if (turns) low[h] = In::load(x.at(batch, head + h, token, start));
       high[h] = In::load(x.at(batch, head + h, token, second));
     }
     float cos[A::VEC] = {}, sin[A::VEC] = {};
@@ -41,14 +53,18 @@ DEVICE void rotate(const A& a, const Source& x, const Target& y, i64 batch, i64 
     }
     UNROLL for (int h = 0; h < A::HEADS; ++h) {
       if (head + h >= y.shape[1]) continue;
-      float first[A::VEC], last[A::VEC];
-      UNROLL for (int j = 0; j < A::VEC; ++j) {
+      constexpr int N = A::VEC;
+      float turned[2][N];
+      const auto given = [&](int e) { return e < N ? low[h][e] : high[h][e - N]; };
+      UNROLL for (int j = 0; j < N; ++j) {
+        const int one = A::INTERLEAVED ? 2 * j : j, other = one + (A::INTERLEAVED ? 1 : N);
         const float s = sin[j] * a.sign;
-        first[j] = fmaf(low[h][j], cos[j], -high[h][j] * s);
-        last[j] = turns ? fmaf(high[h][j], cos[j], low[h][j] * s) : high[h][j];
+        turned[one / N][one % N] = fmaf(given(one), cos[j], -given(other) * s);
+        turned[other / N][other % N] = fmaf(given(other), cos[j], given(one) * s);
       }
-      if (turns) P::of(first).store(y.at(batch, head + h, token, column));
-      P::of(last).store(y.at(batch, head + h, token, second));
+      UNROLL for (int j = 0; j < N; ++j) turned[1][j] = turns ? turned[1][j] : high[h][j];
+      if (turns) P::of(turned[0]).store(y.at(batch, head + h, token, start));
+      P::of(turned[1]).store(y.at(batch, head + h, token, second));
     }
   }
 }

@@ -13,22 +13,28 @@ from corekernels.ops.shared.host import f32, put
 from corekernels.runtime import checks
 from corekernels.runtime.backend import call
 from corekernels.runtime.gradients import explicit
+from corekernels.runtime.index_errors import OutOfBoundsError
 from corekernels.runtime.op import Arrays, Cuts, Op, Outputs
 from corekernels.runtime.plan import Plan
 from corekernels.runtime.source import kernels
-from corekernels.runtime.views import VECTOR_BYTES, Array, Spec, View, ceil_div
+from corekernels.runtime.views import INDICES, VECTOR_BYTES, Array, Spec, View, ceil_div
 
 _kernel = kernels(__file__, "rope.cu")
 
 _TOKEN_MAJOR = (0, 2, 1, 3)
 _THREADS, _HEADS = 64, 2
+_BAD_POSITION = "each of positions must be a row of cos and sin, got {}"
 
 
 class _Rotary(Op):
-    inputs = ("q", "k", "cos", "sin")
+    interleaved: bool
+    by_position: bool
+
+    inputs = ("q", "k", "cos", "sin", "positions")
+    optional = ("positions",)
     results = ("q_out", "k_out")
     differentiable = row_wise = ("q", "k")
-    saves = ("cos", "sin")
+    saves = inputs[2:]
     in_place = {"q_out": ("q",), "k_out": ("k",)}
     gradient_order = _TOKEN_MAJOR
 
@@ -36,8 +42,12 @@ class _Rotary(Op):
         return (0, 1, 2)
 
     def cut_with(self, name: str, shape: Sequence[int], rows: Sequence[int]) -> Cuts:
+        if name == "positions":
+            return (0 if shape[0] != 1 else None, 2)[-len(shape) :]
         if name not in ("cos", "sin"):
             return super().cut_with(name, shape, rows)
+        if self.by_position:
+            return (None, None)
         batch = 0 if len(shape) > 2 and shape[-3] != 1 else None
         return (None, batch, 2, None)[-len(shape) :]  # planes, batch, tokens, width
 
@@ -57,12 +67,25 @@ class _Rotary(Op):
         checks.array("sin", t.sin, shape=t.cos.shape, why="to match cos")
         planes = (3,) if self.boundaries() else ()
         leads = [(*planes, batch, tokens), (*planes, 1, tokens), *([] if planes else [(tokens,)])]
-        if t.cos.shape[:-1] not in leads:
+        if t.positions is not None:
+            checks.array("cos", t.cos, axes="positions, width")
+            checks.array("positions", t.positions, dtypes=INDICES)
+            if t.positions.shape not in leads:
+                raise ValueError(
+                    f"positions must have shape {leads[0]}, or a batch of 1, to match q, "
+                    f"got {t.positions.shape}"
+                )
+        elif t.cos.shape[:-1] not in leads:
             raise ValueError(
                 f"cos must have shape {(*leads[0], dim)}, or a batch of 1, to match q, "
                 f"got {t.cos.shape}"
             )
         half, width = self.half(dim), t.cos.shape[-1]
+        if self.interleaved and width != half:  # wider ones repeat their angles in either order
+            raise ValueError(
+                f"with interleaved, cos must have one column for each of the {half} pairs, got "
+                f"{width}; for partial rotary, pass rope's rotary_dim"
+            )
         if width != half and width < 2 * half:
             raise ValueError(
                 f"cos must be {half} or at least {2 * half} wide to rotate {2 * half} channels, "
@@ -85,7 +108,7 @@ class _Rotary(Op):
         planes = 3 if boundaries else 1
         for name in ("cos", "sin"):
             table = getattr(t, name)
-            arrays[name] = table.broadcast_to((planes, batch, tokens, table.shape[-1]))
+            arrays[name] = table.broadcast_to((planes, batch, *table.shape[-2:]))
         views = [view for view in arrays.values() if view]
 
         def fits(vec: int) -> bool:
@@ -108,6 +131,9 @@ class _Rotary(Op):
             VEC=vec,
             HEADS=_HEADS,
             PLANES=planes > 1,
+            INTERLEAVED=self.interleaved,
+            positions=t.positions and t.positions.broadcast_to((batch, tokens)),
+            bad_position=t.positions and p.error_flag(_BAD_POSITION),
             INDEX="u32" if count < 2**31 else "u64",
             count=count,
             tokens=tokens,
@@ -128,24 +154,35 @@ class _Rotary(Op):
         self._rotate(t, -1, (t.dq_out, t.dq), (t.dk_out, t.dk))
 
     def _rotate(self, t: Arrays, sign: int, *pairs: tuple[Any, Any]) -> None:
+        tables, at = (t.cos, t.sin), t.positions
+        if at is not None:
+            if (bad := at[(at < 0) | (at >= len(t.cos))]).size:
+                raise OutOfBoundsError(_BAD_POSITION.format(bad[0]))
+            tables = t.cos[at], t.sin[at]
         for x, y in pairs:
             if y is None:
                 continue
             half = self.half(y.shape[-1])
-            cos, sin = (f32(table[..., None, :, :half]) for table in (t.cos, t.sin))
+            cos, sin = (f32(table[..., None, :, :half]) for table in tables)
             if boundaries := self.boundaries():
                 plane = np.searchsorted(boundaries, np.arange(half), "right")
                 cos, sin = np.choose(plane, cos), np.choose(plane, sin)
-            low, high, rest = np.split(np.broadcast_to(f32(x), y.shape), [half, 2 * half], -1)
-            sin = sign * sin
-            put(y, np.concatenate([low * cos - high * sin, high * cos + low * sin, rest], -1))
+            values, sin = np.array(np.broadcast_to(f32(x), y.shape)), sign * sin
+            low, high = values[..., :half], values[..., half : 2 * half]
+            if self.interleaved:
+                low, high = values[..., : 2 * half : 2], values[..., 1 : 2 * half : 2]
+            low[...], high[...] = low * cos - high * sin, high * cos + low * sin
+            put(y, values)
 
 
 @dataclass(frozen=True)
 class Rope(_Rotary):
     rotary_dim: int | None
+    interleaved: bool
+    by_position: bool
 
     name = "rope"
+    reads_indices = True
 
     def half(self, dim: int) -> int:
         check_rotary_dim(self.rotary_dim, dim)
@@ -153,7 +190,7 @@ class Rope(_Rotary):
 
     def check(self, t: Arrays) -> Outputs:
         outputs = super().check(t)
-        if self.rotary_dim is None:
+        if self.rotary_dim is None and not self.interleaved:
             dim, width = t.q.shape[-1], t.cos.shape[-1]
             warn_if_ambiguous(self.name, dim, width, whole=True, other="qk_norm_rope")
         return outputs
@@ -164,6 +201,7 @@ class Qwen2VlMrope(_Rotary):
     sections: tuple[int, ...]
 
     name = "qwen2vl_mrope"
+    interleaved = by_position = False
 
     def half(self, dim: int) -> int:
         if sum(self.sections) != dim // 2:
@@ -182,6 +220,8 @@ def rope(
     cos: Array,
     sin: Array,
     *,
+    positions: Array | None = None,
+    interleaved: bool = False,
     rotary_dim: int | None = None,
     out: tuple[Array, Array] | None = None,
 ) -> tuple[Array, Array]:
@@ -194,6 +234,9 @@ def rope(
         q, k: Shapes (batch, heads, tokens, dim). Their head counts may differ.
         cos, sin: Shape (batch, tokens, width), (1, tokens, width) or (tokens, width), where width
             is h or at least 2h. Only the first h columns are read. They get no gradient.
+        positions: Integers of shape (batch, tokens), (1, tokens) or (tokens,). The tables then
+            have shape (positions, width), and each token takes the row of its position.
+        interleaved: Whether channel 2i turns with 2i + 1, by angle i. The width must then be h.
         rotary_dim: How many channels to rotate; the rest pass through. By default all, or all
             but the last of an odd `dim`. Give it with tables half a head wide, which
             `qk_norm_rope` reads another way: without it they warn, once.
@@ -207,7 +250,8 @@ def rope(
         >>> rope(q, q, np.float32([[0]]), np.float32([[1]]))[0]
         array([[[[-2.,  1.]]]], dtype=float32)
     """
-    found = call(Rope, (q, k, cos, sin), (rotary_dim,), out)
+    options = (rotary_dim, interleaved, positions is not None)
+    found = call(Rope, (q, k, cos, sin, positions), options, out)
     return found[0], found[1]
 
 
@@ -236,7 +280,7 @@ def qwen2vl_mrope(
         >>> qwen2vl_mrope(q, q, cos, sin, sections=(0, 1, 0))[0]
         array([[[[-2.,  1.]]]], dtype=float32)
     """
-    found = call(Qwen2VlMrope, (q, k, cos, sin), (sections,), out)
+    found = call(Qwen2VlMrope, (q, k, cos, sin, None), (sections,), out)
     return found[0], found[1]
 
 

@@ -1,0 +1,205 @@
+"""The forward of a stack of layers: it says which keys each query sees, and drops the padding."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from contextvars import ContextVar
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+from transformers.cache_utils import DynamicCache
+
+from . import _attention, _padding
+from ._attention import Visibility
+from ._binding import Fusion, supported
+from ._watch import Forward
+
+MASKS = ("create_causal_mask", "create_sliding_window_causal_mask")
+
+_CACHES, _EMBEDS = ("cache", "past_key_values"), ("inputs_embeds", "input_embeds")
+_USUAL = {"config", "attention_mask", "position_ids", "cache_position", *_CACHES, *_EMBEDS}
+"""The arguments of a mask that has no overlay, under their names in any version."""
+
+
+class Settings(NamedTuple):
+    numbered: Forward
+    """The class's forward, without a search for packed sequences."""
+    ours: Forward
+    """The class's forward, with `our_maker`s."""
+    parameters: tuple[str, ...]
+    unpad: bool | None
+    """As given to `patch`."""
+    note: Callable[[str, str], None]
+    """Adds to the report that a call left a part, and why."""
+
+
+@dataclass
+class _Call:
+    """What the mask makers need to know of the stack's call."""
+
+    settings: Settings
+    given: dict[str, Any]
+    seen: Visibility | None = None
+    """Without the window. It is found once for all kinds of layer."""
+
+
+_CALL: ContextVar[_Call] = ContextVar("call")
+
+
+def _first(given: dict[str, Any], names: tuple[str, ...]) -> Any:
+    return next((given[name] for name in names if given.get(name) is not None), None)
+
+
+def _may_wait(x: Tensor) -> bool:
+    return not (x.is_cuda and torch.cuda.is_current_stream_capturing())
+
+
+def unpacked(make_mask: Forward) -> Forward:
+    """The search reads the positions on the host, which waits for all earlier work of the GPU."""
+    return lambda *args, position_ids=None, **kwargs: make_mask(*args, **kwargs)
+
+
+def our_maker(stock: Forward, sliding: bool) -> Forward:
+    def make(*args: Any, **kwargs: Any) -> Any:
+        call = _CALL.get()
+        if call.given.get("position_ids") is None:
+            kwargs.pop("position_ids", None)
+        if args or not kwargs.keys() <= _USUAL:
+            call.settings.note("attention", "the mask has an overlay")
+            return stock(*args, **kwargs)
+        config, cache = kwargs["config"], _first(kwargs, _CACHES)
+        if cache is not None and (type(cache) is not DynamicCache or cache.get_seq_length()):
+            return _continuing(call, config, stock(**kwargs))
+        call.seen = call.seen or _visibility(call, kwargs)
+        if call.seen is None or (sliding and not config.sliding_window):
+            return stock(**kwargs)
+        return call.seen._replace(window=config.sliding_window) if sliding else call.seen
+
+    return make
+
+
+def _continuing(call: _Call, config: Any, made: Any) -> Any:
+    """The cache knows where its keys lie, so the mask is the one that transformers has `made`."""
+    if config._attn_implementation == "sdpa" and (made is None or not torch.is_grad_enabled()):
+        return Visibility(causal=made is None, mask=made)
+    call.settings.note("attention", "a call continued a cache, with gradients or without sdpa")
+    return made
+
+
+def _visibility(call: _Call, kwargs: dict[str, Any]) -> Visibility | None:
+    """For a call with no earlier keys."""
+    x, mask = _first(kwargs, _EMBEDS), kwargs.get("attention_mask")
+    if not (supported(x) and x.numel()):
+        return None
+    if mask is not None:
+        if mask.shape != x.shape[:2]:
+            call.settings.note("attention", "attention_mask is not (batch, tokens)")
+            return None
+        real = mask.to(x.device, torch.bool)
+        if not (_may_wait(x) and real.all()):
+            if kwargs["config"]._attn_implementation != "eager":
+                return Visibility(mask=real[:, None, None])
+            call.settings.note("attention", "eager attention gives padded positions other values")
+            return None
+    return _packed(call, kwargs, x)
+
+
+def _packed(call: _Call, kwargs: dict[str, Any], x: Tensor) -> Visibility | None:
+    (batch, width, _), offsets = x.shape, call.given.get("cu_seq_lens_q")
+    if offsets is not None:  # a collator may have padded the row beyond them
+        return Visibility(offsets=F.pad(offsets.to(x.device), (0, 1), value=batch * width))
+    positions = kwargs.get("position_ids")
+    if positions is None or _first(kwargs, ("attention_mask", *_CACHES)) is not None:
+        return Visibility()  # then transformers looks for no documents either
+    if positions.ndim != 2 or positions.shape[1] != width or not _may_wait(x):
+        return None
+    return Visibility(offsets=_padding.offsets_of(positions, batch, x.device))
+
+
+def attention_obstacle(stack: Any, given: dict[str, Any]) -> str | None:
+    mask = given.get("attention_mask")
+    if mask is not None and not (type(mask) is Tensor and mask.ndim == 2):
+        return "attention_mask is not (batch, tokens)"
+    if why := _attention.model_obstacle(stack.config, given):
+        return why
+    return next(filter(None, map(_attention.layer_obstacle, stack.layers)), None)
+
+
+def _run(call: _Call, stack: Any, given: dict[str, Any]) -> Any:
+    token = _CALL.set(call)
+    try:
+        return call.settings.ours(stack, **given)
+    finally:
+        _CALL.reset(token)
+
+
+def _may_unpad(call: _Call, stack: Any, needed: Tensor | None) -> bool:
+    given, unpad = call.given, call.settings.unpad
+    mask, positions = given.get("attention_mask"), given.get("position_ids")
+    if unpad is False or mask is None or not mask.numel() or not _may_wait(mask):
+        return False
+    if _first(given, (*_CACHES, "cache_position", "cu_seq_lens_q")) is not None:
+        return False
+    shown = given.get("output_hidden_states", stack.config.output_hidden_states)
+    if not unpad and (needed is None or shown):
+        return False
+    tokens = [given[n] for n in ("input_ids", "inputs_embeds") if given.get(n) is not None]
+    if len(tokens) != 1 or tokens[0].shape[:2] != mask.shape or tokens[0].is_meta:
+        return False
+    return positions is None or positions.shape in (mask.shape, (1, mask.shape[1]))
+
+
+def _without_padding(call: _Call, stack: Any, needed: Tensor | None) -> Any:
+    """The stack's output, or None if every token must be run."""
+    given, config = dict(call.given), stack.config
+    if why := _padding.obstacle(stack):
+        return call.settings.note("padding", why)
+    mask, positions = given.pop("attention_mask").bool(), given.get("position_ids")
+    needed = torch.zeros_like(mask) if needed is None else needed.to(mask.device)
+    real, wanted = torch.stack([mask, needed]).cpu().numpy()
+    if real.all():
+        call.seen = Visibility()
+        return None
+    if config._attn_implementation == "eager" and (wanted & ~real).any():
+        return None
+    x = given.get("inputs_embeds")
+    x = stack.embed_tokens(given.pop("input_ids")) if x is None else x
+    furthest = real.shape[1] - 1 if positions is None else np.argmax(positions.cpu().numpy())
+    window = getattr(config, "sliding_window", None)
+    packing = _padding.pack(real, wanted, int(furthest), window, x.device)
+
+    checkpointed = stack.gradient_checkpointing and stack.training
+    caching = config.use_cache if given.get("use_cache") is None else given["use_cache"]
+    cache = DynamicCache(config=config) if caching and not checkpointed else None
+    call.seen = packing.seen if cache is None else packing.storing_in(cache)
+    as_dict = given.pop("return_dict", config.return_dict)
+    own = packing.places[None] % real.shape[1] if positions is None else packing.drop(positions)
+    given.update(inputs_embeds=packing.drop(x), position_ids=own, use_cache=False, return_dict=True)
+    output = packing.restored(_run(call, stack, given), cache)
+    return output.to_tuple() if as_dict is False else output
+
+
+def stack_forward(
+    fusion: Fusion, self: Any, *args: Any, _needed: Tensor | None = None, **kwargs: Any
+) -> Any:
+    """With `_needed`, the caller reads only those positions of the last hidden state."""
+    settings: Settings = fusion.detail
+    named = dict(zip(settings.parameters, args, strict=False))
+    given = named | kwargs
+    traced = torch.compiler.is_compiling() or torch.jit.is_tracing()
+    usual = not traced and len(given) == len(args) + len(kwargs)
+    if usual and not torch._C._are_functorch_transforms_active():
+        if why := attention_obstacle(self, given):
+            settings.note("attention", why)
+        else:
+            call = _Call(settings, given)
+            output = (
+                _without_padding(call, self, _needed) if _may_unpad(call, self, _needed) else None
+            )
+            return _run(call, self, given) if output is None else output
+    own_positions = given.get("position_ids") is None
+    return (settings.numbered if own_positions else fusion.stock)(self, *args, **kwargs)

@@ -1,0 +1,137 @@
+"""A patched model's attention, on packed and padded batches, against the stock model's."""
+
+import pytest
+import torch
+from torch import nn
+
+from corekernels.adapters.transformers import patch
+from tests.models import assert_same, batch, build, compare, recorded_ops, step, twins
+
+MASKS = {
+    "right": ["111111111", "111100000", "110000000"],
+    "left": ["111111111", "000011111", "000000001"],
+    "holes": ["110011011", "011100110", "100000001"],
+    "an empty row": ["111111100", "000000000", "001111111"],
+}
+
+
+def padded(name, device="cpu", live_padding=False):
+    inputs = batch(device, rows=3)
+    mask = torch.tensor([list(map(int, row)) for row in MASKS[name]], device=device)
+    ids = inputs["input_ids"]
+    return inputs | {"attention_mask": mask, "labels": ids.where(live_padding | (mask > 0), -100)}
+
+
+def rows_seen(model, inputs):
+    """How many tokens a step keeps for backward."""
+    sizes = set()
+
+    def pack(t):
+        sizes.add(t.shape[:2].numel() if t.ndim == 4 else 0)
+        return t
+
+    with torch.autograd.graph.saved_tensors_hooks(pack, lambda t: t):
+        model(**inputs)
+    return max(sizes)
+
+
+@pytest.mark.parametrize("family", ["qwen3", "gemma3_text", "phi3"])
+@pytest.mark.parametrize("mask", MASKS)
+def test_any_padding_gives_the_stock_loss_and_gradients(family, mask, device):
+    patched, stock = twins(family, device)
+    for live_padding in (False, True):
+        assert "attention_backward" in compare(patched, stock, padded(mask, device, live_padding))
+
+
+def test_only_real_tokens_are_run_unless_that_is_switched_off_or_would_show():
+    (patched, stock), inputs = twins("qwen3"), padded("right")
+    assert rows_seen(patched, inputs) == 15
+    assert rows_seen(patched, inputs | {"return_logits": True}) == 27
+    assert "unpad is False" in str(patch(patched, unpad=False))
+    assert rows_seen(patched, inputs) == 27
+    compare(patched, stock, inputs)
+    with pytest.raises(TypeError, match="unpad must be True, False or None"):
+        patch(patched, unpad="yes")
+
+
+@pytest.mark.parametrize("mask", ["left", "holes"])
+def test_what_is_returned_has_its_shape_back(mask):
+    (patched, stock), inputs = twins("qwen3"), padded(mask)
+    del inputs["labels"]
+    inputs["output_hidden_states"], real = True, inputs["attention_mask"] > 0
+    expected = stock(**inputs)
+    torch.testing.assert_close(patched(**inputs).logits, expected.logits, rtol=1e-4, atol=1e-4)
+
+    patch(patched, unpad=True)
+    found = patched(**inputs)
+    assert not found.logits[~real].any()
+    caches = (out.past_key_values.layers[1].keys.transpose(1, 2) for out in (found, expected))
+    for got, want in [*zip(found.hidden_states, expected.hidden_states, strict=True), caches]:
+        torch.testing.assert_close(got[real], want[real], rtol=1e-4, atol=1e-4)
+
+
+def test_given_positions_and_checkpointing():
+    (patched, stock), inputs = twins("llama"), padded("left")
+    inputs["position_ids"] = (inputs["attention_mask"].cumsum(1) - 1).clamp(min=0)
+    for model in (patched, stock):
+        model.gradient_checkpointing_enable()
+    assert compare(patched, stock, inputs).count("attention") == 4
+
+
+@pytest.mark.parametrize("family", ["llama", "mistral"])
+def test_documents_see_only_themselves(family, device):
+    (patched, stock), ids = twins(family, device), batch(device)["input_ids"]
+    positions = torch.tensor([[0, 1, 2, 0, 1, 2, 3, 4, 5], [0, 1, 2, 3, 4, 5, 6, 0, 1]]).to(device)
+    inputs = {"input_ids": ids, "labels": ids.where(positions > 0, -100), "position_ids": positions}
+    assert "attention" in compare(patched, stock, inputs | {"use_cache": False})
+
+    row = {name: x.flatten()[None] for name, x in inputs.items()}
+    offsets = torch.tensor([0, 3, 9, 16, 18], dtype=torch.int32, device=device)
+    collated = row | {"cu_seq_lens_q": offsets, "cu_seq_lens_k": offsets}
+    assert_same(step(patched, collated), step(stock, row | {"use_cache": False}))
+
+
+@pytest.mark.parametrize("cache", ["dynamic", "static"])
+@pytest.mark.parametrize("family", ["qwen3", "gemma3_text"])
+def test_generate_from_padded_prompts(family, cache, device):
+    inputs = padded("left", device) | {"max_new_tokens": 4, "do_sample": False}
+    inputs |= {"cache_implementation": cache, "disable_compile": True}
+    del inputs["labels"]
+    patched, stock = twins(family, device)
+    with recorded_ops() as ran:
+        found = patched.eval().generate(**inputs)
+    assert torch.equal(found, stock.eval().generate(**inputs))
+    assert cache == "static" or ran.count("attention") == 8
+
+
+@pytest.mark.parametrize(
+    ("reason", "settings", "more"),
+    [
+        ("attention_dropout", {"attention_dropout": 0.5}, {}),
+        ("output_attentions", {"attn_implementation": "eager"}, {"output_attentions": True}),
+        ("not (batch, tokens)", {}, {"attention_mask": torch.ones(3, 1, 9, 9, dtype=torch.bool)}),
+    ],
+)
+def test_what_we_cant_express_is_stock_and_reported(reason, settings, more):
+    patched, stock = build(**settings), build(**settings)
+    report = patch(patched)
+    assert "attention" not in compare(patched, stock, padded("right") | more)
+    assert reason in report.left["attention"]["model"]
+
+
+class _MixesTokens(nn.Linear):
+    def forward(self, x):
+        return super().forward(x + x.roll(1, 1))
+
+
+@pytest.mark.parametrize("hooked", [False, True])
+def test_padding_stays_if_something_would_miss_it(hooked):
+    models = twins("qwen3")
+    for model in models:
+        linear = model.model.layers[0].self_attn.o_proj
+        if hooked:
+            linear.register_forward_hook(lambda module, args, y: y - y.mean(1, keepdim=True))
+        else:
+            linear.__class__ = _MixesTokens
+    compare(*models, padded("holes"))
+    assert "padding" in patch(models[0]).left
