@@ -17,7 +17,7 @@ from corekernels.runtime.op import Op, Stage
 from corekernels.runtime.views import Array, Spec
 
 from . import _eager
-from ._backend import DTYPES, NAMES, name_of
+from ._backend import DTYPES, name_of
 
 LIBRARY = torch.library.Library("corekernels", "FRAGMENT")
 
@@ -49,9 +49,8 @@ def run(stage: Stage, arrays: Sequence[Array], options: Any, wants: Any = ()) ->
         getattr(torch.ops.corekernels, stage.name + "_out")(*arrays, *options)
         return outs
     if stage.backward:
-        wanted = [
-            x for spec in wants for x in ((spec.shape, DTYPES[spec.dtype]) if spec else ((), None))
-        ]
+        wanted = [spec.shape if spec else () for spec in wants]
+        wanted.append(" ".join(spec.dtype if spec else "-" for spec in wants))
     else:
         wanted = [" ".join(wants)]
     found = getattr(torch.ops.corekernels, stage.name)(*inputs, *options, *wanted)
@@ -70,9 +69,10 @@ def split(stage: Stage, args: Sequence[Any]) -> tuple[Sequence[Array], tuple[Any
     options = tuple(tuple(v) if isinstance(v, list) else v for v in args[count:end])
     if not stage.backward:
         return args[:count], options, tuple(args[end].split())
-    pairs = zip(args[end::2], args[end + 1 :: 2], strict=True)
+    pairs = zip(args[end:-1], args[-1].split(), strict=True)
     specs = (
-        dtype and Spec(tuple(shape), NAMES[dtype], op.gradient_order) for shape, dtype in pairs
+        None if dtype == "-" else Spec(tuple(shape), dtype, op.gradient_order)
+        for shape, dtype in pairs
     )
     return args[:count], options, tuple(specs)
 
@@ -129,7 +129,7 @@ def _define_stage(stage: Stage) -> None:
 
     wants = ["str needs"]
     if stage.backward:
-        wants = [f"SymInt[] {name}_shape, ScalarType? {name}_dtype" for name in stage.outputs]
+        wants = [f"SymInt[] {name}_shape" for name in stage.outputs] + ["str dtypes"]
     _define(stage.name, _parameters(stage) + wants, len(stage.outputs), kernel, fake)
 
 

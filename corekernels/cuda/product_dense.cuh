@@ -7,6 +7,9 @@
 //   SIDE_BY_SIDE  each gives its own columns, and `a.sizes` counts their tiles
 //   PAIRED        two give half of every tile each
 //   CHAINED       each has its own left operand, the products add up, and `a.sizes` counts steps
+//
+// With TAIL, each right operand of the first two kinds has a second one after them all. From the
+// step `a.tail` on, that multiplies a second left operand.
 enum { SIDE_BY_SIDE, PAIRED, CHAINED };
 
 constexpr int SQUARE = 2 * TILE_ROWS;
@@ -52,7 +55,10 @@ struct Dense {
     int part = A::JOIN == PAIRED ? rank : A::PARTS > 1 ? job.part : 0;
     if constexpr (A::JOIN == CHAINED)
       while (step >= a.sizes[part]) step -= a.sizes[part++];
-    const TensorMap &left = a.left[A::JOIN == CHAINED ? part : 0], &right = a.right[part];
+    int which = A::JOIN == CHAINED ? part : 0;
+    if constexpr (A::TAIL)
+      if (step >= a.tail) step -= a.tail, which = 1, part += A::PARTS;
+    const TensorMap &left = a.left[which], &right = a.right[part];
     const int term = step * TERMS, column = job.column + (A::JOIN == PAIRED ? 0 : own);
     if constexpr (FLIP_LEFT)
       UNROLL for (int i = 0; i < TILE_ROWS; i += 64)

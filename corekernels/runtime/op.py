@@ -82,6 +82,10 @@ class Op:
     """Extras from which `finish` makes the gradients, once."""
     same_gradient: ClassVar[Mapping[str, str]] = {}
     """Inputs whose gradient equals another's: one array serves both if the dtypes agree."""
+    addend: ClassVar[str | None] = None
+    """An input that is only added to the result, and so has its gradient."""
+    gathers: ClassVar[str | None] = None
+    """An input to whose gradient backward adds `ds`, if a chain gives it that."""
     accumulates: ClassVar[tuple[str, ...]] = ()
     """Inputs whose gradient backward can add to an array: `onto_x`, given in place of `dx`."""
     gradient_order: ClassVar[tuple[int, ...] | None] = None

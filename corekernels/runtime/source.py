@@ -10,7 +10,7 @@ can't disagree:
     rows=8          i64 rows;
     ITEMS=2         static constexpr int ITEMS = 2;            upper case: known when compiling
     GATE="Silu"     using GATE = Silu;
-    x=(View, View)  Array<const bf16, 2, Access::dense> x[2];  also of TensorMaps or of ints
+    x=(View, View)  Array<const bf16, 2, Access::dense> x[2];  also of TensorMaps or of numbers
 """
 
 from __future__ import annotations
@@ -150,7 +150,7 @@ def declare(arguments: Mapping[str, Any]) -> tuple[tuple[str, ...], Arguments]:
         elif isinstance(value, (int, float)) and not isinstance(value, bool):
             whole = isinstance(value, int)
             scalars.append(f"i64 {name}" if whole else f"alignas(8) float {name}")
-            formats += f"{len(many)}q" if whole else "f4x"
+            formats += f"{len(many)}q" if whole else f"{len(many)}f{len(many) % 2 * 4}x"
             numbers += many
         else:
             raise RuntimeError(f"kernel argument {name} can't be a {type(value).__name__}")

@@ -16,9 +16,40 @@ def layer(name, lead, outs, ins, bias=True, **more):
 GATES = {"silu": F.silu, "gelu": F.gelu, "gelu_tanh": lambda x: F.gelu(x, approximate="tanh")}
 
 
-def gated_mlp(r, x, gate_weight, up_weight, down_weight, residual=0, activation="silu", **_):
-    gate, up = (r(r(x) @ r(weight).T) for weight in (gate_weight, up_weight))
-    return r(r(GATES[activation](gate)) * up) @ r(down_weight).T + residual
+def projected(r, x, t, prefix):
+    y = r(x) @ r(t[prefix + "weight"]).T + r(t.get(prefix + "bias", x.new_zeros(())))
+    if (a := t.get((prefix or "lora_") + "a")) is None:
+        return y
+    u = r(r(t.get("lora_input", x)) @ r(a * t.get(prefix + "scale", 1)).T)
+    return y + u @ r(t[(prefix or "lora_") + "b"]).T
+
+
+def lora_linear(r, x, residual=0, **t):
+    return projected(r, x, t, "") + residual
+
+
+def gated_mlp(r, x, residual=0, activation="silu", **t):
+    gate, up = (r(projected(r, x, t, prefix)) for prefix in ("gate_", "up_"))
+    return projected(r, r(GATES[activation](gate)) * up, t, "down_") + residual
+
+
+def adapted(case, stored=F32, frozen=True, **ranks):
+    """The case with factors of these ranks for the layers so named."""
+    inputs, options = dict(case.inputs), dict(case.options)
+    for at, (name, rank) in enumerate(ranks.items()):
+        own = "" if name == "lora" else name + "_"
+        outs, ins = inputs[own + "weight"].shape
+        inputs[name + "_a"] = normal(rank, ins, std=max(ins, 1) ** -0.5, dtype=stored)
+        inputs[name + "_b"] = normal(outs, rank, std=0.5 * rank**-0.5, dtype=stored)
+        options[own + "scale"] = 2 / (at + 1)
+    wrt = tuple(name for name in inputs if not name.endswith(("weight", "cos", "sin")))
+    changes = {"inputs": inputs, "options": options, "wrt": wrt if frozen else None}
+    formula = lora_linear if case.op == "linear" else case.formula
+    return case.but(case.name, op="lora_" + case.op, formula=formula, slack=3, **changes)
+
+
+def with_inputs(case, **inputs):
+    return case.but(case.name, inputs=case.inputs | inputs)
 
 
 def mlp(name, lead, hidden, inner, residual=False, stored=None, **more):
@@ -32,8 +63,7 @@ def mlp(name, lead, hidden, inner, residual=False, stored=None, **more):
 
 def qkv_projection(r, x, cos, sin, head_dim, rotary_dim=None, eps=1e-6, compute_dtype=None, **t):
     def heads(name):
-        y = r(x) @ r(t[name + "_weight"]).T + r(t.get(name + "_bias", x.new_zeros(())))
-        return r(y).unflatten(-1, (-1, head_dim))
+        return r(projected(r, x, t, name + "_")).unflatten(-1, (-1, head_dim))
 
     q, k, v = map(heads, "qkv")
     return *qk_norm_rope(
@@ -91,4 +121,27 @@ CASES = [
     qkv("odd", 3, 6, "qkv", "qk"),
     qkv("no-tokens", 0, 16, "qkv", "qk"),
     qkv("autocast", 20, 16, "qkv", "", stored=F32, table_dtype=F32, compute_dtype=BF16),
+    adapted(MANY.but("portable", arch=80, dtypes=FLOATS), None, False, lora=4),
+    adapted(
+        with_inputs(layer("tiles", (2, 150), 264, 600, False), residual=normal(2, 150, 264)),
+        lora=24,
+    ),
+    adapted(
+        with_inputs(MANY.but("dropout"), lora_input=normal(2, 9, 40), residual=normal(2, 9, 24)),
+        lora=8,
+    ),
+    adapted(layer("high-rank", (20,), 24, 40), lora=70),
+    adapted(layer("odd", (3,), 5, 77), lora=1),
+    adapted(layer("no-rows", (0,), 8, 8), lora=2),
+    adapted(layer("no-columns", (3,), 8, 0), lora=2),
+    adapted(MANY.but("strided"), BF16, lora=4).laid_out("transposed", "x", "lora_a", "lora_b"),
+    adapted(mlp("portable", (2, 9), 24, 40, arch=80, dtypes=(F32, BF16)), None, False, up=3),
+    adapted(mlp("tiles", (2, 150), 72, 264, True, dtypes=(F16, BF16)), gate=16, up=8, down=20),
+    adapted(mlp("some", (20,), 16, 8), up=4),
+    adapted(mlp("no-rows", (0,), 8, 8), gate=2, down=2),
+    adapted(
+        qkv("portable", 9, 16, "qkv", "qk", dtypes=(F32, BF16), arch=80), None, False, q=2, v=3
+    ),
+    adapted(qkv("tiles", 140, 64, "", "", heads=(5, 1)), q=16, k=16, v=16),
+    adapted(qkv("two-steps", 20, 128, "qkv", "qk"), q=40, v=32),
 ]

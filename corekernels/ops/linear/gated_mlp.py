@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, ClassVar
 
 from corekernels.ops.activations.gated import GATES, launch_gated
 from corekernels.ops.activations.gated_replay import launch_replay, replay_numpy
@@ -19,6 +19,7 @@ from corekernels.runtime.source import kernels
 from corekernels.runtime.views import Array, Spec, View, dtype_name, numpy_dtype
 
 from .linear import project
+from .low_rank import LowRank, check_factors, host_term_back, host_terms
 from .matrices import SHARE_IF_FUSED, Autocasting, matrix, multiply, takes_tiles, worth_fusing
 from .skinny import MAX_ROWS, MAX_WIDTH
 
@@ -40,7 +41,8 @@ class GatedMlp(Autocasting):
     extras = ("gate", "up")
     saves = ("x", *_WEIGHTS, *extras)
     row_wise = ("x", "residual")
-    accumulates = _WEIGHTS
+    accumulates: ClassVar[tuple[str, ...]] = _WEIGHTS
+    addend = "residual"
 
     def check(self, t: Arrays) -> Outputs:
         checks.array("x", t.x, axes="..., hidden")
@@ -57,72 +59,81 @@ class GatedMlp(Autocasting):
         dtype = self.product_dtype(t)
         kept = Spec((*lead, inner), dtype)
         y = Spec((*lead, outs), dtype if t.residual is None else t.residual.dtype)
-        return {"y": y, "gate": kept, "up": kept}
+        return {"y": y, "gate": kept, "up": kept, **check_factors(self, t)}
 
     def forward(self, p: Plan, t: Arrays) -> None:
         dtype, gating = self.product_dtype(t), ACTIVATIONS[self.activation]
         x, *weights, down = (matrix(p, getattr(t, name), dtype) for name in ("x", *_WEIGHTS))
         shape, rights = (x.shape[0], down.shape[1]), [weight.T for weight in weights]
         h, gate, up = p.empty(shape, dtype), *(v and v.reshape(*shape) for v in (t.gate, t.up))
-        many = shape[0] > MAX_ROWS and takes_tiles(h)
-        if many and worth_fusing(p, [x], rights, 2 * shape[1], SHARE_IF_FUSED):
-            arrays: Any = {"h": h, "gate": gate, "up": up, "GATE": gating}
+        factors, many = LowRank(self, p, t), shape[0] > MAX_ROWS and takes_tiles(h)
+        term = factors.term("inner_ranks", x)
+        if many and worth_fusing(p, [x], rights, 2 * shape[1], SHARE_IF_FUSED, term):
+            arrays: Any = {"h": h, "gate": gate, "up": up, "GATE": gating, "term": term}
             launch_product(p, _kernel("gate_and_up"), [x], rights, join="paired", **arrays)
         else:
             gate, up = gate or h, up or p.empty(shape, dtype)
-            for weight, out in zip(weights, (gate, up), strict=True):
-                project(p, x, weight, None, out, dtype)
+            for at, out in enumerate((gate, up)):
+                project(p, x, weights[at], None, out, dtype, term=term and term.of(at))
             launch_gated(p, gating, gate.read_only(), up.read_only(), h)
-        if t.residual is None:
-            project(p, h.read_only(), down, None, t.y, dtype)
-        else:
-            multiply(p, [h], [down.T], t.y, t.residual)
+        h = h.read_only()
+        project(p, h, down, t.residual, t.y, dtype, term=factors.term("outer_ranks", h))
 
     def backward(self, p: Plan, t: Arrays) -> None:
         dtype, gating = self.product_dtype(t), ACTIVATIONS[self.activation]
         dy, down, gate, up = (matrix(p, v, dtype) for v in (t.dy, t.down_weight, t.gate, t.up))
         h, dgate, dup = (p.empty(gate.shape, dtype) for _ in range(3))
-        tiled = takes_tiles(h, gate, up)
-        if tiled and worth_fusing(p, [dy], [down], h.shape[1], SHARE_IF_FUSED):
+        factors, tiled = LowRank(self, p, t, backward=True), takes_tiles(h, gate, up)
+        term = factors.term_back("outer_ranks", [dy])
+        if tiled and worth_fusing(p, [dy], [down], h.shape[1], SHARE_IF_FUSED, term):
             arrays: Any = {"gate": gate, "up": up, "h": h, "dgate": dgate, "dup": dup}
             kernel = _kernel("gate_and_up_gradients")
-            launch_product(p, kernel, [dy], [down], GATE=gating, **arrays)
+            launch_product(p, kernel, [dy], [down], term=term, GATE=gating, **arrays)
         else:
-            multiply(p, [dy], [down], h)
+            multiply(p, [dy], [down], h, term=term)
             launch_replay(p, gating, gate, up, h.read_only(), h, dgate, dup)
         self.weight_gradient(p, t, "down_weight", dy, h)
-        if self.wants(t, "gate_weight") or self.wants(t, "up_weight"):
+        factors.take_input("outer_ranks", term, h)
+        term = factors.term_back("inner_ranks", [dgate, dup])
+        trained = self.wants(t, "gate_weight") or self.wants(t, "up_weight")
+        if trained or factors.needs_input("inner_ranks"):
             x: View = matrix(p, t.x, dtype)
             self.weight_gradient(p, t, "gate_weight", dgate, x)
             self.weight_gradient(p, t, "up_weight", dup, x)
+            factors.take_input("inner_ranks", term, x)
+        factors.finish()
         if t.dx:
             weights = [matrix(p, weight, dtype) for weight in (t.gate_weight, t.up_weight)]
-            multiply(p, [dgate, dup], weights, t.dx)
+            multiply(p, [dgate, dup], weights, t.dx, term=term)
         if t.dresidual:
             copy(p, t.dy, t.dresidual)
 
     def forward_numpy(self, t: Arrays) -> None:
         dtype = numpy_dtype(self.product_dtype(t))
         x, *weights, down = (self.host_matrix(t, getattr(t, name)) for name in ("x", *_WEIGHTS))
-        gate, up = (rounded(x @ weight.T, dtype) for weight in weights)
+        terms = host_terms(self, t, "inner_ranks", x, 2)
+        gate, up = (rounded(x @ w.T + term, dtype) for w, term in zip(weights, terms, strict=True))
         h = rounded(rounded(GATES[ACTIVATIONS[self.activation]](gate)[0], dtype) * up, dtype)
-        put(t.y, (h @ down.T).reshape(t.y.shape) + f32(t.residual))
+        y = h @ down.T + host_terms(self, t, "outer_ranks", h)[0]
+        put(t.y, y.reshape(t.y.shape) + f32(t.residual))
         if t.gate is not None:
             t.gate[...], t.up[...] = gate.reshape(t.gate.shape), up.reshape(t.up.shape)
 
     def backward_numpy(self, t: Arrays) -> None:
         dtype = numpy_dtype(self.product_dtype(t))
         dy, x, *weights, down, gate, up = (
-            self.host_matrix(t, getattr(t, name)) for name in ("dy", *self.saves)
+            self.host_matrix(t, getattr(t, name)) for name in ("dy", *GatedMlp.saves)
         )
-        found = replay_numpy(
-            ACTIVATIONS[self.activation], gate, up, rounded(dy @ down, dtype), dtype
-        )
+        gating = ACTIVATIONS[self.activation]
+        h = rounded(rounded(GATES[gating](gate)[0], dtype) * up, dtype)
+        dh = dy @ down + host_term_back(self, t, "outer_ranks", [dy], h)
+        found = replay_numpy(gating, gate, up, rounded(dh, dtype), dtype)
         h, dgate, dup = (rounded(each, dtype) for each in found)
+        term = host_term_back(self, t, "inner_ranks", [dgate, dup], x)
         for prefix, g, given in (("down_", dy, h), ("gate_", dgate, x), ("up_", dup, x)):
             self.put_layer_gradients(t, prefix, g, given)
         if t.dx is not None:
-            put(t.dx, (dgate @ weights[0] + dup @ weights[1]).reshape(t.dx.shape))
+            put(t.dx, (dgate @ weights[0] + dup @ weights[1] + term).reshape(t.dx.shape))
         put(t.dresidual, f32(t.dy))
 
 

@@ -16,7 +16,7 @@ from corekernels.runtime.plan import Plan
 from corekernels.runtime.source import kernels
 from corekernels.runtime.views import Array, Spec, View, ceil_div
 
-from .matrices import Dense, matrix, multiply
+from .matrices import Dense, Term, matrix, multiply
 from .skinny import BAND, MAX_ROWS, MAX_WIDTH, skinny_launch
 
 _kernel = kernels(__file__, "linear.cu")
@@ -38,11 +38,18 @@ def project(
     y: View,
     dtype: str,
     tf32: bool = True,
+    term: Term | None = None,
 ) -> None:
-    """y = x weight^T + bias, with operands in `dtype`."""
+    """y = x weight^T + bias, with operands in `dtype`. `bias` may also be shaped like y."""
     rows, (outs, ins) = math.prod(x.shape[:-1]), weight.shape
-    if rows > MAX_ROWS or not (y.size and ins) or {x.dtype, weight.dtype, y.dtype} != {dtype}:
-        multiply(p, [matrix(p, x, dtype)], [matrix(p, weight, dtype).T], y, bias, tf32=tf32)
+    plain = not term and (bias is None or bias.ndim == 1)
+    if (
+        rows > MAX_ROWS
+        or not (y.size and ins and plain)
+        or {x.dtype, weight.dtype, y.dtype} != {dtype}
+    ):
+        operands = [matrix(p, x, dtype)], [matrix(p, weight, dtype).T]
+        multiply(p, *operands, y, bias, tf32=tf32, term=term)
         return
     threads, settings = skinny_launch(weight, 8 if rows <= 8 else MAX_ROWS)
     p.launch(

@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Mapping, Sequence
+from typing import Any, ClassVar
 
 import numpy as np
 
@@ -12,6 +12,7 @@ from corekernels.ops.shared import product
 from corekernels.ops.shared.copy import copy, operand
 from corekernels.ops.shared.host import Floats, column_sum, f32, rounded
 from corekernels.ops.shared.product import SQUARE, TERMS
+from corekernels.ops.shared.product import Term as Term
 from corekernels.ops.shared.rows import launch_rows
 from corekernels.runtime import checks
 from corekernels.runtime.op import Arrays, Op
@@ -24,6 +25,7 @@ _kernel = kernels(__file__, "matrices.cu")
 # cuBLAS has tiles of many sizes and we have one. These say how many steps of 64 terms our last,
 # partly idle wave may waste: those that a launch costs, and a share of the useful ones.
 _STEPS_OF_A_LAUNCH = 6
+_STEPS_OF_A_CALL = 28  # of cuBLAS on the host, which is what limits small models with LoRA
 SHARE_IF_FUSED, _SHARE_IF_PLAIN = 0.15, 0.04
 
 
@@ -40,20 +42,31 @@ def matrix(p: Plan, x: View, dtype: str, axes: int = 1) -> View:
 
 
 def worth_fusing(
-    p: Plan, lefts: Sequence[View], rights: Sequence[View], columns: int, share: float
+    p: Plan,
+    lefts: Sequence[View],
+    rights: Sequence[View],
+    columns: int,
+    share: float,
+    term: Term | None = None,
 ) -> bool:
     """Whether our product can read these, and fills the card with a result this wide.
 
     The operands are left[rows, terms] and right[terms, any], and the terms add up over `lefts`.
     """
+    allowed = _STEPS_OF_A_LAUNCH
+    if term:
+        lefts, rights = [*lefts, term.left], [*rights, *term.rights]
+        allowed = _STEPS_OF_A_CALL * len(rights)
     for group in (lefts, [right.T for right in rights]):
         if not (product.suits(p, *group) or product.suits(p, *(view.T for view in group))):
             return False
     rows, clusters = lefts[0].shape[0], p.device.multiprocessors // 2
     steps = sum(ceil_div(left.shape[1], TERMS) for left in lefts)
-    waves = ceil_div(ceil_div(rows, SQUARE) * ceil_div(columns, SQUARE), clusters)
     useful = rows * columns / (SQUARE * SQUARE * clusters)
-    return (waves - useful * (1 + share)) * steps <= _STEPS_OF_A_LAUNCH
+    waves: float = ceil_div(ceil_div(rows, SQUARE) * ceil_div(columns, SQUARE), clusters)
+    if rows % SQUARE:  # such counts change at each step, and the mean keeps to one plan for them
+        waves = max(useful + 0.5, 1)
+    return (waves - useful * (1 + share)) * steps <= allowed
 
 
 def takes_tiles(*matrices: View) -> bool:
@@ -69,12 +82,15 @@ def multiply(
     addend: View | None = None,
     *,
     tf32: bool = True,
+    term: Term | None = None,
 ) -> None:
     """y = the sum of each left @ right, plus `addend`: y itself, an array like it, or a bias.
 
     The operands come from `matrix`. The leading axes of `y` are the rows.
     """
     pairs = [pair for pair in zip(lefts, rights, strict=True) if pair[0].shape[1]]
+    count = len(pairs)
+    pairs += [(term.left, term.rights[0])] if term else []
     if not (y.size and pairs):
         if addend is not y:
             copy(p, addend and addend.broadcast_to(y.shape), y)
@@ -88,7 +104,7 @@ def multiply(
     alike = extra is None or (extra.dtype == y.dtype and takes_tiles(extra))
     share = SHARE_IF_FUSED if is_bias else _SHARE_IF_PLAIN
     fits = direct and saves_a_pass and alike and takes_tiles(flat)
-    if fits and worth_fusing(p, lefts, rights, flat.shape[1], share):
+    if fits and worth_fusing(p, lefts[:count], rights[:count], flat.shape[1], share, term):
         product.store_product(p, lefts, rights, flat, extra)
         return
 
@@ -110,6 +126,8 @@ class Dense(Op):
     """An op of linear layers on `x`. It lists their parameters in `accumulates`."""
 
     tf32 = True
+    adapted: ClassVar[Mapping[str, tuple[str, ...]]] = {}
+    """For each extra of low_rank.py, the prefixes of the layers that may have factors."""
 
     def product_dtype(self, t: Arrays) -> str:
         return str(t.x.dtype)

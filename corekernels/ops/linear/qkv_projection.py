@@ -21,7 +21,8 @@ from corekernels.runtime.source import kernels
 from corekernels.runtime.views import Array, Spec, View, dtype_name, numpy_dtype, round_up
 
 from .linear import project
-from .matrices import SHARE_IF_FUSED, Autocasting, matrix, multiply, takes_tiles, worth_fusing
+from .low_rank import LowRank, check_factors, host_term_back, host_terms
+from .matrices import SHARE_IF_FUSED, Autocasting, Term, matrix, multiply, takes_tiles, worth_fusing
 from .skinny import MAX_ROWS, MAX_WIDTH
 
 _kernel = kernels(__file__, "qkv_projection.cu")
@@ -83,17 +84,19 @@ class QkvProjection(Autocasting):
             checks.array(norm, getattr(t, norm), shape=(self.head_dim,), why="to match head_dim")
             found["raw_" + name] = getattr(t, norm) and found[name]
         self._rotation.check(self._rotated(t, q=found["q"], k=found["k"]), self.name)
-        return found
+        return found | check_factors(self, t)
 
     def forward(self, p: Plan, t: Arrays) -> None:
         dtype = self.product_dtype(t)
         x, *weights = (matrix(p, view, dtype) for view in _each(t, ("x", *_WEIGHTS)))
         biases = [bias and aligned(p, bias, dtype) for bias in _each(t, _BIASES)]
         outs = [v if v.contiguous else p.empty(v.shape, dtype) for v in (t.q, t.k, t.v)]
-        if not self._fused(p, t, x, weights, biases, outs):
+        term = LowRank(self, p, t).term("ranks", x)
+        if not self._fused(p, t, x, weights, biases, outs, term):
             raw = [t.raw_q or outs[0], t.raw_k or outs[1], outs[2]]
-            for weight, bias, y in zip(weights, biases, raw, strict=True):
-                project(p, x, weight, bias, y.reshape(x.shape[0], weight.shape[0]), dtype)
+            for at, weight in enumerate(weights):
+                y = raw[at].reshape(x.shape[0], weight.shape[0])
+                project(p, x, weight, biases[at], y, dtype, term=term and term.of(at))
             arrays = {"q": raw[0].read_only(), "k": raw[1].read_only()}
             self._rotation.forward(p, self._rotated(t, **arrays, q_out=outs[0], k_out=outs[1]))
         for made, out in zip(outs, (t.q, t.k, t.v), strict=True):
@@ -101,7 +104,14 @@ class QkvProjection(Autocasting):
                 copy(p, made, out)
 
     def _fused(
-        self, p: Plan, t: Arrays, x: View, weights: list[View], biases: list[Any], outs: list[View]
+        self,
+        p: Plan,
+        t: Arrays,
+        x: View,
+        weights: list[View],
+        biases: list[Any],
+        outs: list[View],
+        term: Term | None,
     ) -> bool:
         """Plan it all as one launch, if that can be done and pays."""
         rows, rights, pairs = x.shape[0], [w.T for w in weights], self._rotation.rotated(t) // 2
@@ -110,7 +120,7 @@ class QkvProjection(Autocasting):
         whole = TILE_COLUMNS % self.head_dim == self.head_dim % 8 == pairs % 8 == 0 and pairs > 0
         columns = sum(round_up(y.shape[1], TILE_COLUMNS) for y in ys)
         fits = rows > MAX_ROWS and uniform and whole and takes_tiles(*ys)
-        if not (fits and worth_fusing(p, [x], rights, columns, SHARE_IF_FUSED)):
+        if not (fits and worth_fusing(p, [x], rights, columns, SHARE_IF_FUSED, term)):
             return False
         tables = t.cos.dtype if t.cos.dtype == t.sin.dtype else "float32"
         cos, sin = (aligned(p, matrix(p, table, tables)) for table in (t.cos, t.sin))
@@ -122,6 +132,7 @@ class QkvProjection(Autocasting):
             _kernel("project_and_rotate"),
             [x],
             rights,
+            term=term,
             y=ys,
             raw=t.raw_q and (t.raw_q.reshape(*ys[0].shape), t.raw_k.reshape(*ys[1].shape)),
             biases=biases[0] and tuple(biases),
@@ -154,24 +165,30 @@ class QkvProjection(Autocasting):
             t.dv = p.empty(self._heads(t, t.v_weight), dtype)
             copy(p, None, t.dv)
         grads = [matrix(p, grad, dtype, axes=2) for grad in (*grads, t.dv)]
-        x = matrix(p, t.x, dtype) if any(self.wants(t, name) for name in _WEIGHTS) else t.x
+        factors = LowRank(self, p, t, backward=True)
+        term = factors.term_back("ranks", grads)
+        read = factors.needs_input("ranks") or any(self.wants(t, name) for name in _WEIGHTS)
+        x = matrix(p, t.x, dtype) if read else t.x
+        factors.take_input("ranks", term, x)
+        factors.finish()
         for weight, bias, grad in zip(_WEIGHTS, _BIASES, grads, strict=True):
             self.weight_gradient(p, t, weight, grad, x)
             self.bias_gradient(p, t, bias, grad)
         if t.dx:
-            multiply(p, grads, [matrix(p, w, dtype) for w in _each(t, _WEIGHTS)], t.dx)
+            multiply(p, grads, [matrix(p, w, dtype) for w in _each(t, _WEIGHTS)], t.dx, term=term)
 
     def forward_numpy(self, t: Arrays) -> None:
         dtype, x, raw = numpy_dtype(self.product_dtype(t)), self.host_matrix(t, t.x), []
-        for weight, bias in zip(_each(t, _WEIGHTS), _each(t, _BIASES), strict=True):
-            y = x @ self.host_matrix(t, weight).T + rounded(f32(bias), dtype)
+        terms = host_terms(self, t, "ranks", x, 3)
+        for weight, bias, term in zip(_each(t, _WEIGHTS), _each(t, _BIASES), terms, strict=True):
+            y = x @ self.host_matrix(t, weight).T + rounded(f32(bias), dtype) + term
             raw.append(rounded(y, dtype).reshape(self._heads(t, weight)))
         for out, values in zip((t.raw_q, t.raw_k, t.v), raw, strict=True):
             put(out, values)
         self._rotation.forward_numpy(self._rotated(t, q=raw[0], k=raw[1], q_out=t.q, k_out=t.k))
 
     def backward_numpy(self, t: Arrays) -> None:
-        x, dx = self.host_matrix(t, t.x), f32(0)
+        x, dx, dys = self.host_matrix(t, t.x), f32(0), []
         for name, weight in zip(self.results, _each(t, _WEIGHTS), strict=True):
             dy: Floats = np.broadcast_to(f32(getattr(t, "d" + name)), self._heads(t, weight))
             if name != "v":
@@ -180,9 +197,12 @@ class QkvProjection(Autocasting):
                 self.put_gradient(t, name + "_norm", dgain)
             dy = self.host_matrix(t, dy, axes=2)
             self.put_layer_gradients(t, name + "_", dy, x)
+            dys.append(dy)
             if t.dx is not None:
-                dx = dx + (dy @ self.host_matrix(t, weight)).reshape(t.dx.shape)
-        put(t.dx, dx)
+                dx = dx + dy @ self.host_matrix(t, weight)
+        dx = dx + host_term_back(self, t, "ranks", dys, x)
+        if t.dx is not None:
+            put(t.dx, dx.reshape(t.dx.shape))
 
 
 def qkv_projection(

@@ -20,9 +20,16 @@ from .fused_linear_cross_entropy import (
 from .fused_linear_jsd import fused_linear_jsd, fused_linear_jsd_backward, fused_linear_jsd_forward
 from .head_shard import HeadShard
 from .label_loss import CrossEntropyResult
+from .log_probs import (
+    LogProbs,
+    fused_linear_log_probs,
+    fused_linear_log_probs_backward,
+    fused_linear_log_probs_forward,
+)
 
 __all__ = [
     "CrossEntropyResult",
+    "LogProbs",
     "cross_entropy",
     "cross_entropy_backward",
     "cross_entropy_forward",
@@ -32,6 +39,9 @@ __all__ = [
     "fused_linear_jsd",
     "fused_linear_jsd_backward",
     "fused_linear_jsd_forward",
+    "fused_linear_log_probs",
+    "fused_linear_log_probs_backward",
+    "fused_linear_log_probs_forward",
     "jsd",
     "jsd_backward",
     "jsd_forward",

@@ -45,7 +45,7 @@ _TILE = 128  # cuBLAS is fastest on multiples of this
 _NUMPY_COPIES = 6  # float32 arrays the size of a chunk's logits that the NumPy path holds at once
 
 
-def _pieces(total: int, most: int) -> list[slice]:
+def even_pieces(total: int, most: int) -> list[slice]:
     """Cut range(total) into few, even pieces of at most `most`, in whole tiles if possible."""
     count = max(ceil_div(total, most), 1)
     even = max(ceil_div(total, count), 1)
@@ -93,6 +93,20 @@ class FusedLinear(Op):
     ) -> None:
         """Work on a window of each head's logits; with `gradient`, overwrite the first head's."""
         raise NotImplementedError
+
+    def fill_logits(
+        self,
+        p: Plan,
+        t: Arrays,
+        pairs: Pairs,
+        logits: list[View],
+        gradient: bool,
+        corner: tuple[int, int],
+    ) -> None:
+        """The products of a window's operands, and then `launch_logits`."""
+        for (x, weight), out in zip(pairs, logits, strict=True):
+            p.product(x, weight.T, out, tf32=True)
+        self.launch_logits(p, t, logits, gradient, corner)
 
     def logits_numpy(self, t: Arrays, logits: list[Floats], rows: slice, gradient: bool) -> Floats:
         """The same for whole rows on the host. Returns the gradient."""
@@ -204,7 +218,7 @@ class FusedLinear(Op):
 
     def _gradients(self, t: Arrays, prefix: str) -> list[Any]:
         """The arrays for the gradients of x, weight and bias, or None for each."""
-        return [*(getattr(t, prefix + name) for name in self.differentiable), None][:3]
+        return [*(getattr(t, prefix + name, None) for name in self.differentiable), None][:3]
 
     def _operands(self, p: Plan, t: Arrays) -> Pairs:
         dtype, pairs = self.product_dtype(t), []
@@ -216,7 +230,7 @@ class FusedLinear(Op):
         return pairs
 
     def walk_forward(self, p: Plan, t: Arrays) -> None:
-        chunks = _pieces(self._sizes(t)[0], self._chunk_rows(t, early=t.unscale is not None))
+        chunks = even_pieces(self._sizes(t)[0], self._chunk_rows(t, early=t.unscale is not None))
         self.walk_rows(p, t, self._operands(p, t), chunks, *self._gradients(t, "early_"))
 
     def walk_rows(
@@ -227,9 +241,9 @@ class FusedLinear(Op):
     def backward(self, p: Plan, t: Arrays) -> None:
         tokens, classes, _ = self._sizes(t)
         logits = max((self.max_scratch_bytes or DEFAULT_SCRATCH_BYTES) // self._logit_bytes(t), 8)
-        chunks = _pieces(tokens, max(logits // min(8 * _TILE, round_up(classes, 8)), 1))
+        chunks = even_pieces(tokens, max(logits // min(8 * _TILE, round_up(classes, 8)), 1))
         width = logits // (chunks[0].stop if chunks else 1)
-        slices = _pieces(classes, width - width % 8)
+        slices = even_pieces(classes, width - width % 8)
         self._walk(p, t, self._operands(p, t), chunks, slices, *self._gradients(t, "d"))
 
     def _walk(
@@ -264,10 +278,9 @@ class FusedLinear(Op):
             count = columns.stop - columns.start
             for rows in chunks:
                 logits = [buffer[: rows.stop - rows.start, :count] for buffer in scratch]
-                for (head_x, head_weight), out in zip(pairs, logits, strict=True):
-                    p.product(head_x[rows], head_weight[columns].T, out, tf32=True)
+                window = [(head_x[rows], head_weight[columns]) for head_x, head_weight in pairs]
                 gradient = bool(dx or dweight or dbias)
-                self.launch_logits(p, t, logits, gradient, (rows.start, columns.start))
+                self.fill_logits(p, t, window, logits, gradient, (rows.start, columns.start))
                 if dx:
                     p.product(
                         logits[0],
@@ -291,7 +304,7 @@ class FusedLinear(Op):
     def _chunks_numpy(self, t: Arrays) -> list[slice]:
         tokens, classes, _ = self._sizes(t)
         row_bytes = 4 * classes * len(self.heads) * _NUMPY_COPIES
-        return _pieces(
+        return even_pieces(
             tokens, max((self.max_scratch_bytes or DEFAULT_SCRATCH_BYTES) // row_bytes, 1)
         )
 

@@ -95,6 +95,7 @@ class RmsNorm(_RmsNorm):
     row_wise = ("x",)
     saves = ("x", "weight", "rstd")
     in_place = {"y": ("x",)}
+    gathers = "x"
 
 
 @dataclass(frozen=True)

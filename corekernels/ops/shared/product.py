@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 from corekernels.runtime.plan import Plan
 from corekernels.runtime.source import Kernel, kernels
@@ -19,6 +19,16 @@ Join = Literal["side by side", "paired", "chained"]
 _JOINS = ("side by side", "paired", "chained")  # as in product_dense.cuh
 _BAND, _STAGES = 8, 4
 _STAGE_BYTES = (TILE_ROWS + TILE_COLUMNS) * ROW_BYTES
+
+
+class Term(NamedTuple):
+    """A further product for each right operand of another, to add to that one's."""
+
+    left: View
+    rights: Sequence[View]
+
+    def of(self, part: int) -> Term:
+        return Term(self.left, [self.rights[part]])
 
 
 def hopper_form(dtype: str, staged: bool) -> tuple[int, dict[str, Any]]:
@@ -59,6 +69,7 @@ def launch_product(
     join: Join = "side by side",
     staged: bool = True,
     rows: int | None = None,
+    term: Term | None = None,
     **arguments: Any,
 ) -> None:
     """Run a kernel with the schedule `Dense` on left[rows, terms] and right[terms, columns].
@@ -69,10 +80,16 @@ def launch_product(
         rows: Those of the result, if it has room for more than the left operand's.
     """
     rows = lefts[0].shape[0] if rows is None else rows
+    if term and len(term.rights) == 1:
+        lefts, rights, join, term = [*lefts, term.left], [*rights, *term.rights], "chained", None
     steps = [ceil_div(left.shape[1], TERMS) for left in lefts]
     width = TILE_COLUMNS // 2 if join == "paired" else TILE_COLUMNS
     across = [ceil_div(right.shape[1], width) for right in rights]
     sizes, tiles = (across, sum(across)) if join == "side by side" else (steps, across[0])
+    parts = len(rights)
+    if term:
+        lefts, rights = [*lefts, term.left], [*rights, *term.rights]
+        arguments["tail"], steps = steps[0], [*steps, ceil_div(term.left.shape[1], TERMS)]
     flip_left = not all(left.aligned for left in lefts)
     flip_right = not all(right.T.aligned for right in rights)
     threads, form = hopper_form(lefts[0].dtype, staged)
@@ -87,7 +104,8 @@ def launch_product(
         FLIP_LEFT=flip_left,
         FLIP_RIGHT=flip_right,
         JOIN=_JOINS.index(join),
-        PARTS=len(rights),
+        PARTS=parts,
+        TAIL=bool(term),
         sizes=tuple(sizes),
         rows=rows,
         across=tiles,

@@ -1,0 +1,219 @@
+"""Low-rank factors beside the weights of an op's layers.
+
+    y = x W^T + u B^T   with  u = x (s A)^T
+    dx = dy W + du A    with  du = dy (s B),  dA = du^T x,  dB = dy^T u
+
+The second term is a few more steps of the first one's product. Layers that share an input form a
+group, whose u lie side by side in one array.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from corekernels.ops.shared.host import Floats, f32
+from corekernels.runtime import checks
+from corekernels.runtime.op import Arrays
+from corekernels.runtime.plan import Plan
+from corekernels.runtime.source import kernels
+from corekernels.runtime.views import Spec, View, ceil_div, round_up
+
+from .matrices import Dense, Term, matrix, multiply, takes_tiles
+
+_kernel = kernels(__file__, "low_rank.cu")
+
+_TILE, _THREADS = 16, 256
+_MOST_PROJECTED, _MOST_DIFFERENTIATED = 64, 32  # ranks, above which cuBLAS is faster
+
+
+class _Layer(NamedTuple):
+    prefix: str
+    a: Any
+    b: Any
+    scale: float
+    ranks: slice
+    """Its columns of the group's u, which are padded to whole tiles."""
+
+
+def _layers(op: Dense, t: Arrays, group: str) -> list[_Layer]:
+    """Those that have factors."""
+    found: list[_Layer] = []
+    for prefix in op.adapted.get(group, ()):
+        if (a := getattr(t, prefix + "a")) is not None:
+            first = found[-1].ranks.stop if found else 0
+            ranks = slice(first, first + round_up(a.shape[0], _TILE))
+            scale = getattr(op, prefix.removeprefix("lora_") + "scale")
+            found.append(_Layer(prefix, a, getattr(t, prefix + "b"), scale, ranks))
+    return found
+
+
+def _weight(t: Arrays, prefix: str) -> Any:
+    return getattr(t, prefix.removeprefix("lora_") + "weight")
+
+
+def check_factors(op: Dense, t: Arrays) -> dict[str, Spec | None]:
+    """Describes each group's u."""
+    found: dict[str, Spec | None] = {}
+    for group, prefixes in op.adapted.items():
+        for prefix in prefixes:
+            (outs, ins), names = _weight(t, prefix).shape, (prefix + "a", prefix + "b")
+            a, b = (getattr(t, name) for name in names)
+            if (a is None) != (b is None):
+                raise TypeError(f"{names[0]} and {names[1]} must be given together")
+            if a is not None:
+                checks.array(names[0], a, axes="rank, in_features")
+                checks.number(f"the rank of {names[0]}", a.shape[0], least=1)
+                checks.array(names[0], a, shape=(a.shape[0], ins), why="to match its weight")
+                why = f"to match its weight and {names[0]}"
+                checks.array(names[1], b, shape=(outs, a.shape[0]), why=why)
+        if layers := _layers(op, t, group):
+            found[group] = Spec((*t.x.shape[:-1], layers[-1].ranks.stop), op.product_dtype(t))
+    return found
+
+
+def _suits(*matrices: View) -> bool:
+    return matrices[0].itemsize == 2 and takes_tiles(*matrices) and all(m.size for m in matrices)
+
+
+class LowRank:
+    """Plans the factors' part in one direction of an op."""
+
+    def __init__(self, op: Dense, p: Plan, t: Arrays, backward: bool = False) -> None:
+        self.op, self.p, self.t, self.dtype = op, p, t, op.product_dtype(t)
+        self.layers = {group: _layers(op, t, group) for group in op.adapted}
+        self._a: dict[str, View] = {}
+        self._b: dict[str, View] = {}
+        self._casts: dict[str, list[tuple[View, View, int, float]]] = {}
+        self._gradients: dict[tuple[str, bool], list[tuple[View, View, View]]] = {}
+        for group, layers in self.layers.items():
+            if layers:
+                self._lay_out(group, layers, backward)
+        for casts in self._casts.values():
+            sources, targets, first, scale = zip(*casts, strict=True)
+            sizes = [ceil_div(to.shape[0] * ceil_div(to.shape[1], 8), _THREADS) for to in targets]
+            arrays = {"from": sources, "to": targets, "first": first, "scale": scale}
+            self._launch("lay_out_factors", sizes, **arrays)
+
+    def _launch(self, name: str, sizes: Sequence[int], **arguments: Any) -> None:
+        self.p.launch(
+            _kernel(name), sum(sizes), _THREADS, sizes=tuple(sizes), T=self.dtype, **arguments
+        )
+
+    def _empty(self, rows: int, columns: int) -> View:
+        return self.p.empty((rows, round_up(columns, 8)), self.dtype)[:, :columns]
+
+    def _lay_out(self, group: str, layers: list[_Layer], backward: bool) -> None:
+        def cast(source: View, to: View, first: int = 0, scale: float = 1.0) -> View:
+            self._casts.setdefault(source.dtype, []).append((source, to, first, scale))
+            return to.read_only()
+
+        ranks = layers[-1].ranks.stop
+        a = self._empty(ranks, layers[0].a.shape[1])
+        self._a[group] = a.read_only()
+        for layer in layers:
+            cast(layer.a, a[layer.ranks], scale=1.0 if backward else layer.scale)
+            if backward:
+                to = self._empty(layer.ranks.stop - layer.ranks.start, layer.b.shape[0])
+                self._b[layer.prefix] = cast(layer.b.T, to, scale=layer.scale)
+        # Forward, each B has a column for every rank of the group, so that all take the same u.
+        own = {layer.prefix: (layer.b, layer.ranks.start) for layer in layers}
+        for prefix in () if backward else self.op.adapted[group]:
+            source, first = own.get(prefix, (layers[0].b[:0], 0))
+            to = self._empty(_weight(self.t, prefix).shape[0], ranks)
+            self._b[prefix] = cast(source, to, first)
+
+    def _project(self, parts: Sequence[tuple[View, View, View]]) -> None:
+        """thin = wide @ factor.T, for each (wide, factor, thin)."""
+        wides, factors, thins = zip(*parts, strict=True)
+        ranks = max(int(factor.shape[0]) for factor in factors)
+        if ranks > _MOST_PROJECTED or not _suits(*wides):
+            for wide, factor, thin in parts:
+                multiply(self.p, [wide], [matrix(self.p, factor, self.dtype).T], thin)
+            return
+        sizes = [ceil_div(wide.shape[0], 32) for wide in wides]
+        arrays = {"wide": tuple(w.read_only() for w in wides), "factor": factors, "thin": thins}
+        self._launch("project_to_ranks", sizes, shared=4 * _THREADS * ranks, RANKS=ranks, **arrays)
+
+    def term(self, group: str, x: View) -> Term | None:
+        """What the factors add to the results of a group's layers."""
+        if not self.layers.get(group):
+            return None
+        shape, kept = (x.shape[0], self._a[group].shape[0]), getattr(self.t, group)
+        u = kept.reshape(*shape) if kept else self.p.empty(shape, self.dtype)
+        self._project([(x, self._a[group], u)])
+        return Term(u.read_only(), [self._b[prefix].T for prefix in self.op.adapted[group]])
+
+    def term_back(self, group: str, dys: Sequence[View]) -> Term | None:
+        """What they add to the gradient of its input, given those of the results."""
+        if not (layers := self.layers.get(group)):
+            return None
+        dy_of = dict(zip(self.op.adapted[group], dys, strict=True))
+        du = self.p.empty((dys[0].shape[0], layers[-1].ranks.stop), self.dtype)
+        u = matrix(self.p, getattr(self.t, group), self.dtype)
+        self._project([(dy_of[n.prefix], self._b[n.prefix], du[:, n.ranks]) for n in layers])
+        for layer in layers:
+            self._differentiate(layer.prefix + "b", u[:, layer.ranks], dy_of[layer.prefix])
+        return Term(du.read_only(), [self._a[group]])
+
+    def needs_input(self, group: str) -> bool:
+        return any(self.op.wants(self.t, n.prefix + "a") for n in self.layers.get(group, ()))
+
+    def take_input(self, group: str, term: Term | None, x: View) -> None:
+        """Give `term_back`'s group its input, for the gradients of A."""
+        for layer in self.layers.get(group, ()):
+            assert term
+            self._differentiate(layer.prefix + "a", term.left[:, layer.ranks], x)
+
+    def _differentiate(self, name: str, thin: View, wide: View) -> None:
+        onto = getattr(self.t, "onto_" + name)
+        if not (out := onto or getattr(self.t, "d" + name)):
+            return
+        is_b = name.endswith("b")
+        ranks = int(out.shape[is_b])
+        if ranks > _MOST_DIFFERENTIATED or not _suits(wide, thin):
+            thin = matrix(self.p, thin[:, :ranks], self.dtype)
+            left, right = (wide, thin) if is_b else (thin, wide)
+            multiply(self.p, [left.T], [right], out, onto)
+            return
+        parts = self._gradients.setdefault((out.dtype, bool(onto)), [])
+        for first in range(0, ranks, _TILE):
+            own = slice(first, first + _TILE)
+            parts.append((wide.read_only(), thin[:, own], (out.T if is_b else out)[own]))
+
+    def finish(self) -> None:
+        """The gradients of all factors share a launch, which fills the card."""
+        for (_, adds), parts in self._gradients.items():
+            wide, thin, out = zip(*parts, strict=True)
+            sizes = [ceil_div(each.shape[1], 64) for each in wide]
+            shared = 4 * _THREADS // 32 * _TILE * 65
+            arrays = {"wide": wide, "thin": thin, "out": out, "ADDS": adds}
+            self._launch("factor_gradients", sizes, shared=shared, **arrays)
+
+
+def host_terms(op: Dense, t: Arrays, group: str, x: Floats, count: int = 1) -> list[Floats]:
+    """`LowRank.term` on the host, multiplied out for each of the group's `count` layers."""
+    terms, kept = [f32(0)] * count, getattr(t, group, None)
+    if kept is not None:
+        kept[...] = 0
+    for layer in _layers(op, t, group):
+        u = op.host_matrix(t, x @ op.host_matrix(t, f32(layer.a) * np.float32(layer.scale)).T)
+        terms[op.adapted[group].index(layer.prefix)] = u @ op.host_matrix(t, layer.b).T
+        if kept is not None:
+            kept[..., layer.ranks][..., : u.shape[1]] = u.reshape(*kept.shape[:-1], u.shape[1])
+    return terms
+
+
+def host_term_back(op: Dense, t: Arrays, group: str, dys: Sequence[Floats], x: Floats) -> Floats:
+    """Also puts the gradients of the factors."""
+    dx = f32(0)
+    for layer in _layers(op, t, group):
+        dy, rank = dys[op.adapted[group].index(layer.prefix)], len(layer.a)
+        du = op.host_matrix(t, dy @ op.host_matrix(t, f32(layer.b) * np.float32(layer.scale)))
+        u = op.host_matrix(t, getattr(t, group))[:, layer.ranks][:, :rank]
+        op.put_gradient(t, layer.prefix + "a", du.T @ x)
+        op.put_gradient(t, layer.prefix + "b", dy.T @ u)
+        dx = dx + du @ op.host_matrix(t, layer.a)
+    return dx

@@ -1,0 +1,50 @@
+"""A residual add, for plans and chains."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from corekernels.runtime.op import Arrays, Op, Outputs
+from corekernels.runtime.plan import Plan
+from corekernels.runtime.source import kernels
+from corekernels.runtime.views import View
+
+from .host import f32, put, rounded
+from .rows import launch_elements
+
+_kernel = kernels(__file__, "add.cu")
+
+
+def add(p: Plan, x: View | None, branch: View, y: View, scale: float = 1.0) -> None:
+    """y = x + scale * branch. It may be either of them."""
+    x, branch = x and x.read_only(), branch.read_only()
+    launch_elements(p, _kernel("add"), y, x=x, branch=branch, y=y, scale=scale)
+
+
+@dataclass(frozen=True)
+class Add(Op):
+    """Only a step of chains, so it has no name and no function. `x` has the result's dtype."""
+
+    scale: float = 1.0
+
+    inputs = differentiable = ("x", "branch")
+    results = ("y",)
+    addend = "x"
+
+    def check(self, t: Arrays) -> Outputs:
+        return {"y": t.x}
+
+    def forward(self, p: Plan, t: Arrays) -> None:
+        add(p, t.x, t.branch, t.y, self.scale)
+
+    def backward(self, p: Plan, t: Arrays) -> None:
+        if t.dbranch:
+            add(p, None, t.dy, t.dbranch, self.scale)
+
+    def forward_numpy(self, t: Arrays) -> None:
+        put(t.y, f32(t.x) + rounded(f32(t.branch) * np.float32(self.scale), t.branch.dtype))
+
+    def backward_numpy(self, t: Arrays) -> None:
+        put(t.dbranch, f32(t.dy) * np.float32(self.scale))

@@ -1,0 +1,205 @@
+"""Several ops as one, so that a whole block of a model is one call and one plan each way."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Iterator, Sequence
+from typing import Any, ClassVar, NamedTuple
+
+import numpy as np
+
+from corekernels.runtime.op import Arrays, Op, Outputs, Stage
+from corekernels.runtime.plan import Plan
+from corekernels.runtime.views import Spec, View, numpy_dtype
+
+from .add import Add
+from .copy import copy
+
+
+class Step(NamedTuple):
+    """An op, with a name for each array. The names that no step gives are the chain's inputs."""
+
+    op: Op
+    inputs: tuple[tuple[str, str], ...]
+    """Pairs of the op's name for an array and the chain's."""
+    results: tuple[str, ...]
+    recomputed: bool = False
+    """Whether backward makes the results again. The inputs must be among those that it keeps."""
+    heads: str | None = None
+    """An input whose last two axes the op takes as one."""
+
+
+def step(
+    op: Op, *results: str, recomputed: bool = False, heads: str | None = None, **inputs: Any
+) -> Step:
+    return Step(op, tuple(pair for pair in inputs.items() if pair[1]), results, recomputed, heads)
+
+
+def _wires(step: Step) -> dict[str, str]:
+    """The chain's name for each of the op's arrays."""
+    extras = {name: f"{step.results[0]}_{name}" for name in step.op.extras}
+    return dict(step.inputs) | dict(zip(step.op.results, step.results, strict=False)) | extras
+
+
+def _as_taken(step: Step, name: str, array: Any) -> Any:
+    if array is None or name != step.heads:
+        return array
+    shape = (*array.shape[:-2], array.shape[-2] * array.shape[-1])
+    return Spec(shape, array.dtype) if isinstance(array, Spec) else array.reshape(*shape)
+
+
+def _spec(array: Any) -> Spec | None:
+    return None if array is None else Spec(tuple(array.shape), str(array.dtype))
+
+
+def _read_only(array: Any) -> Any:
+    return array.read_only() if isinstance(array, View) else array
+
+
+class _Runner(NamedTuple):
+    """Plans a step, or without a plan computes it on the host."""
+
+    p: Plan | None
+
+    def empty(self, spec: Spec | None) -> Any:
+        if spec is None:
+            return None
+        if self.p:
+            return self.p.empty(spec.shape, spec.dtype)
+        return np.empty(spec.shape, numpy_dtype(spec.dtype))
+
+    def forward(self, op: Op, **arrays: Any) -> None:
+        op.forward(self.p, Arrays(**arrays)) if self.p else op.forward_numpy(Arrays(**arrays))
+
+    def backward(self, op: Op, **arrays: Any) -> None:
+        op.backward(self.p, Arrays(**arrays)) if self.p else op.backward_numpy(Arrays(**arrays))
+
+
+class Chain(Op):
+    """Made by `chain`. Its steps' options are part of it, so it has none of its own."""
+
+    steps: ClassVar[Sequence[Step]]
+
+    def _specs(self, known: dict[str, Spec | None]) -> dict[str, Spec | None]:
+        """Add those of all other arrays to the inputs'."""
+        for each in self.steps:
+            op, wires = each.op, _wires(each)
+            given = {n: _as_taken(each, n, known.get(wires.get(n, ""))) for n in op.inputs}
+            found = op.check(Arrays(**given, needs=op.differentiable))
+            known |= {wires[n]: found.get(n) for n in op.results + op.extras if n in wires}
+        return known
+
+    def check(self, t: Arrays) -> Outputs:
+        return self._specs({name: getattr(t, name) for name in self.inputs})
+
+    def _needing(self, needs: Sequence[str]) -> set[str]:
+        """The arrays whose gradients those of `needs` depend on."""
+        found = set(needs)
+        for each in self.steps:
+            if any(wire in found for _, wire in each.inputs):
+                found.update(each.results)
+        return found
+
+    def _step_forward(self, run: _Runner, each: Step, arrays: dict[str, Any], needs: Any) -> None:
+        op, wires = each.op, _wires(each)
+        given = {n: _as_taken(each, n, _read_only(arrays.get(wires.get(n, "")))) for n in op.inputs}
+        made = {n: arrays.get(wires.get(n, "")) for n in op.results}
+        made |= {n: arrays[wires[n]] if needs else None for n in op.extras}
+        run.forward(op, **given, **made, needs=needs)
+
+    def _forward(self, run: _Runner, t: Arrays) -> None:
+        arrays, needing = dict(vars(t)), self._needing(t.needs)
+        specs = self._specs({name: _spec(arrays[name]) for name in self.inputs})
+        for each in self.steps:
+            arrays |= {n: run.empty(specs[n]) for n in each.results if arrays.get(n) is None}
+            needs = tuple(name for name, wire in each.inputs if wire in needing)
+            self._step_forward(run, each, arrays, needs)
+
+    def _backward(self, run: _Runner, t: Arrays) -> None:
+        arrays = {name: getattr(t, name) for name in self.saves}
+        wanted = {n: g for n in self.differentiable if (g := getattr(t, "d" + n)) is not None}
+        specs = self._specs({name: _spec(arrays[name]) for name in self.inputs})
+        needing = self._needing(list(wanted))
+        grads = {name: getattr(t, "d" + name) for name in self.results}
+        last = {wire: each for each in reversed(self.steps) for _, wire in each.inputs}
+        makers = {wire: each for each in self.steps for wire in each.results}
+        for each in reversed(self.steps):
+            op, wires = each.op, _wires(each)
+            targets = {n: w for n, w in each.inputs if w in needing and n in op.differentiable}
+            if not targets:
+                continue
+            for wire in (wires[name] for name in op.saves if name in wires):
+                if wire not in arrays:
+                    arrays[wire] = run.empty(specs[wire])
+                    if any(n in op.accumulates for n in targets):  # else only its shape is read
+                        self._step_forward(run, makers[wire], arrays, ())
+            given = {
+                n: _as_taken(each, n, _read_only(arrays.get(wires.get(n, "")))) for n in op.saves
+            }
+            given |= {"d" + n: _read_only(grads.get(wires.get(n, ""))) for n in op.results}
+            given |= dict.fromkeys(
+                ["d" + n for n in op.differentiable] + ["onto_" + n for n in op.accumulates]
+            )
+            if given["d" + op.results[0]] is None and len(op.results) == 1:
+                given["d" + op.results[0]] = self._zeros(run, specs[each.results[0]])
+            sums = []
+            for name, wire in targets.items():
+                earlier, final = grads.get(wire), wanted.get(wire) if last[wire] is each else None
+                if name == op.addend:
+                    own = given["d" + op.results[0]]
+                    if earlier is None and final is None:
+                        grads[wire] = own
+                        continue
+                    grads[wire] = run.empty(specs[wire]) if final is None else final
+                    sums.append((earlier, own, grads[wire]))
+                    continue
+                grads[wire] = own = run.empty(specs[wire]) if final is None else final
+                given["d" + name] = _as_taken(each, name, own)
+                if earlier is not None and name == op.gathers:
+                    given["ds"] = _read_only(earlier)
+                elif earlier is not None:
+                    sums.append((earlier, own, own))
+            run.backward(op, **given)
+            for earlier, own, total in sums:
+                run.forward(Add(), x=earlier, branch=own, y=total)
+
+    def _zeros(self, run: _Runner, spec: Spec | None) -> Any:
+        zeros = run.empty(spec)
+        copy(run.p, None, zeros) if run.p else zeros.fill(0)
+        return zeros
+
+    def forward(self, p: Plan, t: Arrays) -> None:
+        self._forward(_Runner(p), t)
+
+    def backward(self, p: Plan, t: Arrays) -> None:
+        self._backward(_Runner(p), t)
+
+    def forward_numpy(self, t: Arrays) -> None:
+        self._forward(_Runner(None), t)
+
+    def backward_numpy(self, t: Arrays) -> None:
+        self._backward(_Runner(None), t)
+
+
+def _kept(steps: Sequence[Step]) -> Iterator[str]:
+    dropped = {wire for each in steps if each.recomputed for wire in each.results}
+    for each in steps:
+        wires = _wires(each)
+        yield from (wires[n] for n in each.op.saves if n in wires and wires[n] not in dropped)
+
+
+@functools.cache
+def chain(steps: tuple[Step, ...], results: tuple[str, ...]) -> type[Chain]:
+    """The op that runs these steps. No name may be another with a "d" before it."""
+    made = {wire for each in steps for wire in each.results}
+    given = [(each.op, *pair) for each in steps for pair in each.inputs if pair[1] not in made]
+    op: Any = type("Chain", (Chain,), {"steps": steps, "results": results})
+    op.name = "block"  # only now, so that it stays out of OPS
+    op.inputs = tuple(dict.fromkeys(wire for _, _, wire in given))
+    op.differentiable = tuple(dict.fromkeys(w for o, name, w in given if name in o.differentiable))
+    op.saves = tuple(dict.fromkeys((*op.inputs, *_kept(steps))))
+    op.extras = tuple(wire for wire in op.saves if wire not in op.inputs + results)
+    op.reads_indices = any(each.op.reads_indices for each in steps)
+    op.forward_stage, op.backward_stage = Stage(op, backward=False), Stage(op, backward=True)
+    op.onto_stage = Stage(op, backward=True, onto=True)
+    return op
