@@ -58,6 +58,7 @@ class Case:
     options: dict = field(default_factory=dict)
     dtypes: tuple = (BF16,)
     slack: float = 0  # steps of the case's dtype to allow for values rounded along the way
+    gradient_slack: float = 0  # the same for gradients, if it is more
     arch: int = 90  # to emulate
     wrt: tuple | None = None
     uneven: bool = False  # whether a gradient's rows differ so in size that slack must follow each
@@ -197,7 +198,9 @@ def check_against_formula(case, dtype, values, results, grads=(), gradients=None
         if got is not None:
             assert_close(got, want, name, slack)
     if gradients:
+        slack = max(case.slack, case.gradient_slack) * STEP[dtype]
         total = sum((out * exact(g)).sum() for out, g in zip(expected, grads, strict=False))
+        total = total + sum(leaf[:0].sum() for leaf in leaves if leaf.ndim)  # if nothing is used
         wanted = torch.autograd.grad(total, leaves, materialize_grads=True)
         for (name, got), want in zip(gradients.items(), wanted, strict=True):
             assert got.dtype == values[name].dtype

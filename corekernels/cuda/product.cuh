@@ -2,7 +2,7 @@
 // This file has what its two forms share. docs/product.md shows how to write an op with them.
 //
 //   product_hopper.cuh     16-bit operands of either layout, by box copies and wgmma
-//   product_portable.cuh   operands with dense terms, by cp.async and mma, float32 too
+//   product_portable.cuh   operands of either layout, by cp.async and mma, float32 too
 //
 // Both take a Schedule, which turns a number into a Job and says where its operands lie, and an
 // Epilogue, which does something with the job's sums. The terms of a sum are always added in their
@@ -23,6 +23,10 @@ struct alignas(16) Job {
   int part;        // which of several right operands
   int last;        // whether the block is known to have no further job
 };
+
+// One term of a flipped operand, from a job's first row or column on. Past `count` it is zeros.
+template <class T>
+struct Line { const T* from; int count; };
 
 DEVICE int tiles(i64 size, int tile) { return int((size + tile - 1) / tile); }
 

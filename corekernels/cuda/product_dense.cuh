@@ -19,6 +19,7 @@ constexpr int SQUARE = 2 * TILE_ROWS;
 // the jobs that run together find most of their operands in L2.
 template <class A>
 struct Dense {
+  using Gatherer = NoGatherer;
   static constexpr int CLUSTER = 2;
   static constexpr bool GATHERED = false, FLIP_LEFT = A::FLIP_LEFT, FLIP_RIGHT = A::FLIP_RIGHT;
 

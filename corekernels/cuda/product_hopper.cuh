@@ -42,13 +42,40 @@ struct Operands {
   Panels<T, FLIP_RIGHT ? TERMS : TILE_COLUMNS, FLIP_RIGHT ? TILE_COLUMNS : TERMS> right;
 };
 
+// The first warpgroup copies the rows left_row(job, i), of `terms` values each, a step at a time.
+template <class Schedule, class T>
+struct RowGatherer {
+  static constexpr int BYTES = TILE_ROWS * TERMS * sizeof(T);
+  const T* rows[TILE_ROWS / 16];
+
+  DEVICE RowGatherer(const Schedule& schedule, const Job& job) {
+    UNROLL for (int i = 0; i < TILE_ROWS / 16; ++i)
+      rows[i] = schedule.left_row(job, smaller<int>(16 * i + threadIdx.x / 8, job.rows - 1));
+  }
+
+  template <class Stage>
+  DEVICE void copy(const Schedule& schedule, const Job& job, int step, Stage& to) const {
+    const int r = threadIdx.x / 8, own = threadIdx.x % 8 * 8;
+    const int term = step * TERMS + own, left = larger(schedule.terms - term, 0);
+    const int bytes = smaller(left, 8) * sizeof(T);
+    UNROLL for (int i = 0; i < TILE_ROWS / 16; ++i)
+      copy_async(to.left.at(r, own) + 16 * i * TERMS, rows[i] + (left ? term : 0),
+                 16 * i + r < job.rows ? bytes : 0);
+  }
+};
+
+struct NoGatherer {
+  static constexpr int BYTES = 0;
+  template <class Schedule> DEVICE NoGatherer(const Schedule&, const Job&) {}
+};
+
 // A Schedule has these constants, a constructor from `a`, and
 //
 //   job(number)                         the Job
 //   load(job, step, operands, barrier)  starts the box copies of a step
 //
 // CLUSTER   1, or 2 if two blocks take each number together and share their right operand
-// GATHERED  whether `left` comes by left_row(job, i), of `terms` values each, and not by `load`.
+// GATHERED  whether one operand comes by a `Gatherer`, such as `RowGatherer`, and not by `load`.
 //           Such jobs differ in length, so blocks claim them from the counter `a.claims`.
 template <class Schedule, class Epilogue, class A>
 struct HopperProduct {
@@ -121,29 +148,18 @@ struct HopperProduct {
       }
       if constexpr (S::GATHERED) __syncwarp(), job = take(count);
       if (job.steps == 0) break;
-      const int r = threadIdx.x / 8, own = threadIdx.x % 8 * 8;
-      [[maybe_unused]] const T* rows[TILE_ROWS / 16];
-      if constexpr (S::GATHERED)
-        UNROLL for (int i = 0; i < TILE_ROWS / 16; ++i)
-          rows[i] = schedule.left_row(job, smaller(16 * i + r, job.rows - 1));
-      else next += takers;
+      [[maybe_unused]] typename S::Gatherer gatherer(schedule, job);
+      if constexpr (!S::GATHERED) next += takers;
       for (int step = 0; step < job.steps; ++step, ++turn) {
         Barrier& full = ring.acquire(turn);
         auto& to = operands[turn % STAGES];
         if (threadIdx.x == 0) {
-          arrive_expecting(full, S::GATHERED ? sizeof(to.right) : sizeof(to));
+          arrive_expecting(full, sizeof(to) - S::Gatherer::BYTES);
           schedule.load(job, job.first_step + step, to, full);
           if constexpr (S::GATHERED)
             if (step == larger(job.steps - 1 - LEAD, 0)) next = takers + atomicAdd(a.claims.data, 1);
         }
-        if constexpr (S::GATHERED) {
-          const int term = step * TERMS + own, left = larger(schedule.terms - term, 0);
-          const int bytes = smaller(left, 8) * sizeof(T);
-          UNROLL for (int i = 0; i < TILE_ROWS / 16; ++i)
-            copy_async(to.left.at(r, own) + 16 * i * TERMS, rows[i] + (left ? term : 0),
-                       16 * i + r < job.rows ? bytes : 0);
-          arrive_after_copies(full);
-        }
+        if constexpr (S::GATHERED) gatherer.copy(schedule, job, step, to), arrive_after_copies(full);
       }
     }
     if constexpr (S::GATHERED) commit_copies(), wait_copies<0>();

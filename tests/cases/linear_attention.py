@@ -31,7 +31,7 @@ def linear_attention(
     sequences = spans(v, cu_seqlens)
     y, final = torch.zeros_like(v), v.new_zeros(len(sequences), heads, dk, v.shape[3])
     for n, (b, start, end) in enumerate(sequences):
-        s = final[n] if state is None else state[n]
+        s = torch.zeros_like(final[n]) if state is None else state[n]
         for t in range(start, end):
             key, weight = k[b, t, :, :, None], beta[b, t, :, None, None]
             old, decayed, outer = s, decay[b, t, :, :, None] * s, key * v[b, t, :, None]
@@ -49,7 +49,7 @@ def causal_conv(r, x, weight, bias=None, state=None, cu_seqlens=None, activation
     sequences, taps = spans(x, cu_seqlens), weight.shape[1]
     y, final = torch.zeros_like(x), x.new_zeros(len(sequences), x.shape[2], taps - 1)
     for n, (b, start, end) in enumerate(sequences):
-        past = final[n] if state is None else state[n]
+        past = torch.zeros_like(final[n]) if state is None else state[n]
         for t in range(start, end):
             window = torch.cat([past, x[b, t, :, None]], 1)
             y[b, t], past = (window * weight).sum(1), window[:, 1:]
@@ -94,7 +94,17 @@ def attention(
     if kind == "rwkv":
         inputs["bonus"] = normal(heads[1], dk)
     options["attn_type"], slack = kind, CHUNKED_SLACK * (tokens[1] > 4)
-    return Case("linear_attention", name, linear_attention, inputs, options, dtypes, slack)
+    return Case(
+        "linear_attention",
+        name,
+        linear_attention,
+        inputs,
+        options,
+        dtypes,
+        slack,
+        CHUNKED_SLACK,
+        uneven=True,
+    )
 
 
 def convolution(op, name, lengths, channels, taps, *, batch=2, state=F32, **more):
@@ -111,6 +121,7 @@ def without(case, *names):
 
 DELTA = "gated_delta_rule"
 SMALL = attention("delta", DELTA, 70, 32, 16, qk_l2norm=True, dtypes=FLOATS)
+STRONG = attention("", DELTA, 70, 32, 16, qk_l2norm=True)
 CONV = convolution(causal_conv, "plain", 70, 16, 4, dtypes=FLOATS)
 CASES = [
     SMALL,
@@ -118,6 +129,10 @@ CASES = [
     SMALL.laid_out("flipped", "k", "v", "beta", "state", dtypes=(F32,)),
     attention("delta-128", DELTA, 200, 128, 128, heads=(1, 1), qk_l2norm=True),
     attention("delta-256", DELTA, 66, 256, 8, heads=(1, 1)).but("delta-256", arch=80),
+    attention("delta-256-columns", DELTA, 66, 256, 136, heads=(1, 1)),
+    STRONG.but(
+        "strong-decay", inputs=STRONG.inputs | {"gate": uniform(-9, -6, 1, 70, 2, dtype=F32)}
+    ),
     attention("delta-packed-odd", DELTA, (3, 0, 129, 64, 1), 21, 7, dtypes=(F32, BF16)),
     attention("delta-decode", DELTA, 1, 128, 128, batch=2, heads=(2, 4), qk_l2norm=True),
     attention("no-tokens", DELTA, 0, 32, 16, qk_l2norm=True, dtypes=(F32,)),

@@ -8,6 +8,17 @@ def standardized(x, eps):
     return centred / (centred.square().mean(-1, keepdim=True) + eps).sqrt()
 
 
+def gated_rms_norm(r, x, gate, weight=1, eps=1e-6, activation="silu"):
+    h = x / (x.square().mean(-1, keepdim=True) + eps).sqrt()
+    return h * weight * gate.sigmoid() * (gate if activation == "silu" else 1)
+
+
+def gated(name, *shape, weight=True, dtypes=(BF16,), **options):
+    inputs = {"x": normal(*shape), "gate": normal(*shape, std=2)}
+    inputs |= {"weight": normal(shape[-1])} if weight else {}
+    return Case("gated_rms_norm", name, gated_rms_norm, inputs, options, dtypes)
+
+
 def layer_norm(r, x, weight=1, bias=0, eps=1e-5):
     return standardized(x, eps) * weight + bias
 
@@ -77,6 +88,10 @@ CASES = [
     poly("bias-with-an-axis", 5, 64, inputs={"bias": normal(1)}),
     poly("three-columns", 4, 3, inputs={"bias": None}, dtypes=(F32,)).laid_out("flipped", "x"),
     poly("wide", 2, WIDE, wrt=("x",)),
+    gated("heads", 2, 21, 128, dtypes=FLOATS),
+    gated("no-rows", 0, 128),
+    gated("odd", 5, 77, weight=False, activation="sigmoid").laid_out("transposed", "gate"),
+    gated("wide", 2, WIDE),
     tanh("short", 2, 21, 64, dtypes=FLOATS),
     tanh("no-rows", 0, 64),
     tanh("scalar-alpha", 5, 64, inputs={"alpha": normal(mean=0.5, std=0.1)}),

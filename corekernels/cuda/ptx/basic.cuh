@@ -84,6 +84,11 @@ DEVICE float fast_reciprocal(float x) {
 // Warp collectives. All 32 lanes must take part.
 DEVICE u32 shuffle_word(u32 x, int lane) { return __shfl_sync(~0u, x, lane); }
 DEVICE u32 shuffle_xor_word(u32 x, int mask) { return __shfl_xor_sync(~0u, x, mask); }
+// `threads` of the block, in whole warps, meet at a barrier numbered 1 to 15.
+DEVICE void sync_at(int number, int threads) {
+  asm volatile("bar.sync %0, %1;" ::"r"(number), "r"(threads) : "memory");
+}
+
 DEVICE u32 lanes_where(bool vote) { return __ballot_sync(~0u, vote); }
 
 // *to = x in one instruction. NVRTC splits some plain assignments to global memory into words.

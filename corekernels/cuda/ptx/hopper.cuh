@@ -54,12 +54,7 @@ DEVICE void wait_phase(Barrier& barrier, u32 parity) {
 // Orders ordinary accesses to shared memory before those of later box copies and products.
 DEVICE void fence_shared() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
 
-// The block's barriers 1 to 15, each for `threads` threads in whole warps, some of which may
-// arrive without waiting.
-DEVICE void sync_at(int number, int threads) {
-  asm volatile("bar.sync %0, %1;" ::"r"(number), "r"(threads) : "memory");
-}
-
+// Counts toward a `sync_at` without waiting.
 DEVICE void arrive_at(int number, int threads) {
   asm volatile("bar.arrive %0, %1;" ::"r"(number), "r"(threads) : "memory");
 }

@@ -8,7 +8,7 @@
 //        warps take over the copying of the next STAGES - 1 chunks into shared memory.
 #include "chunk.cuh"
 
-constexpr int WORKERS = 128, COLUMNS = 16 * WORKERS / 32;
+constexpr int WORKERS = COLUMNS / 16 * 32;
 
 template <class A>
 struct Stage {
@@ -19,7 +19,7 @@ struct Stage {
 };
 
 // One warp's step over a chunk. `s` is its part of the transposed state; `y` gets its outputs.
-template <class A>
+template <bool OUTPUTS, class A>
 DEVICE void advance(Block (&s)[A::DK / 16], Block (&y)[BLOCKS], const Stage<A>& stage, int warp) {
   using T = typename Stage<A>::T;
   constexpr int DEPTH = A::DK / 16;
@@ -30,7 +30,7 @@ DEVICE void advance(Block (&s)[A::DK / 16], Block (&y)[BLOCKS], const Stage<A>& 
     const Operand<T> state = s[d].template to<T>();
     UNROLL for (int t = 0; t < BLOCKS; ++t) {
       if constexpr (A::DELTA) known[t].add(state, stage.k.block(t, d, RIGHT));
-      y[t].add(stage.q.block(t, d, LEFT), state);
+      if constexpr (OUTPUTS) y[t].add(stage.q.block(t, d, LEFT), state);
     }
     if constexpr (A::CHANNELS) s[d].scale_columns(record.decay + 16 * d);
     else UNROLL for (int i = 0; i < 8; ++i) s[d][i] *= record.decay[0];
@@ -55,8 +55,40 @@ DEVICE void advance(Block (&s)[A::DK / 16], Block (&y)[BLOCKS], const Stage<A>& 
   }
 
   UNROLL for (int t = 0; t < BLOCKS; ++t) {
-    UNROLL for (int j = t; j < BLOCKS; ++j) y[j].add(record.scores.block(j, t, LEFT), u[t]);
+    if constexpr (OUTPUTS)
+      UNROLL for (int j = t; j < BLOCKS; ++j) y[j].add(record.scores.block(j, t, LEFT), u[t]);
     UNROLL for (int d = 0; d < DEPTH; ++d) s[d].add(written[t], stage.k.transposed(t, d, RIGHT));
+  }
+}
+
+// The same step backward, with dY in the place of V:
+//
+//   dS = decay dS + Q^T diag(q_in) dY - K^T diag(k_in) dV
+template <class A>
+DEVICE void retreat(Block (&ds)[A::DK / 16], const Stage<A>& stage, int warp) {
+  using T = typename Stage<A>::T;
+  constexpr int DEPTH = A::DK / 16;
+  const auto& record = stage.record;
+  [[maybe_unused]] Block du[BLOCKS] = {};
+  UNROLL for (int d = 0; d < DEPTH; ++d) {
+    if constexpr (A::DELTA) {
+      const Operand<T> later = ds[d].template to<T>();
+      UNROLL for (int t = 0; t < BLOCKS; ++t) du[t].add(later, stage.k.block(t, d, RIGHT));
+    }
+    UNROLL for (int i = 0; i < 8; ++i) ds[d][i] *= record.decay[0];
+  }
+  const auto add = [&](const Operand<T>& x, const float* factors, float sign, const auto& tile, int t) {
+    Block scaled = Block::by_column(factors + 16 * t);
+    UNROLL for (int i = 0; i < 8; ++i) scaled[i] *= sign * x[i];
+    const Operand<T> left = scaled.to<T>();
+    UNROLL for (int d = 0; d < DEPTH; ++d) ds[d].add(left, tile.transposed(t, d, RIGHT));
+  };
+  Operand<T> dy[BLOCKS];
+  UNROLL for (int t = 0; t < BLOCKS; ++t) add(dy[t] = stage.v.transposed(t, warp, LEFT), record.q_in, 1, stage.q, t);
+  if constexpr (A::DELTA) {
+    Operand<T> dv[BLOCKS];
+    solve_back<A>(dv, du, dy, record);
+    UNROLL for (int t = BLOCKS - 1; t >= 0; --t) add(dv[t], record.k_in, -1, stage.k, t);
   }
 }
 
@@ -76,35 +108,38 @@ DEVICE void store_outputs(const A& a, Block (&y)[BLOCKS], T* to, int tokens, i64
   }
 }
 
-KERNEL(linear_attention_scan) {
+enum Scan { OUTPUTS, STATES, STATE_GRADIENTS };
+
+// Takes a state from `initial` through the chunks of `values` to `last`. Either may be absent.
+template <Scan SCAN, class A, class Values, class Initial, class Last>
+DEVICE void scan(const A& a, u32 block, const Values& values, const Initial& initial, const Last& last) {
   constexpr int DEPTH = A::DK / 16, STAGES = A::STAGES;
   constexpr int COPIERS = A::THREADS > WORKERS ? A::THREADS - WORKERS : WORKERS;
   static_assert(STAGES * sizeof(Stage<A>) == A::SHARED, "chunked.py must agree on the stages");
   Stage<A>* stages = shared_memory<Stage<A>>();
 
-  const u32 heads = a.v.shape[2], pair = blockIdx.x / u32(a.parts), head = pair % heads;
+  const u32 heads = a.v.shape[2], pair = block / u32(a.parts), head = pair % heads;
   const u32 key_head = head / u32(a.group);
   const Sequence sequence = Sequence::at<CHUNK>(a, pair / heads);
   const int chunks = int((sequence.length + CHUNK - 1) / CHUNK);
   const int warp = warp_index(), copier = int(threadIdx.x) - (A::THREADS - COPIERS);
-  const i64 first = i64(blockIdx.x % u32(a.parts)) * COLUMNS, left = first + 16 * warp;
-  const i64 dk = a.final_state.shape[2], cols = a.v.shape[3] - left;
-  const bool works = warp < WORKERS / 32 && cols > 0, copies = warp >= (A::THREADS - COPIERS) / 32;
+  const i64 first = i64(block % u32(a.parts)) * COLUMNS, left = first + 16 * warp;
+  const i64 dk = a.key_dim, cols = a.v.shape[3] - left;
+  const bool works = warp < WORKERS / 32 && (cols > 0 || SCAN != OUTPUTS);
+  const auto nth = [&](int turn) { return SCAN == STATE_GRADIENTS ? chunks - 1 - turn : turn; };
+  const bool copies = warp >= (A::THREADS - COPIERS) / 32;
 
   const auto fetch = [&](int chunk) {
     if (chunk < chunks) {
       Stage<A>& stage = stages[chunk % STAGES];
-      const i64 before = i64(chunk) * CHUNK, tokens = sequence.length - before;
+      const i64 before = i64(nth(chunk)) * CHUNK, tokens = sequence.length - before;
       const auto copy = [&](auto& tile, const auto& x, u32 head, i64 col) {
         const auto* from = x.at(sequence.row, sequence.start + before, head, col);
         tile.template fetch<COPIERS>(copier, from, x.stride[1], tokens, x.shape[3] - col);
       };
-      copy(stage.q, a.q, key_head, 0), copy(stage.k, a.k, key_head, 0);
-      copy(stage.v, a.v, head, first);
-      const u8* from = (const u8*)record_at(a, sequence.first_slot + chunk, head) + 16 * copier;
-      u8* to = (u8*)&stage.record + 16 * copier;
-      UNROLL for (int at = 0; at < A::RECORD_BYTES; at += 16 * COPIERS)
-        if (at + 16 * copier < A::RECORD_BYTES) copy_async(to + at, from + at);
+      if constexpr (SCAN != STATES) copy(stage.q, a.q, key_head, 0);
+      copy(stage.k, a.k, key_head, 0), copy(stage.v, values, head, first);
+      fetch_bytes<COPIERS>(copier, stage.record, record_at(a, sequence.first_slot + nth(chunk), head));
     }
     commit_copies();
   };
@@ -126,21 +161,41 @@ KERNEL(linear_attention_scan) {
     auto* corner = state.at(sequence.index, head, 0, left);
     UNROLL for (int d = 0; d < DEPTH; ++d) UNROLL for (int i = 0; i < 8; ++i) {
       const int row = 16 * d + Block::col(i), col = Block::row(i);
-      if (A::WHOLE || (row < dk && col < cols))
+      if (A::WHOLE ? cols > 0 : row < dk && col < cols)
         visit(s[d][i], corner[row * state.stride[2] + col * state.step(3)]);
     }
   };
-  if constexpr (PRESENT(a.state))
-    if (works) each_of_state(a.state, [](float& own, float stored) { own = stored; });
+  if constexpr (Initial::access != Access::absent)
+    if (works) each_of_state(initial, [](float& own, float stored) { own = stored; });
 
   for (int chunk = 0; chunk < chunks; ++chunk) {
     meet(chunk);
     if (!works) continue;
-    Block y[BLOCKS] = {};
-    advance<A>(s, y, stages[chunk % STAGES], warp);
-    const i64 before = i64(chunk) * CHUNK;
-    const int tokens = int(smaller<i64>(sequence.length - before, CHUNK));
-    store_outputs(a, y, a.y.at(sequence.row, sequence.start + before, head, left), tokens, cols);
+    if constexpr (SCAN != OUTPUTS) {
+      using T = typename Stage<A>::T;
+      const i64 slot = sequence.first_slot + nth(chunk);
+      auto& kept = *(States<T, A::DK>*)a.states.at(SCAN == STATE_GRADIENTS, slot, head, first / COLUMNS);
+      UNROLL for (int d = 0; d < DEPTH; ++d) kept.put(warp * DEPTH + d, s[d].template to<T>());
+    }
+    [[maybe_unused]] Block y[BLOCKS] = {};
+    if constexpr (SCAN == STATE_GRADIENTS) retreat<A>(s, stages[chunk % STAGES], warp);
+    else advance<SCAN == OUTPUTS, A>(s, y, stages[chunk % STAGES], warp);
+    if constexpr (SCAN == OUTPUTS) {
+      const i64 before = i64(chunk) * CHUNK;
+      const int tokens = int(smaller<i64>(sequence.length - before, CHUNK));
+      store_outputs(a, y, a.y.at(sequence.row, sequence.start + before, head, left), tokens, cols);
+    }
   }
-  if (works) each_of_state(a.final_state, [](float own, float& stored) { stored = own; });
+  if constexpr (Last::access != Access::absent)
+    if (works) each_of_state(last, [](float own, float& stored) { stored = own; });
+}
+
+KERNEL(linear_attention_scan) { scan<OUTPUTS>(a, blockIdx.x, a.v, a.state, a.final_state); }
+
+// For backward, the state before each chunk and the gradient of the one after it. Neither scan needs
+// the other, and each alone would leave much of a card idle.
+KERNEL(linear_attention_both_scans) {
+  const u32 each = gridDim.x / 2;
+  if (blockIdx.x < each) scan<STATE_GRADIENTS>(a, blockIdx.x, a.dy, a.dfinal_state, a.dstate);
+  else scan<STATES>(a, blockIdx.x - each, a.v, a.state, Absent{});
 }

@@ -5,6 +5,7 @@
 
 constexpr int CHUNK = 64;
 constexpr int BLOCKS = CHUNK / 16;  // blocks along a chunk
+constexpr int COLUMNS = 64;         // of v, taken at a time
 
 DEVICE int lane_index() { return threadIdx.x % 32; }
 
@@ -112,28 +113,57 @@ struct alignas(16) Tokens {
   }
 };
 
-// The lower blocks of a CHUNK x CHUNK matrix, each as the four 8 x 8 matrices of an Operand.
+// N blocks, each as the four 8 x 8 matrices of an Operand. They are read from shared memory only.
+template <class T, int N>
+struct alignas(16) Blocks {
+  u32 words[N][4][32];
+
+  DEVICE void put(int n, const Operand<T>& x) {
+    UNROLL for (int w = 0; w < 4; ++w) words[n][w][lane_index()] = x.word[w];
+  }
+
+  DEVICE Operand<T> block(int n, Side side) const {
+    Operand<T> x;
+    load_matrices(x.word, &words[n][matrix_of_lane(side)][lane_index() % 8 * 4]);
+    return in_order(x, side);
+  }
+
+  DEVICE Operand<T> transposed(int n, Side side) const {
+    const int m = matrix_of_lane(side);
+    Operand<T> x;
+    load_matrices_transposed(x.word, &words[n][m % 2 * 2 + m / 2][lane_index() % 8 * 4]);
+    return in_order(x, side);
+  }
+};
+
+// COLUMNS of a state, transposed: the block c DK / 16 + d has 16 of them, and 16 of its rows.
+template <class T, int DK>
+using States = Blocks<T, COLUMNS / 16 * DK / 16>;
+
+template <int THREADS, class Target>
+DEVICE void fetch_bytes(int thread, Target& to, const void* from) {
+  UNROLL for (int at = 0; at < int(sizeof(Target)); at += 16 * THREADS)
+    if (const int own = at + 16 * thread; own < int(sizeof(Target)))
+      copy_async((u8*)&to + own, (const u8*)from + own);
+}
+
+// The lower blocks of a CHUNK x CHUNK matrix.
 template <class T>
-struct alignas(16) Triangle {
-  u32 words[BLOCKS * (BLOCKS + 1) / 2][4][32];
+struct Triangle {
+  Blocks<T, BLOCKS * (BLOCKS + 1) / 2> all;
 
   static DEVICE int place(int i, int j) { return i * (i + 1) / 2 + j; }
 
-  DEVICE void put(int i, int j, const Operand<T>& x) {
-    UNROLL for (int w = 0; w < 4; ++w) words[place(i, j)][w][lane_index()] = x.word[w];
+  DEVICE void put(int i, int j, const Operand<T>& x) { all.put(place(i, j), x); }
+  DEVICE Operand<T> block(int i, int j, Side side) const { return all.block(place(i, j), side); }
+  DEVICE Operand<T> transposed(int i, int j, Side side) const {
+    return all.transposed(place(i, j), side);
   }
 
   // Eight values of one row, from a column that is a multiple of 8.
   DEVICE void put_in_row(int row, int col, const Pack<T, 8>& values) {
-    u32* to = &words[place(row / 16, col / 16)][row / 8 % 2 + col / 8 % 2 * 2][row % 8 * 4];
+    u32* to = &all.words[place(row / 16, col / 16)][row / 8 % 2 + col / 8 % 2 * 2][row % 8 * 4];
     values.store(reinterpret_cast<T*>(to));
-  }
-
-  // From shared memory only.
-  DEVICE Operand<T> block(int i, int j, Side side) const {
-    Operand<T> x;
-    load_matrices(x.word, &words[place(i, j)][matrix_of_lane(side)][lane_index() % 8 * 4]);
-    return in_order(x, side);
   }
 };
 
@@ -169,4 +199,81 @@ template <class A>
 DEVICE auto* record_at(const A& a, i64 slot, u32 head) {
   static_assert(sizeof(RecordOf<A>) == A::RECORD_BYTES, "chunked.py must agree on a record's size");
   return (RecordOf<A>*)a.records.at(slot, head);
+}
+
+template <class A>
+struct Chunk {
+  u32 slot, head;
+  i64 row, start;
+  int tokens;  // none in a slot that no sequence uses
+  int warp;    // the warps' shares are unequal, so they take turns among the schedulers
+
+  DEVICE Chunk(const A& a) {
+    const u32 heads = a.records.shape[1];
+    slot = blockIdx.x / heads, head = blockIdx.x % heads;
+    const Sequence sequence = Sequence::of_slot<CHUNK>(a, slot);
+    const i64 before = (slot - sequence.first_slot) * CHUNK;
+    row = sequence.row, start = sequence.start + before;
+    tokens = int(larger<i64>(smaller<i64>(sequence.length - before, CHUNK), 0));
+    warp = (warp_index() + blockIdx.x) % BLOCKS;
+  }
+
+  template <class Tile, class Source>
+  DEVICE void fetch(const A& a, Tile& tile, const Source& x) const {
+    const auto* from = x.at(row, start, head / u32(a.group));
+    tile.template fetch<A::THREADS>(threadIdx.x, from, x.stride[1], tokens, x.shape[3]);
+    commit_copies();
+  }
+
+  // What each of this warp's tokens is multiplied by: `scale`, over its norm with L2NORM.
+  template <class Tile>
+  DEVICE void find_factors(float* factors, const Tile& tile, float scale) const {
+    Block squares{};
+    if constexpr (A::L2NORM) UNROLL for (int d = 0; d < A::DK / 16; ++d) {
+      const auto x = tile.block(warp, d, LEFT);
+      squares.add(x, x);
+    }
+    UNROLL for (int i = 0; i < 8; ++i)
+      if (i / 4 == i / 2 % 2 && Block::row(i) == Block::col(i))
+        factors[16 * warp + Block::row(i)] = A::L2NORM ? scale * inverse_norm(squares[i]) : scale;
+  }
+};
+
+// One warp's running sum of the chunk's log2 decays, and its betas.
+template <class A, class Memory>
+DEVICE void sum_gates(const A& a, const Chunk<A>& chunk, Memory& memory) {
+  // Anything lower forgets just as completely, and would swamp the later terms of the sum.
+  constexpr float LOWEST = -100.0f;
+  const int lane = lane_index();
+  float gates[2] = {};
+  UNROLL for (int h = 0; h < 2; ++h) {
+    const int t = 2 * lane + h;
+    const bool exists = t < chunk.tokens;
+    if (exists) gates[h] = larger(log2_decay(a, chunk.row, chunk.start + t, chunk.head), LOWEST);
+    memory.beta[t] = exists ? beta_at(a, chunk.row, chunk.start + t, chunk.head) : 0.0f;
+  }
+  float sum = gates[0] + gates[1];
+  UNROLL for (int step = 1; step < 32; step *= 2) {
+    const float earlier = shuffle(sum, lane - step);
+    if (lane >= step) sum += earlier;
+  }
+  const float before = shuffle(sum, lane - 1);
+  memory.sum[2 * lane] = (lane ? before : 0.0f) + gates[0], memory.sum[2 * lane + 1] = sum;
+}
+
+// A warp's columns of dV, transposed like all here. `du` comes as K dS and is left as dU.
+template <class A, class T>
+DEVICE void solve_back(Operand<T> (&dv)[BLOCKS], Block (&du)[BLOCKS], const Operand<T> (&dy)[BLOCKS],
+                       const RecordOf<A>& record) {
+  [[maybe_unused]] Operand<T> rounded[BLOCKS];
+  UNROLL for (int t = BLOCKS - 1; t >= 0; --t) {
+    du[t].scale_columns(record.k_out + 16 * t);
+    UNROLL for (int j = t; j < BLOCKS; ++j) du[t].add(dy[j], record.scores.transposed(j, t, RIGHT));
+    dv[t] = rounded[t] = du[t].template to<T>();
+    if constexpr (A::DELTA) {
+      Block solved{};
+      UNROLL for (int j = t; j < BLOCKS; ++j) solved.add(rounded[j], record.solve.transposed(j, t, RIGHT));
+      dv[t] = solved.to<T>();
+    }
+  }
 }

@@ -8,12 +8,13 @@ from corekernels.ops.shared.copy import aligned
 from corekernels.runtime.op import Arrays
 from corekernels.runtime.plan import Plan
 from corekernels.runtime.source import kernels
-from corekernels.runtime.views import ceil_div, next_power_of_two
+from corekernels.runtime.views import View, ceil_div, next_power_of_two
 
 from .sequences import Sequences
 
 _within = kernels(__file__, "within_chunks.cu")
 _across = kernels(__file__, "across_chunks.cu")
+_gradients = kernels(__file__, "chunk_gradients.cu")
 
 CHUNK = COLUMNS = 64
 WORKERS = COPIERS = 128
@@ -29,17 +30,28 @@ def _tile_bytes(cols: int) -> int:
     return CHUNK * (cols + 8) * 2
 
 
-def plan_chunked(p: Plan, t: Arrays, sequences: Sequences, rule: dict[str, Any]) -> None:
-    """`rule` holds the arguments that `rule.cuh` reads."""
+def _width(t: Arrays) -> int:
+    return max(next_power_of_two(t.k.shape[3]), 32)
+
+
+def _has_channels(rule: dict[str, Any]) -> bool:
+    return rule["RWKV"] or (rule["gate"] is not None and rule["gate"].ndim == 4)
+
+
+def _head_record(rule: dict[str, Any]) -> int:
+    return (1 + rule["DELTA"]) * (_TRIANGLE_BYTES + _FACTOR_BYTES) + _FACTOR_BYTES + 16
+
+
+def _plan_within(p: Plan, t: Arrays, sequences: Sequences, rule: dict[str, Any]) -> dict[str, Any]:
+    """Returns the arguments that the later kernels share."""
     q, k, v = (aligned(p, x) for x in (t.q, t.k, t.v))
     (batch, length, heads, dv), dk = v.shape, k.shape[3]
-    width, gate = max(next_power_of_two(dk), 32), rule["gate"]
-    channels = rule["RWKV"] or (gate is not None and gate.ndim == 4)
+    width, gate, channels = _width(t), rule["gate"], _has_channels(rule)
     if channels:
         record = _TRIANGLE_BYTES + 4 * width
         shared = 2 * (_tile_bytes(width) + _FACTOR_BYTES + _SLAB_BYTES)
     else:
-        record = (1 + rule["DELTA"]) * (_TRIANGLE_BYTES + _FACTOR_BYTES) + _FACTOR_BYTES + 16
+        record = _head_record(rule)
         shared = _tile_bytes(max(width, 2 * CHUNK)) + _tile_bytes(width) + 4 * _FACTOR_BYTES
     records = p.empty((sequences.slots(CHUNK), heads, record), "uint8")
     common = {"DK": width, "CHANNELS": channels, "RECORD_BYTES": record, **sequences.arguments}
@@ -60,31 +72,69 @@ def plan_chunked(p: Plan, t: Arrays, sequences: Sequences, rule: dict[str, Any])
         occupancy=OCCUPANCY[kind] if width <= 128 else 3,
         **arguments,
     )
+    arrays = {"q": q.read_only(), "k": k.read_only(), "v": v, "records": records.read_only()}
+    return common | arrays | {"group": heads // k.shape[2], "DELTA": rule["DELTA"]}
 
-    # With few blocks, each hides its own latency. With many, two share a multiprocessor.
+
+def _plan_scans(p: Plan, name: str, count: int, common: dict[str, Any], **arrays: Any) -> None:
+    """`count` scans of all heads. With few blocks, each hides its own latency. With many, two share
+    a multiprocessor.
+    """
+    heads, dv = common["v"].shape[2:]
     parts = ceil_div(dv, COLUMNS)
-    blocks = sequences.count * heads * parts
-    stage = 2 * _tile_bytes(width) + _tile_bytes(COLUMNS) + record
+    blocks = count * heads * parts
+    stage = 2 * _tile_bytes(common["DK"]) + _tile_bytes(COLUMNS) + common["RECORD_BYTES"]
     alone = blocks <= p.device.multiprocessors or 4 * stage > p.device.max_shared
     stages = min(MAX_STAGES if alone else 2, p.device.max_shared // stage)
     # Warps that only copy pay off when the others have the delta rule's extra products to do.
-    copiers = COPIERS if alone and rule["DELTA"] else 0
+    copiers = COPIERS if alone and common["DELTA"] else 0
+    sizes: Any = {"shared": stages * stage, "SHARED": stages * stage, "STAGES": stages}
+    p.launch(_across(name), blocks, WORKERS + copiers, parts=parts, **sizes, **common, **arrays)
+
+
+def plan_chunked(p: Plan, t: Arrays, sequences: Sequences, rule: dict[str, Any]) -> None:
+    """`rule` holds the arguments that `rule.cuh` reads."""
+    arrays = {"state": t.state, "y": t.y, "final_state": t.final_state, "key_dim": t.k.shape[3]}
+    common = _plan_within(p, t, sequences, rule)
+    _plan_scans(p, "linear_attention_scan", sequences.count, common, **arrays)
+
+
+def _gradient_bytes(t: Arrays, rule: dict[str, Any], stages: int) -> int:
+    stage = 4 * COLUMNS * _width(t) + 2 * _tile_bytes(COLUMNS)
+    tiles = 2 * _tile_bytes(_width(t)) + 8 * CHUNK * COLUMNS + _TRIANGLE_BYTES
+    return stages * stage + tiles + _head_record(rule) + 12 * _FACTOR_BYTES
+
+
+def gradient_stages(p: Plan, t: Arrays, rule: dict[str, Any]) -> int:
+    """The buffers that `plan_chunked_backward` has room for, or 0 if it can't be used."""
+    if t.v.dtype == "float32" or _has_channels(rule):
+        return 0
+    return next((n for n in (2, 1) if _gradient_bytes(t, rule, n) <= p.device.max_shared), 0)
+
+
+def plan_chunked_backward(
+    p: Plan,
+    t: Arrays,
+    sequences: Sequences,
+    rule: dict[str, Any],
+    outs: dict[str, View | None],
+    stages: int,
+) -> None:
+    common, dy = _plan_within(p, t, sequences, rule), aligned(p, t.dy).read_only()
+    (slots, heads, _), parts = common["records"].shape, ceil_div(dy.shape[3], COLUMNS)
+    states = p.empty((2, slots, heads, parts, COLUMNS * common["DK"]), dy.dtype)
+    ends = {name: getattr(t, name) for name in ("state", "dstate", "dfinal_state")}
+    arrays = {"dy": dy, "states": states, "key_dim": t.k.shape[3], **ends}
+    _plan_scans(p, "linear_attention_both_scans", 2 * sequences.count, common, **arrays)
+    shared = _gradient_bytes(t, rule, stages)
     p.launch(
-        _across("linear_attention_scan"),
-        blocks,
-        WORKERS + copiers,
-        shared=stages * stage,
-        q=q.read_only(),
-        k=k.read_only(),
-        v=v,
-        records=records.read_only(),
-        state=t.state,
-        y=t.y,
-        final_state=t.final_state,
-        group=heads // k.shape[2],
-        parts=parts,
-        DELTA=rule["DELTA"],
+        _gradients("linear_attention_chunk_gradients"),
+        slots * heads,
+        256,
+        shared=shared,
+        SHARED=shared,
         STAGES=stages,
-        SHARED=stages * stage,
-        **common,
+        dy=dy,
+        states=states.read_only(),
+        **common | rule | outs,
     )

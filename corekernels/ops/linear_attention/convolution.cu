@@ -4,7 +4,7 @@
 //
 // The final state is the last TAPS - 1 values of p. Absent, b and c are 1.
 //
-// Bytes  x, b and c in, y out.
+// Bytes  x, b and c in, y out. Backward, which has no b or c: x and dy in, dx out.
 // Work   A thread slides a window along TILE tokens of VEC channels. Only a sequence's first tile
 //        touches its state, and reads before it writes, so the state can be updated in place.
 #include "gates.cuh"
@@ -48,14 +48,77 @@ struct Convolution {
         if (e < count) store_float(a.final_state.at(sequence.index, channel + e, j), last[j][e]);
   }
 
-  DEVICE void run(i64 first) const {
-    float window[A::TAPS][VEC], weight[A::TAPS][VEC], bias[VEC];
+  DEVICE void begin(i64 first, float (&window)[A::TAPS][VEC], float (&weight)[A::TAPS][VEC],
+                    float (&bias)[VEC]) const {
     UNROLL for (int j = 0; j < PAST; ++j) recall(window[j], first - PAST + j);
     UNROLL for (int e = 0; e < VEC; ++e) {
       bias[e] = e < count ? value_or(a.bias, channel + e, 0.0f) : 0.0f;
       UNROLL for (int j = 0; j < A::TAPS; ++j)
         weight[j][e] = e < count ? to_float(*a.weight.at(channel + e, j)) : 0.0f;
     }
+  }
+
+  // Writes the gradient of p at a token, or within the state, to which the final state adds.
+  DEVICE void put_gradient(i64 token, float (&dp)[VEC]) const {
+    if constexpr (PRESENT(a.dfinal_state))
+      if (const i64 j = token - sequence.length + PAST; j >= 0)
+        UNROLL for (int e = 0; e < VEC; ++e)
+          if (e < count) dp[e] += to_float(*a.dfinal_state.at(sequence.index, channel + e, j));
+    if (token >= 0) {
+      auto* to = a.dx.at(sequence.row, sequence.start + token, channel);
+      store_some(a.dx, to, count, Pack<ITEM(a.dx), VEC>::of(dp));
+    } else if constexpr (PRESENT(a.dstate)) {
+      UNROLL for (int e = 0; e < VEC; ++e)
+        if (e < count) store_float(a.dstate.at(sequence.index, channel + e, PAST + token), dp[e]);
+    }
+  }
+
+  // A token's gradient is whole PAST tokens later, so the thread runs that far past its tile. It
+  // leaves its tile's share of the parameters' gradients in the row `slot` of theirs.
+  DEVICE void run_back(i64 first, u32 slot) const {
+    float window[A::TAPS][VEC], weight[A::TAPS][VEC], bias[VEC];
+    float dp[A::TAPS][VEC] = {}, dweight[A::TAPS][VEC] = {}, dbias[VEC] = {};
+    const int left = int(smaller<i64>(sequence.length - first, A::TILE + PAST));
+    const int own = smaller(left, A::TILE), steps = left > 0 || first == 0 ? own + PAST : 0;
+    if (steps) begin(first, window, weight, bias);
+    for (int done = 0; done < steps; done += A::AHEAD) {
+      decltype(load(a.x, 0)) x[A::AHEAD] = {};
+      decltype(load(a.dy, 0)) dy[A::AHEAD] = {};
+      UNROLL for (int i = 0; i < A::AHEAD; ++i)
+        if (done + i < left) x[i] = load(a.x, first + done + i), dy[i] = load(a.dy, first + done + i);
+      UNROLL for (int i = 0; i < A::AHEAD; ++i) {
+        if (done + i >= steps) break;
+        UNROLL for (int e = 0; e < VEC; ++e) {
+          window[PAST][e] = x[i][e];
+          float g = bias[e];
+          UNROLL for (int j = 0; j < A::TAPS; ++j) g = fmaf(weight[j][e], window[j][e], g);
+          g = A::SILU ? dy[i][e] * Silu::at(g).slope : dy[i][e];
+          const float counted = done + i < own ? g : 0.0f;
+          dbias[e] += counted;
+          UNROLL for (int j = 0; j < A::TAPS; ++j) {
+            dweight[j][e] = fmaf(counted, window[j][e], dweight[j][e]);
+            dp[j][e] = fmaf(g, weight[j][e], j < PAST ? dp[(j + 1) % A::TAPS][e] : 0.0f);
+          }
+          UNROLL for (int j = 0; j < PAST; ++j) window[j][e] = window[j + 1][e];
+        }
+        if (done + i >= PAST || first == 0) put_gradient(first + done + i - PAST, dp[0]);
+      }
+    }
+    UNROLL for (int e = 0; e < VEC; ++e) {
+      if (e >= count) continue;
+      if constexpr (PRESENT(a.dbias)) *a.dbias.at(slot, channel + e) = dbias[e];
+      if constexpr (PRESENT(a.dweight)) {
+        float taps[A::TAPS], *const to = a.dweight.at(slot, (channel + e) * A::TAPS);
+        UNROLL for (int j = 0; j < A::TAPS; ++j) taps[j] = dweight[j][e];
+        if constexpr (A::TAPS == 4) Pack<float, 4>::of(taps).store(to);
+        else UNROLL for (int j = 0; j < A::TAPS; ++j) to[j] = taps[j];
+      }
+    }
+  }
+
+  DEVICE void run(i64 first) const {
+    float window[A::TAPS][VEC], weight[A::TAPS][VEC], bias[VEC];
+    begin(first, window, weight, bias);
     if (first == 0) write_state();
 
     const i64 end = smaller(first + A::TILE, sequence.length);
@@ -84,13 +147,19 @@ struct Convolution {
   }
 };
 
-KERNEL(causal_conv) {
+template <bool BACKWARD, class A>
+DEVICE void convolve(const A& a) {
   static_assert(A::TILE >= A::TAPS - 1, "only the first tile may reach back into the state");
   const u32 slot = blockIdx.x / u32(a.parts), part = blockIdx.x % u32(a.parts);
   const Sequence sequence = Sequence::of_slot<A::TILE>(a, slot);
   const i64 first = (slot - sequence.first_slot) * A::TILE;
   const i64 channel = (i64(part) * A::THREADS + threadIdx.x) * A::VEC;
   const i64 count = a.x.shape[2] - channel;
-  if (count <= 0 || (first > 0 && first >= sequence.length)) return;
-  Convolution<A>{a, sequence, channel, A::WHOLE ? A::VEC : count}.run(first);
+  if (count <= 0) return;
+  const Convolution<A> convolution{a, sequence, channel, A::WHOLE ? A::VEC : count};
+  if constexpr (BACKWARD) convolution.run_back(first, slot);
+  else if (first == 0 || first < sequence.length) convolution.run(first);
 }
+
+KERNEL(causal_conv) { convolve<false>(a); }
+KERNEL(causal_conv_backward) { convolve<true>(a); }

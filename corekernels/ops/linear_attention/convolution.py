@@ -2,15 +2,19 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, ClassVar
 
 import numpy as np
 
-from corekernels.ops.shared.host import f32, put, sigmoid
+from corekernels.ops.activations.gated import GATES
+from corekernels.ops.shared.host import Floats, column_sum, f32, put, sigmoid
 from corekernels.ops.shared.offsets import count_sequences
+from corekernels.ops.shared.rows import column_sum as plan_column_sum
 from corekernels.runtime import checks
 from corekernels.runtime.backend import call
+from corekernels.runtime.gradients import explicit
 from corekernels.runtime.op import Arrays, Op, Outputs
 from corekernels.runtime.plan import Plan
 from corekernels.runtime.source import kernels
@@ -21,7 +25,7 @@ from .sequences import Sequences, host_spans
 _kernel = kernels(__file__, "convolution.cu")
 
 MAX_TAPS = 32
-TILE, THREADS = 32, 128
+TILE, BACKWARD_TILE, THREADS = 32, 64, 128
 AHEAD = 8
 """Tokens that a thread loads before it uses the first."""
 
@@ -30,7 +34,7 @@ AHEAD = 8
 class _Convolution(Op):
     activation: str | None
 
-    optional = ("bias", "state", "cu_seqlens")
+    optional: ClassVar[tuple[str, ...]] = ("bias", "state", "cu_seqlens")
     results = ("y", "final_state")
     in_place = {"final_state": ("state",)}
     reads_indices = True
@@ -49,44 +53,97 @@ class _Convolution(Op):
         checks.array("state", t.state, shape=shape, why="(sequences, channels, taps - 1)")
         return {"y": t.x, "final_state": t.state or Spec(shape, "float32")}
 
-    def forward(self, p: Plan, t: Arrays) -> None:
-        sequences = Sequences.checked(p, t.cu_seqlens, t.y)
+    def _launch(
+        self, p: Plan, t: Arrays, name: str, sequences: Sequences, tile: int, **outputs: Any
+    ) -> None:
         channels, taps = t.weight.shape
         vector = 4 if taps <= 8 else 1
         parts = ceil_div(channels, THREADS * vector)
-        names = ("x", "b", "c", "weight", "bias", "state", "y", "final_state")
-        arrays: Any = {name: getattr(t, name, None) for name in names}
+        arrays: Any = {
+            name: getattr(t, name, None) for name in ("x", "b", "c", "weight", "bias", "state")
+        }
         p.launch(
-            _kernel("causal_conv"),
-            sequences.slots(TILE) * parts,
+            _kernel(name),
+            sequences.slots(tile) * parts,
             THREADS,
             **arrays,
+            **outputs,
             **sequences.arguments,
             parts=parts,
             TAPS=taps,
-            TILE=TILE,
+            TILE=tile,
             VEC=vector,
             AHEAD=AHEAD if sequences.longest > 1 else 1,
             WHOLE=channels % vector == 0,
             SILU=self.activation == "silu",
         )
 
-    def forward_numpy(self, t: Arrays) -> None:
+    def forward(self, p: Plan, t: Arrays) -> None:
+        sequences = Sequences.checked(p, t.cu_seqlens, t.y)
+        self._launch(p, t, "causal_conv", sequences, TILE, y=t.y, final_state=t.final_state)
+
+    def _windows(self, t: Arrays) -> Iterator[tuple[slice, slice, Floats, Floats]]:
+        """For each of `host_spans`, also its state and inputs in a row, and their convolution."""
         x, weight = f32(t.x) * f32(getattr(t, "b", None), 1), f32(t.weight)
-        state = np.broadcast_to(f32(t.state), t.final_state.shape).swapaxes(1, 2)
-        y = np.zeros_like(x) + f32(t.bias)
         for which, tokens in host_spans(t.cu_seqlens, x.shape[1]):
-            length = x[:, tokens].shape[1]
-            joined = np.concatenate([state[which], x[:, tokens]], 1)
+            own, state = x[:, tokens], f32(None if t.state is None else t.state[which])
+            state = np.broadcast_to(state, (len(own), len(weight), weight.shape[1] - 1))
+            joined, y = (
+                np.concatenate([state.swapaxes(1, 2), own], 1),
+                np.zeros_like(own) + f32(t.bias),
+            )
             for j in range(weight.shape[1]):
-                y[:, tokens] += weight[:, j] * joined[:, j : j + length]
-            put(t.final_state[which], joined[:, length:].swapaxes(1, 2))
+                y += weight[:, j] * joined[:, j : j + own.shape[1]]
+            yield which, tokens, joined, y
+
+    def forward_numpy(self, t: Arrays) -> None:
+        y = np.empty(t.x.shape, np.float32)
+        for which, tokens, joined, own in self._windows(t):
+            y[:, tokens] = own
+            put(t.final_state[which], joined[:, own.shape[1] :].swapaxes(1, 2))
         put(t.y, (y * sigmoid(y) if self.activation else y) * f32(getattr(t, "c", None), 1))
 
 
 class CausalConv(_Convolution):
     name = "causal_conv"
-    inputs = ("x", "weight", "bias", "state", "cu_seqlens")
+    inputs = saves = ("x", "weight", "bias", "state", "cu_seqlens")
+    optional = (*_Convolution.optional, "final_state")
+    differentiable = inputs[:-1]
+    row_wise = ("x", "state")
+
+    def row_axes(self, ndim: int) -> tuple[int, ...]:
+        return (0,)
+
+    def backward(self, p: Plan, t: Arrays) -> None:
+        dx = t.dx or p.empty(t.x.shape, t.x.dtype)
+        sequences = Sequences.checked(p, t.cu_seqlens, dx)
+        outs = {"dweight": t.dweight, "dbias": t.dbias}
+        slots = sequences.slots(BACKWARD_TILE)
+        shares = {name: out and p.empty((slots, out.size), "float32") for name, out in outs.items()}
+        arrays = {"dy": t.dy, "dfinal_state": t.dfinal_state, "dx": dx, "dstate": t.dstate}
+        self._launch(p, t, "causal_conv_backward", sequences, BACKWARD_TILE, **arrays, **shares)
+        for name, out in outs.items():
+            if out:
+                plan_column_sum(p, shares[name], out)
+
+    def backward_numpy(self, t: Arrays) -> None:
+        weight, dy = f32(t.weight), np.broadcast_to(f32(t.dy), t.x.shape)
+        dweight, dbias, past = np.zeros(weight.shape), np.zeros(len(weight)), weight.shape[1] - 1
+        for which, tokens, joined, y in self._windows(t):
+            g = dy[:, tokens] * (GATES["Silu"](y)[1] if self.activation else 1)
+            djoined, length = np.zeros_like(joined), y.shape[1]
+            if t.dfinal_state is not None:
+                djoined[:, length:] = t.dfinal_state[which].swapaxes(1, 2)
+            for j in range(past + 1):
+                djoined[:, j : j + length] += weight[:, j] * g
+                dweight[:, j] += column_sum(g * joined[:, j : j + length])
+            dbias += column_sum(g)
+            if t.dx is not None:
+                t.dx[:, tokens] = djoined[:, past:]
+            if t.dstate is not None:
+                t.dstate[which] = djoined[:, :past].swapaxes(1, 2)
+        put(t.dweight, dweight)
+        put(t.dbias, dbias)
 
 
 class ShortConv(_Convolution):
@@ -108,7 +165,7 @@ def causal_conv(
 
         p = state followed by x;  y[t] = activation(bias + sum(weight[:, j] * p[t + j] over j))
 
-    The last tap meets the current token. For inference only.
+    The last tap meets the current token.
 
     Args:
         x: Shape (batch, length, channels).
@@ -132,6 +189,9 @@ def causal_conv(
     return found[0], found[1]
 
 
+causal_conv_forward, causal_conv_backward = explicit(CausalConv, causal_conv)
+
+
 def short_conv(
     b: Array,
     c: Array,
@@ -143,7 +203,7 @@ def short_conv(
     cu_seqlens: Array | None = None,
     out: tuple[Array | None, Array | None] | None = None,
 ) -> tuple[Array, Array]:
-    """A causal convolution between two gates, in one pass over memory.
+    """A causal convolution between two gates, in one pass over memory. For inference only.
 
         y = c * causal_conv(b * x, weight, bias, activation=None)
 

@@ -5,19 +5,19 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import Any
 
-import numpy as np
-
-from corekernels.ops.shared.host import Floats, f32, put, row_sum
 from corekernels.ops.shared.offsets import count_sequences
 from corekernels.runtime import checks
 from corekernels.runtime.backend import call
+from corekernels.runtime.gradients import explicit
 from corekernels.runtime.op import Arrays, Op, Outputs
 from corekernels.runtime.plan import Plan
 from corekernels.runtime.source import kernels
 from corekernels.runtime.views import Array, Spec, ceil_div, next_power_of_two
 
+from .backward import plan_backward
 from .chunked import plan_chunked
-from .sequences import Sequences, host_spans
+from .host import Recurrence
+from .sequences import Sequences
 
 _kernel = kernels(__file__, "recurrent.cu")
 
@@ -37,10 +37,16 @@ class LinearAttention(Op):
 
     name = "linear_attention"
     inputs = ("q", "k", "v", "gate", "beta", "bonus", "state", "cu_seqlens")
-    optional = inputs[3:]
+    optional = (*inputs[3:], "final_state")
+    differentiable = inputs[:-1]
+    saves = inputs
+    row_wise = (*inputs[:5], "state")
     results = ("y", "final_state")
     in_place = {"final_state": ("state",)}
     reads_indices = True
+
+    def row_axes(self, ndim: int) -> tuple[int, ...]:
+        return (0,)
 
     def check(self, t: Arrays) -> Outputs:
         checks.one_of("attn_type", self.attn_type, ATTN_TYPES)
@@ -76,12 +82,9 @@ class LinearAttention(Op):
     def _beta(self, t: Arrays) -> Any:
         return t.beta if self.attn_type in ("gated_delta_rule", "mamba") else None
 
-    def forward(self, p: Plan, t: Arrays) -> None:
-        sequences = Sequences.checked(p, t.cu_seqlens, t.y)
-        if not t.final_state.size:
-            return
-        (key_heads, dk), (heads, dv) = t.k.shape[2:], t.v.shape[2:]
-        rule = {
+    def _rule(self, t: Arrays) -> dict[str, Any]:
+        (key_heads, dk), heads = t.k.shape[2:], t.v.shape[2]
+        return {
             "gate": t.gate,
             "beta": self._beta(t),
             "bonus": t.bonus,
@@ -92,6 +95,12 @@ class LinearAttention(Op):
             "RETENTION": self.attn_type == "retnet" and t.gate is None,
             "L2NORM": self.qk_l2norm,
         }
+
+    def forward(self, p: Plan, t: Arrays) -> None:
+        sequences = Sequences.checked(p, t.cu_seqlens, t.y)
+        if not t.final_state.size:
+            return
+        rule, dk, (heads, dv) = self._rule(t), t.k.shape[3], t.v.shape[2:]
         if t.v.dtype != "float32" and sequences.longest > MAX_RECURRENT_TOKENS:
             plan_chunked(p, t, sequences, rule)
             return
@@ -114,39 +123,18 @@ class LinearAttention(Op):
             WHOLE=dk == width and dv % strip == 0,
         )
 
-    def _decay(self, t: Arrays) -> Floats:
-        """Shape (batch, length, heads, key_dim or 1)."""
-        if t.gate is not None:
-            return np.exp(f32(t.gate if t.gate.ndim == 4 else t.gate[..., None]))
-        lost = np.exp2(-5.0 - np.arange(t.v.shape[2])) * (self.attn_type == "retnet")
-        return np.broadcast_to(f32(1 - lost), t.v.shape[:3])[..., None]
+    def backward(self, p: Plan, t: Arrays) -> None:
+        plan_backward(p, t, self._rule(t))
+
+    def _on_host(self, t: Arrays) -> Recurrence:
+        scale = self._scale(t.q.shape[3])
+        return Recurrence(t, self.attn_type, self.qk_l2norm, scale, self._beta(t))
 
     def forward_numpy(self, t: Arrays) -> None:
-        q, k, v = f32(t.q), f32(t.k), f32(t.v)
-        if self.qk_l2norm:
-            q, k = (x / np.sqrt(row_sum(x * x) + np.float32(1e-6)) for x in (q, k))
-        q, k = (x.repeat(v.shape[2] // x.shape[2], 2) for x in (q, k))
-        beta = np.broadcast_to(f32(self._beta(t), 1), v.shape[:3])[..., None]
-        decay, y = self._decay(t), np.empty_like(v)
-        state = f32(np.broadcast_to(f32(t.state), t.final_state.shape))
+        self._on_host(t).forward()
 
-        def read(s: Floats, x: Floats) -> Floats:
-            return (x[..., None, :] @ s)[..., 0, :]
-
-        for which, tokens in host_spans(t.cu_seqlens, v.shape[1]):
-            s = state[which]
-            for i in range(v.shape[1])[tokens]:
-                u = v[:, i]
-                if self.attn_type == "rwkv":
-                    y[:, i] = read(s, q[:, i]) + row_sum(q[:, i] * f32(t.bonus, 1) * k[:, i]) * u
-                s *= decay[:, i, ..., None]
-                if self.attn_type == "gated_delta_rule":
-                    u = u - read(s, k[:, i])
-                s += k[:, i, ..., None] * (beta[:, i] * u)[..., None, :]
-                if self.attn_type != "rwkv":
-                    y[:, i] = read(s, q[:, i])
-        put(t.y, y * np.float32(self._scale(q.shape[3])))
-        put(t.final_state, state)
+    def backward_numpy(self, t: Arrays) -> None:
+        self._on_host(t).backward()
 
 
 def linear_attention(
@@ -173,7 +161,7 @@ def linear_attention(
         mamba             S = a S + beta k v^T;                 y = scale S^T q
         rwkv              y = scale (S + diag(bonus) k v^T)^T q;  S = a S + k v^T
 
-    For inference only.
+    Backward keeps only the inputs, and holds a state for every 64 tokens while it runs.
 
     Args:
         q, k: Shape (batch, length, key_heads, key_dim), with key_dim at most 256.
@@ -208,3 +196,6 @@ def linear_attention(
     inputs = (q, k, v, gate, beta, bonus, state, cu_seqlens)
     found = call(LinearAttention, inputs, (attn_type, qk_l2norm, scale), out)
     return found[0], found[1]
+
+
+linear_attention_forward, linear_attention_backward = explicit(LinearAttention, linear_attention)

@@ -1,6 +1,6 @@
 // Checks the offsets of packed sequences, so that the kernels after it can trust them.
 //
-// Bad offsets become empty sequences, which leave every state as it was, and y becomes NaN.
+// Bad offsets become empty sequences, which leave every state as it was, and the outputs become NaN.
 //
 // Work   One block.
 #include "offsets.cuh"
@@ -12,6 +12,10 @@ KERNEL(check_offsets) {
   const bool bad = Reducer<A::THREADS>()(float(fault)) > 0.0f;
   for (i64 n = threadIdx.x; n < count; n += A::THREADS)
     a.offsets.data[n] = bad ? 0 : *a.given.at(n);
-  for (i64 i = threadIdx.x; bad && i < a.size; i += A::THREADS)
-    store_float(a.y.element(i), not_a_number());
+  const auto spoil = [&](const auto& out) {
+    i64 size = bad && out.access != Access::absent;
+    UNROLL for (const i64 n : out.shape) size *= n;
+    for (i64 i = threadIdx.x; i < size; i += A::THREADS) store_float(out.element(i), not_a_number());
+  };
+  spoil(a.y), spoil(a.second), spoil(a.third), spoil(a.fourth), spoil(a.fifth);
 }

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from dataclasses import dataclass
-from itertools import pairwise
+from itertools import pairwise, zip_longest
 from typing import Any
 
 from corekernels.ops.shared.offsets import BAD_OFFSET, host_offsets
@@ -25,12 +25,13 @@ class Sequences:
     offsets: View | None
 
     @classmethod
-    def checked(cls, p: Plan, cu_seqlens: View | None, y: View) -> Sequences:
-        """Plan the check of `cu_seqlens`, which fills `y` with NaN if it fails."""
+    def checked(cls, p: Plan, cu_seqlens: View | None, y: Any, *others: View | None) -> Sequences:
+        """Plan the check of `cu_seqlens`, whose failure fills up to five outputs with NaN."""
         if cu_seqlens is None:
             return cls(y.shape[0], y.shape[1], None)
         offsets, flag = p.empty(cu_seqlens.shape, "int64"), p.error_flag(BAD_OFFSET)
-        arguments: Any = {"given": cu_seqlens, "offsets": offsets, "y": y, "size": y.size}
+        arguments: Any = {"given": cu_seqlens, "offsets": offsets, "y": y}
+        arguments |= zip_longest(("second", "third", "fourth", "fifth"), others)
         p.launch(_kernel("check_offsets"), 1, 256, shared=512, flag=flag, **arguments)
         return cls(offsets.size - 1, y.shape[1], offsets.read_only())
 

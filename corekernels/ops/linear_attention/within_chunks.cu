@@ -6,44 +6,6 @@
 // Work   One block for each chunk and value head; each of its four warps has 16 tokens.
 #include "chunk.cuh"
 
-template <class A>
-struct Chunk {
-  u32 slot, head;
-  i64 row, start;
-  int tokens;  // none in a slot that no sequence uses
-  int warp;    // the warps' shares are unequal, so they take turns among the schedulers
-
-  DEVICE Chunk(const A& a) {
-    const u32 heads = a.records.shape[1];
-    slot = blockIdx.x / heads, head = blockIdx.x % heads;
-    const Sequence sequence = Sequence::of_slot<CHUNK>(a, slot);
-    const i64 before = (slot - sequence.first_slot) * CHUNK;
-    row = sequence.row, start = sequence.start + before;
-    tokens = int(larger<i64>(smaller<i64>(sequence.length - before, CHUNK), 0));
-    warp = (warp_index() + blockIdx.x) % BLOCKS;
-  }
-
-  template <class Tile, class Source>
-  DEVICE void fetch(const A& a, Tile& tile, const Source& x) const {
-    const auto* from = x.at(row, start, head / u32(a.group));
-    tile.template fetch<A::THREADS>(threadIdx.x, from, x.stride[1], tokens, x.shape[3]);
-    commit_copies();
-  }
-
-  // What each of this warp's tokens is multiplied by: `scale`, over its norm with L2NORM.
-  template <class Tile>
-  DEVICE void find_factors(float* factors, const Tile& tile, float scale) const {
-    Block squares{};
-    if constexpr (A::L2NORM) UNROLL for (int d = 0; d < A::DK / 16; ++d) {
-      const auto x = tile.block(warp, d, LEFT);
-      squares.add(x, x);
-    }
-    UNROLL for (int i = 0; i < 8; ++i)
-      if (i / 4 == i / 2 % 2 && Block::row(i) == Block::col(i))
-        factors[16 * warp + Block::row(i)] = A::L2NORM ? scale * inverse_norm(squares[i]) : scale;
-  }
-};
-
 template <class T, int DK>
 struct HeadGateMemory {
   static constexpr int PITCH = (DK > 2 * CHUNK ? DK : 2 * CHUNK) + 8;
@@ -53,28 +15,6 @@ struct HeadGateMemory {
 
   DEVICE float* system(int row) { return reinterpret_cast<float*>(q.at[row]); }
 };
-
-// One warp's running sum of the chunk's log2 decays, and its betas.
-template <class A, class Memory>
-DEVICE void sum_gates(const A& a, const Chunk<A>& chunk, Memory& memory) {
-  // Anything lower forgets just as completely, and would swamp the later terms of the sum.
-  constexpr float LOWEST = -100.0f;
-  const int lane = lane_index();
-  float gates[2] = {};
-  UNROLL for (int h = 0; h < 2; ++h) {
-    const int t = 2 * lane + h;
-    const bool exists = t < chunk.tokens;
-    if (exists) gates[h] = larger(log2_decay(a, chunk.row, chunk.start + t, chunk.head), LOWEST);
-    memory.beta[t] = exists ? beta_at(a, chunk.row, chunk.start + t, chunk.head) : 0.0f;
-  }
-  float sum = gates[0] + gates[1];
-  UNROLL for (int step = 1; step < 32; step *= 2) {
-    const float earlier = shuffle(sum, lane - step);
-    if (lane >= step) sum += earlier;
-  }
-  const float before = shuffle(sum, lane - 1);
-  memory.sum[2 * lane] = (lane ? before : 0.0f) + gates[0], memory.sum[2 * lane + 1] = sum;
-}
 
 // One row of (I + A)^-1 diag(beta), by substitution in float32. Two warps share the rows.
 template <class T, class Memory>

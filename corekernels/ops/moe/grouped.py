@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 from corekernels.ops.linear.skinny import BAND, MAX_ROWS, skinny_launch
@@ -14,7 +15,7 @@ from corekernels.ops.shared.product import (
     portable_form,
 )
 from corekernels.runtime.plan import MAX_GRID, Plan
-from corekernels.runtime.source import Kernel, kernels
+from corekernels.runtime.source import kernels
 from corekernels.runtime.tensor_map import TensorMap
 from corekernels.runtime.views import VECTOR_BYTES, View, ceil_div
 
@@ -27,6 +28,9 @@ BAD_ID = "expert_ids must be -1 or from 0 to one below the number of experts, go
 _DECODE_SLOTS = 8  # for each expert on average, at most
 _GROUP_THREADS, _GROUP_SHARE, _GROUP_BLOCKS = 1024, 1024, 64
 _COMBINE_THREADS = 128
+_MOST_PRODUCTS = 5
+
+TOKEN, SLOT, POSITION, PADDED = range(4)  # as in grouped.cuh
 
 
 class Groups(NamedTuple):
@@ -34,19 +38,31 @@ class Groups(NamedTuple):
 
     order: View
     tiles: View
-    claims: View
+    runs: View
+    placed: View
+    claims: Iterator[View]
     height: int
     top_k: int
 
+    def counter(self) -> View:
+        """A product's own."""
+        return next(self.claims)
 
-def group(p: Plan, ids: View, experts: int) -> Groups:
+    @property
+    def arguments(self) -> dict[str, Any]:
+        return {"order": self.order, "tiles": self.tiles, "runs": self.runs, "top_k": self.top_k}
+
+
+def group(p: Plan, ids: View, experts: int, *, tiled: bool, stable: bool) -> Groups:
+    """Unless they must be `tiled`, few slots are cut for the decode kernel."""
     slots, top_k = ids.size, ids.shape[-1]
-    few = slots <= max(MAX_ROWS * top_k, _DECODE_SLOTS * experts)
+    few = not tiled and slots <= max(MAX_ROWS * top_k, _DECODE_SLOTS * experts)
     height = MAX_ROWS if few else TILE_ROWS
     used = min(slots, experts)
     order = p.empty((slots,), "int32")
     tiles = p.empty((used + (slots - used) // height, 4), "int32")
-    claims = p.empty((2,), "int32")  # a counter for each product
+    runs, placed = p.empty((experts, 4), "int32"), p.empty((1,), "int32")
+    claims = p.empty((_MOST_PRODUCTS, 4), "int32")
     share = max(_GROUP_SHARE, ceil_div(slots, _GROUP_BLOCKS))
     p.launch(
         _slots("moe_group"),
@@ -56,36 +72,60 @@ def group(p: Plan, ids: View, experts: int) -> Groups:
         ids=ids.merged(),
         order=order,
         tiles=tiles,
-        claims=claims,
+        runs=runs,
+        placed=placed,
+        claims=claims[:, 0],
+        STABLE=stable,
         experts=experts,
         height=height,
         share=share,
     )
-    return Groups(order.read_only(), tiles.read_only(), claims, height, top_k)
+    counters = (claims[at] for at in range(_MOST_PRODUCTS))
+    order, tiles, runs, placed = (view.read_only() for view in (order, tiles, runs, placed))
+    return Groups(order, tiles, runs, placed, counters, height, top_k)
 
 
-def _tiled(p: Plan, w: View, second: View, jobs: int) -> tuple[Kernel, int, dict[str, Any]]:
-    """The prefill kernel for this card, its threads and its launch's keywords."""
-    mapped = TensorMap.fits(w) and TensorMap.fits(second)
-    if not (p.device.arch == 90 and w.itemsize == 2 and mapped and jobs <= MAX_GRID):
-        return _prefill("moe_prefill"), *portable_form(p, w.dtype)
-    threads, form = hopper_form(w.dtype, staged=False)
-    halves = tuple(TensorMap(half, (1, TILE_COLUMNS // 2, TERMS)) for half in (w, second))
-    return _prefill("moe_prefill_hopper"), threads, {"persistent": 1, "halves": halves, **form}
+def form(p: Plan, jobs: int, *boxed: View) -> tuple[str, int, dict[str, Any]]:
+    """The suffix of the kernel that can read these on this card, its threads and its keywords."""
+    dtype, mapped = boxed[0].dtype, all(map(TensorMap.fits, boxed))
+    if not (p.device.arch == 90 and boxed[0].itemsize == 2 and mapped and jobs <= MAX_GRID):
+        return "", *portable_form(p, dtype)
+    threads, settings = hopper_form(dtype, staged=False)
+    return "_hopper", threads, {"persistent": 1, **settings}
 
 
 def product(
-    p: Plan, groups: Groups, x: View, w: View, up: View | None, y: View, **arguments: Any
+    p: Plan,
+    groups: Groups,
+    x: View,
+    w: View,
+    y: View,
+    source: int,
+    target: int,
+    *,
+    up: View | None = None,
+    then: View | None = None,
+    **arguments: Any,
 ) -> None:
-    """One grouped product, as grouped.cuh describes it."""
+    """One grouped product with w[experts, columns, terms], as grouped.cuh describes it."""
     matrices, tiles = 1 if up is None else 2, groups.tiles.shape[0]
+    flip = bool(then) or (up is None and not w.dense_rows)
     if groups.height == MAX_ROWS:
         kernel, bands = _decode("moe_decode"), ceil_div(y.shape[1], BAND)
         threads, settings = skinny_launch(w, MAX_ROWS, matrices)
     else:
-        x, w, up = aligned(p, x), aligned(p, w), up and aligned(p, up)
+        axes = (0, 2, 1) if flip else (0, 1, 2)
+        stored = [aligned(p, each.permute(*axes)) for each in filter(None, (w, up, then))]
+        x, w, second = aligned(p, x), stored[0].permute(*axes), stored[-1].permute(*axes)
+        up, then = up and second, then and second
         bands = ceil_div(y.shape[1], TILE_COLUMNS // matrices)
-        kernel, threads, settings = _tiled(p, w, up or w, tiles * bands)
+        suffix, threads, settings = form(p, tiles * bands, *stored)
+        kernel, box = (
+            _prefill("moe_prefill" + suffix),
+            (1, TERMS if flip else TILE_COLUMNS // 2, 64),
+        )
+        if suffix:
+            settings["halves"] = (TensorMap(stored[0], box), TensorMap(stored[-1], box))
     p.launch(
         kernel,
         tiles * bands,
@@ -93,18 +133,20 @@ def product(
         x=x.merged(keep=1).read_only(),
         w=w,
         up=up,
+        then=then,
         y=y,
-        order=groups.order,
-        tiles=groups.tiles,
-        claims=groups.claims[matrices - 1 :],
-        top_k=groups.top_k,
+        claims=groups.counter(),
         bands=bands,
+        FROM=source,
+        TO=target,
+        FLIP=flip,
+        **groups.arguments,
         **settings,
-        **arguments,
+        **dict.fromkeys(("bias", "up_bias", "kept_gate", "kept_up")) | arguments,
     )
 
 
-def combine(p: Plan, parts: View, weights: View, ids: View, y: View, experts: int) -> None:
+def combine(p: Plan, parts: View, weights: View | None, ids: View, y: View, experts: int) -> None:
     hidden = y.shape[-1]
     blocks_per_token = ceil_div(hidden * y.itemsize, VECTOR_BYTES * _COMBINE_THREADS)
     p.launch(
@@ -112,7 +154,7 @@ def combine(p: Plan, parts: View, weights: View, ids: View, y: View, experts: in
         y.size // hidden * blocks_per_token,
         _COMBINE_THREADS,
         parts=parts.read_only(),
-        weights=weights.merged(),
+        weights=weights and weights.merged(),
         ids=ids.merged(),
         y=y.merged(keep=1),
         flag=p.error_flag(BAD_ID),

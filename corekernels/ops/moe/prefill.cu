@@ -1,23 +1,26 @@
 // A grouped product (grouped.cuh) for experts with many tokens each. A job is a tile of slots times
 // 256 columns of y, or 128 of `w` and 128 of `up`. Neighbouring jobs have the same tile or expert,
 // so L2 serves most of their reads.
+//
+// A FLIPped `w` has dense columns, and may be followed along the terms by `then`.
 #include "grouped.cuh"
 #include "product_hopper.cuh"
 #include "product_portable.cuh"
 
 template <class A>
-DEVICE Group<A> group_of(const Job& job) { return {job.part, job.row, job.rows}; }
+DEVICE Group<A> group_of(const Job& job) { return {job.part, job.row, job.rows, job.result_row}; }
 
 template <class A>
 struct Grouped {
   using G = Group<A>;
+  using Gatherer = RowGatherer<Grouped, typename G::T>;
   static constexpr int CLUSTER = 1;
-  static constexpr bool GATHERED = true, PAIRED = G::GATED, FLIP_LEFT = false, FLIP_RIGHT = false;
+  static constexpr bool GATHERED = true, PAIRED = G::GATED, FLIP_LEFT = false, FLIP_RIGHT = A::FLIP;
 
   const A& a;
   int terms;
 
-  DEVICE Grouped(const A& a) : a(a), terms(a.w.shape[2]) {}
+  DEVICE Grouped(const A& a) : a(a), terms(a.x.shape[a.x.rank - 1]) {}
 
   DEVICE Job job(u32 number) const {
     const u32 tile = number / u32(a.bands), band = number % u32(a.bands);
@@ -25,6 +28,7 @@ struct Grouped {
     Job job{};
     job.steps = group.count ? larger(tiles(i64(terms) * sizeof(typename G::T), 128), 1) : 0;
     job.part = group.expert, job.row = group.start, job.rows = group.count;
+    job.result_row = group.padded;
     job.column = band * (PAIRED ? PAIRED_COLUMNS : TILE_COLUMNS);
     return job;
   }
@@ -40,11 +44,27 @@ struct Grouped {
     return half ? G::second(a).at(job.part, row) : a.w.at(job.part, row);
   }
 
+  DEVICE bool is_later(int term) const { return PRESENT(a.then) && term >= terms / 2; }
+
+  template <bool>
+  DEVICE Line<typename G::T> line(const Job& job, int term) const {
+    const int own = term - is_later(term) * (terms / 2), room = int(a.w.shape[1]) - job.column;
+    if (own >= a.w.shape[2]) return {a.w.data, 0};
+    if constexpr (PRESENT(a.then))
+      if (is_later(term)) return {a.then.at(job.part, job.column, own), room};
+    return {a.w.at(job.part, job.column, own), room};
+  }
+
   template <class Stage>
   DEVICE void load(const Job& job, int step, Stage& to, Barrier& full) const {
-    UNROLL for (int half = 0; half < 2; ++half)
-      load_box(to.right.at(half * PAIRED_COLUMNS, 0), a.halves[half], full, job.part,
-               first_column(job, half), step * TERMS);
+    if constexpr (FLIP_RIGHT) {
+      const bool later = is_later(step * TERMS);
+      to.right.start(a.halves[later], full, job.column, job.part, step * TERMS - later * (terms / 2));
+    } else {
+      UNROLL for (int half = 0; half < 2; ++half)
+        load_box(to.right.at(half * PAIRED_COLUMNS, 0), a.halves[half], full, job.part,
+                 first_column(job, half), step * TERMS);
+    }
   }
 };
 
@@ -71,6 +91,14 @@ struct Scattering : InRegisters {
         const int own = column + 8 * i + threadIdx.x % 4 * 2 + e;
         return group.finish(a, own, sums[i][2 * h + e], sums[(i + OWN) % N][2 * h + e]);
       });
+      if constexpr (PRESENT(a.kept_gate)) {
+        const auto keep = [&](const auto& kept, const auto& bias, int first) {
+          store_row<OWN>(kept.at(rows[h], column), room, [&](int i, int e) {
+            return group.biased(sums[first + i][2 * h + e], bias, column + 8 * i + threadIdx.x % 4 * 2 + e);
+          });
+        };
+        keep(a.kept_gate, a.bias, 0), keep(a.kept_up, a.up_bias, OWN);
+      }
     }
   }
 };

@@ -24,15 +24,17 @@ DEVICE Counts sum_before(Counts own, Counts* of_warps, Counts& all) {
 }
 
 // Sorts the slots by expert into `order`, and cuts each expert's run into tiles of at most `height`
-// slots: rows (expert, start in `order`, count, 0) of `tiles`, followed by rows of zeros. Slots
-// whose id is out of range are left out. Atomics decide the order within a run, on which no
-// result depends. It also clears `claims`, from which persistent blocks take their jobs.
+// slots: rows (expert, start in `order`, count, padded start) of `tiles`, followed by rows of
+// zeros. `runs` gets (start, count, padded start) of each expert, and `placed` the number of slots
+// whose id is in range. It also clears `claims`, from which persistent blocks take their jobs.
+//
+// Atomics decide the order within a run, unless it must be STABLE for sums over the slots.
 //
 // Work   Every block counts all slots, and places its own `share` of them.
 KERNEL(moe_group) {
   static_assert(A::THREADS == 1024, "sum_before has a lane for each warp");
   constexpr int BATCH = 16;
-  if (blockIdx.x == 0 && threadIdx.x < a.claims.shape[0]) a.claims.data[threadIdx.x] = 0;
+  if (blockIdx.x == 0 && threadIdx.x < a.claims.shape[0]) *a.claims.at(threadIdx.x) = 0;
   const int experts = a.experts, height = a.height;
   Counts* of_warps = shared_memory<Counts>();
   int* earlier = shared_memory<int>() + 64;  // counts before this block's share, then cursors
@@ -62,10 +64,16 @@ KERNEL(moe_group) {
     own = own + Counts{earlier[e] + later[e], (earlier[e] + later[e] + height - 1) / height};
   Counts at = sum_before(own, of_warps, all);
   auto* tiles = reinterpret_cast<Words<4>*>(a.tiles.data);
+  auto* runs = reinterpret_cast<Words<4>*>(a.runs.data);
+  if (blockIdx.x == 0 && threadIdx.x == 0) *a.placed.data = all.slots;
   for (int e = first; e < last; ++e) {
     const int count = earlier[e] + later[e];
-    for (int done = 0; blockIdx.x == 0 && done < count; done += height)
-      tiles[at.tiles++] = {{u32(e), u32(at.slots + done), u32(smaller(height, count - done)), 0}};
+    if (blockIdx.x == 0) {
+      runs[e] = {{u32(at.slots), u32(count), u32(at.tiles * height), 0}};
+      for (int done = 0; done < count; done += height, ++at.tiles)
+        tiles[at.tiles] = {{u32(e), u32(at.slots + done), u32(smaller(height, count - done)),
+                            u32(at.tiles * height)}};
+    }
     earlier[e] += at.slots;
     at.slots += count;
   }
@@ -73,12 +81,31 @@ KERNEL(moe_group) {
     for (i64 t = all.tiles + threadIdx.x; t < a.tiles.shape[0]; t += A::THREADS) tiles[t] = {};
   __syncthreads();
 
-  each_slot(own_first, smaller(own_first + share, slots), [&](int slot, int e) {
-    a.order.data[atomicAdd(earlier + e, 1)] = slot;
-  });
+  const int own_end = smaller(own_first + share, slots);
+  if constexpr (!A::STABLE) {
+    each_slot(own_first, own_end, [&](int slot, int e) { a.order.data[atomicAdd(earlier + e, 1)] = slot; });
+    return;
+  }
+  for (int first = own_first; first < own_end; first += A::THREADS) {
+    const int slot = first + threadIdx.x, lane = threadIdx.x % 32;
+    const i64 id = slot < own_end ? *a.ids.element(slot) : -1;
+    const bool valid = u64(id) < u64(experts);
+    u32 alike = lanes_where(valid);
+    for (int bit = 1; bit < experts; bit *= 2) alike &= lanes_where(id & bit) ^ (id & bit ? 0 : ~0u);
+    int position = 0;
+    for (int warp = 0; warp < 32; ++warp) {
+      if (warp == threadIdx.x / 32) {
+        if (valid) position = earlier[id] + __popc(alike & ((1u << lane) - 1));
+        __syncwarp();
+        if (valid && alike >> lane == 1) earlier[id] = position + 1;
+      }
+      __syncthreads();
+    }
+    if (valid) a.order.data[position] = slot;
+  }
 }
 
-// y[token] = sum_j weights[token, j] * parts[token * top_k + j], in the order of j. An id of -1
+// y[token] = sum_j weights[token, j] * parts[token * top_k + j], in the order of j, or without weights the plain sum. An id of -1
 // adds nothing, and any other out of range makes the token NaN.
 //
 // Bytes  parts in, y out.
@@ -100,7 +127,7 @@ KERNEL(moe_combine) {
     const i64 slot = token * a.top_k + first;
     UNROLL for (int b = 0; b < BATCH; ++b) {
       ids[b] = first + b < a.top_k ? *a.ids.element(slot + b) : -1;
-      weights[b] = first + b < a.top_k ? value_or(a.weights, slot + b, 0.0f) : 0.0f;
+      weights[b] = first + b < a.top_k ? value_or(a.weights, slot + b, 1.0f) : 0.0f;
     }
     UNROLL for (int b = 0; b < BATCH; ++b)
       if (u64(ids[b]) < u64(a.experts)) parts[b] = P::load(a.parts.at(slot + b, column));

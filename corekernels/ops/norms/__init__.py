@@ -2,6 +2,7 @@
 
 from . import rms_norm_replay
 from .dyt import dyt, dyt_backward, dyt_forward
+from .gated_rms_norm import gated_rms_norm, gated_rms_norm_backward, gated_rms_norm_forward
 from .group_norm import group_norm, group_norm_backward, group_norm_forward
 from .layer_norm import layer_norm, layer_norm_backward, layer_norm_forward
 from .poly_norm import poly_norm, poly_norm_backward, poly_norm_forward
@@ -22,6 +23,9 @@ __all__ = [
     "fused_add_rms_norm",
     "fused_add_rms_norm_backward",
     "fused_add_rms_norm_forward",
+    "gated_rms_norm",
+    "gated_rms_norm_backward",
+    "gated_rms_norm_forward",
     "group_norm",
     "group_norm_backward",
     "group_norm_forward",

@@ -41,3 +41,5 @@ template <class T>
 T* in_block(T* address, int rank) {
   return reinterpret_cast<T*>(emu_shared(rank) + (reinterpret_cast<u8*>(address) - emu_shared(-1)));
 }
+extern "C" void emu_numbered_barrier(int number, int threads, bool wait);
+inline void sync_at(int number, int threads) { emu_numbered_barrier(number, threads, true); }

@@ -4,7 +4,6 @@
 
 extern "C" {
 void emu_wait_while(const u8* byte, u8 value);
-void emu_numbered_barrier(int number, int threads, bool wait);
 void emu_product(float* d, int columns, bool is_half, int transposed, bool add, u64 a, const u32* registers, u64 b);
 void emu_commit_products();
 void emu_wait_products(int pending);
@@ -32,7 +31,6 @@ inline void arrive_after_copies(Barrier& barrier) { commit_copies(), wait_copies
 inline void wait_phase(Barrier& barrier, u32 parity) { emu_wait_while(&barrier.phase, parity); }
 inline void fence_shared() {}
 
-inline void sync_at(int number, int threads) { emu_numbered_barrier(number, threads, true); }
 inline void arrive_at(int number, int threads) { __syncwarp(), emu_numbered_barrier(number, threads, false); }
 
 template <int COUNT> void lower_registers() {}

@@ -1,0 +1,330 @@
+// The gradients of a chunk's tokens, given the state S before it and the gradient dS of the state
+// after it (across_chunks.cu). With the names of chunk.cuh, D the decays between tokens, and for
+// the delta rule L = strictly_lower(D * K K^T) and E = V - diag(k_in) K S:
+//
+//   dU = scores^T dY + diag(k_out) K dS     dV = solve^T dU, or dU
+//   dscores = dY U^T                        dL = -dV U^T
+//   dQ = diag(q_in) dY S^T + ...            dK = diag(k_out) U dS^T - diag(k_in) dV S^T + ...
+//   dbeta = (dU - L^T dV) . (E - L U), along each row
+//
+// A gate's gradient is the sum of all terms whose decay passes it. Shorter formulas exist, but they
+// subtract rounded terms that strong decay makes equal.
+//
+// Bytes  q, k, v, dy, a record and two states in; dq, dk and dv out.
+// Work   One block for each chunk and value head, which takes 64 columns of v at a time. First each
+//        warp has 16 of those: four find U, and four dV. Then each has 16 tokens: four add up dQ,
+//        dscores and dL, and four dK.
+#include "chunk.cuh"
+
+template <class A>
+struct Memory {
+  using T = typename decltype(A::k)::Item;
+  Tokens<T, A::DK> q, k;
+  RecordOf<A> record;
+  struct {
+    States<T, A::DK> s, ds;
+    Tokens<T, COLUMNS> v, dy;
+  } stages[A::STAGES];
+  Blocks<T, BLOCKS * BLOCKS> u, dv, error, dtotal;  // transposed: (16 columns, 16 tokens) each
+  Triangle<T> system;                               // L
+  float sum[CHUNK], beta[CHUNK], q_factor[CHUNK], k_factor[CHUNK];
+  // Terms of the gates' gradients, by the token that reads or that writes.
+  float read[2][CHUNK], written[CHUNK], crossed[BLOCKS][CHUNK], carried[BLOCKS];
+};
+
+DEVICE int half_of(int i) { return i / 2 % 2; }
+
+template <class A>
+struct Gradients {
+  using T = typename Memory<A>::T;
+  static constexpr int DEPTH = A::DK / 16;
+
+  const A& a;
+  Memory<A>& m;
+  const Chunk<A> chunk;
+  const int warp;
+
+  DEVICE int token(int h) const { return 16 * warp + 8 * h + lane_index() / 4; }
+
+  DEVICE void fetch_columns(int part) const {
+    if (part < a.states.shape[3]) {
+      auto& stage = m.stages[part % A::STAGES];
+      fetch_bytes<A::THREADS>(threadIdx.x, stage.s, a.states.at(0, chunk.slot, chunk.head, part));
+      fetch_bytes<A::THREADS>(threadIdx.x, stage.ds, a.states.at(1, chunk.slot, chunk.head, part));
+      const auto copy = [&](auto& tile, const auto& x) {
+        const auto* from = x.at(chunk.row, chunk.start, chunk.head, part * COLUMNS);
+        tile.template fetch<A::THREADS>(threadIdx.x, from, x.stride[1], chunk.tokens,
+                                        x.shape[3] - part * COLUMNS);
+      };
+      copy(stage.v, a.v), copy(stage.dy, a.dy);
+    }
+    commit_copies();
+  }
+
+  // The decay from each column's token to each row's times the column's key factor, or 0.
+  DEVICE Block decays(int j, bool strictly) const {
+    Block sums = Block::by_column(m.sum + 16 * j), found = Block::by_column(m.k_factor + 16 * j);
+    UNROLL for (int i = 0; i < 8; ++i) {
+      const int row = token(half_of(i)), col = 16 * j + Block::col(i);
+      found[i] = col + strictly <= row ? found[i] * fast_exp2(m.sum[row] - sums[i]) : 0.0f;
+    }
+    return found;
+  }
+
+  DEVICE void find_system(int first) const {
+    for (int j = first; j <= warp; j += 2) {
+      Block system{}, factors = decays(j, true);
+      UNROLL for (int d = 0; d < DEPTH; ++d) system.add(m.k.block(warp, d, LEFT), m.k.block(j, d, RIGHT));
+      UNROLL for (int i = 0; i < 8; ++i) system[i] *= factors[i] * m.k_factor[token(half_of(i))];
+      m.system.put(warp, j, system.to<T>());
+    }
+  }
+
+  template <class Stage>
+  DEVICE void find_values(const Stage& stage) const {
+    Block errors[BLOCKS] = {};
+    if constexpr (A::DELTA) UNROLL for (int d = 0; d < DEPTH; ++d) {
+      const Operand<T> state = stage.s.block(warp * DEPTH + d, LEFT);
+      UNROLL for (int t = 0; t < BLOCKS; ++t) errors[t].add(state, m.k.block(t, d, RIGHT));
+    }
+    [[maybe_unused]] Operand<T> rounded[BLOCKS], u[BLOCKS];
+    UNROLL for (int t = 0; t < BLOCKS; ++t) {
+      u[t] = stage.v.transposed(t, warp, LEFT);
+      if constexpr (A::DELTA) {
+        Block k_in = Block::by_column(m.record.k_in + 16 * t), values{}, earlier{};
+        UNROLL for (int i = 0; i < 8; ++i) errors[t][i] = fmaf(-k_in[i], errors[t][i], u[t][i]);
+        rounded[t] = errors[t].template to<T>();
+        UNROLL for (int j = 0; j <= t; ++j) values.add(rounded[j], m.record.solve.block(t, j, RIGHT));
+        u[t] = values.to<T>();
+        UNROLL for (int j = 0; j <= t; ++j) earlier.add(u[j], m.system.block(t, j, RIGHT));
+        UNROLL for (int i = 0; i < 8; ++i) errors[t][i] -= earlier[i];
+        m.error.put(warp * BLOCKS + t, errors[t].template to<T>());
+      }
+      m.u.put(warp * BLOCKS + t, u[t]);
+    }
+  }
+
+  // Returns this lane's part of <S, dS>.
+  template <class Stage>
+  DEVICE float find_adjoints(const Stage& stage) const {
+    Block du[BLOCKS] = {};
+    float carried = 0.0f;
+    UNROLL for (int d = 0; d < DEPTH; ++d) {
+      const Operand<T> s = stage.s.block(warp * DEPTH + d, LEFT), ds = stage.ds.block(warp * DEPTH + d, LEFT);
+      UNROLL for (int t = 0; t < BLOCKS; ++t) du[t].add(ds, m.k.block(t, d, RIGHT));
+      UNROLL for (int i = 0; i < 8; ++i) carried = fmaf(s[i], ds[i], carried);
+    }
+    Operand<T> dy[BLOCKS], dv[BLOCKS];
+    UNROLL for (int t = 0; t < BLOCKS; ++t) dy[t] = stage.dy.transposed(t, warp, LEFT);
+    solve_back<A>(dv, du, dy, m.record);
+    UNROLL for (int t = 0; t < BLOCKS; ++t) {
+      m.dv.put(warp * BLOCKS + t, dv[t]);
+      if constexpr (A::DELTA) {
+        Block later{};
+        UNROLL for (int j = t; j < BLOCKS; ++j) later.add(dv[j], m.system.transposed(j, t, RIGHT));
+        UNROLL for (int i = 0; i < 8; ++i) du[t][i] -= later[i];
+        m.dtotal.put(warp * BLOCKS + t, du[t].template to<T>());
+      }
+    }
+    return carried;
+  }
+
+  // Calls first(stage) and then second(stage, part) for each 64 columns, all warps in step.
+  template <class First, class Second>
+  DEVICE void each_part(First first, Second second) const {
+    _Pragma("unroll 1") for (int part = 0; part < a.states.shape[3]; ++part) {
+      wait_copies<A::STAGES - 1>();
+      sync_block();
+      first(m.stages[part % A::STAGES]);
+      sync_block();
+      second(m.stages[part % A::STAGES], part);
+      sync_block();
+      fetch_columns(part + A::STAGES);
+    }
+  }
+
+  // Writes 32 columns of this warp's tokens.
+  template <class Target>
+  DEVICE void store(const Target& out, i64 col, const Operand<T>& left, const Operand<T>& right) const {
+    col += lane_index() % 4 * 8;
+    UNROLL for (int h = 0; h < 2; ++h) {
+      Pack<T, 8> pack{{left.word[h], left.word[h + 2], right.word[h], right.word[h + 2]}};
+      transpose_in_fours(pack.word);
+      auto* const to = out.at(chunk.row, chunk.start + token(h), chunk.head, col);
+      if (token(h) < chunk.tokens) store_some(out, to, out.shape[3] - col, pack);
+    }
+  }
+
+  template <class Tile>
+  DEVICE Sums<2> dot_rows(Block (&g)[DEPTH], const Tile& x) const {
+    Sums<2> dots{};
+    UNROLL for (int d = 0; d < DEPTH; ++d) {
+      const Operand<T> own = x.block(warp, d, LEFT);
+      UNROLL for (int i = 0; i < 8; ++i) dots[half_of(i)] = fmaf(g[d][i], own[i], dots[half_of(i)]);
+    }
+    return warp_reduce<4>(dots);
+  }
+
+  // Takes a gradient that holds the norm constant back through the norm, and writes it.
+  template <class Target, class Tile>
+  DEVICE void finish(const Target& out, Block (&g)[DEPTH], const Tile& x, const float* factors) const {
+    if constexpr (A::L2NORM) {
+      Sums<2> along = dot_rows(g, x);
+      UNROLL for (int h = 0; h < 2; ++h) along[h] *= factors[token(h)] * factors[token(h)];
+      UNROLL for (int d = 0; d < DEPTH; ++d) {
+        const Operand<T> own = x.block(warp, d, LEFT);
+        UNROLL for (int i = 0; i < 8; ++i) g[d][i] = fmaf(-along[half_of(i)], own[i], g[d][i]);
+      }
+    }
+    UNROLL for (int d = 0; d < DEPTH; d += 2) store(out, 16 * d, g[d].template to<T>(), g[d + 1].template to<T>());
+  }
+
+  template <class Target>
+  DEVICE void store_for_token(const Target& out, int own, float value) const {
+    if constexpr (Target::access != Access::absent)
+      if (own < chunk.tokens) store_float(out.at(chunk.row, chunk.start + own, chunk.head), value);
+  }
+
+  // It leaves the gradients of Q K^T and K K^T in the places of the scores and of L.
+  DEVICE void queries() const {
+    Block dq[DEPTH] = {}, dscores[BLOCKS] = {}, dsystem[BLOCKS] = {}, dbeta{};
+    each_part([&](const auto& stage) { find_values(stage); }, [&](const auto& stage, int) {
+      UNROLL for (int c = 0; c < BLOCKS; ++c) {
+        const Operand<T> dy = stage.dy.block(warp, c, LEFT), dv = m.dv.transposed(c * BLOCKS + warp, LEFT);
+        UNROLL for (int d = 0; d < DEPTH; ++d) dq[d].add(dy, stage.s.transposed(c * DEPTH + d, RIGHT));
+        UNROLL for (int j = 0; j < BLOCKS; ++j) {
+          if (j > warp) continue;
+          const Operand<T> u = m.u.transposed(c * BLOCKS + j, RIGHT);
+          dscores[j].add(dy, u);
+          if constexpr (A::DELTA) dsystem[j].add(dv, u);
+        }
+        if constexpr (A::DELTA)
+          dbeta.add(m.dtotal.transposed(c * BLOCKS + warp, LEFT), m.error.transposed(c * BLOCKS + warp, RIGHT));
+      }
+    });
+    UNROLL for (int i = 0; i < 8; ++i) {
+      if (A::DELTA && Block::row(i) == Block::col(i)) store_for_token(a.dbeta, token(half_of(i)), dbeta[i]);
+      UNROLL for (int d = 0; d < DEPTH; ++d) dq[d][i] *= m.record.q_in[token(half_of(i))];
+    }
+    Sums<2> from_state = dot_rows(dq, m.q), within{};
+    UNROLL for (int j = 0; j < BLOCKS; ++j) {
+      Sums<4> columns{};
+      if (j <= warp) {
+        const Operand<T> scores = m.record.scores.block(warp, j, LEFT);
+        const Operand<T> system = A::DELTA ? m.system.block(warp, j, LEFT) : Operand<T>{};
+        Block factors = decays(j, false);
+        UNROLL for (int i = 0; i < 8; ++i) {
+          const int row = token(half_of(i));
+          const bool below = 16 * j + Block::col(i) < row;
+          const float term = below ? dscores[j][i] * scores[i] - dsystem[j][i] * system[i] : 0.0f;
+          within[half_of(i)] += term, columns[i / 4 * 2 + i % 2] += term;
+          dscores[j][i] *= factors[i] * m.q_factor[row] * a.scale;
+          dsystem[j][i] *= below ? -factors[i] * m.k_factor[row] : 0.0f;
+        }
+        __syncwarp();
+        m.record.scores.put(warp, j, dscores[j].template to<T>());
+        if constexpr (A::DELTA) m.system.put(warp, j, dsystem[j].template to<T>());
+        else dscores[j].scale_columns(m.beta + 16 * j);
+        UNROLL for (int mask = 4; mask < 32; mask *= 2) columns = columns + shuffle_xor(columns, mask);
+      }
+      if (lane_index() < 4)
+        UNROLL for (int e = 0; e < 4; ++e) m.crossed[warp][16 * j + Block::col(e / 2 * 4 + e % 2)] = columns[e];
+    }
+    within = warp_reduce<4>(within);
+    if (lane_index() % 4 == 0)
+      UNROLL for (int h = 0; h < 2; ++h) m.read[0][token(h)] = from_state[h] + within[h];
+    sync_block();
+    UNROLL for (int j = 0; j < BLOCKS; ++j) {
+      if (j > warp) continue;
+      const Operand<T> own = dscores[j].template to<T>();
+      UNROLL for (int d = 0; d < DEPTH; ++d) dq[d].add(own, m.k.transposed(j, d, RIGHT));
+    }
+    finish(a.dq, dq, m.q, m.q_factor);
+
+    if (const int own = threadIdx.x; PRESENT(a.dgate) && own < CHUNK) {
+      float total = 0.0f;
+      UNROLL for (int w = 0; w < BLOCKS; ++w) total += m.carried[w] * m.record.decay[0];
+      for (int t = 0; t < CHUNK; ++t) {
+        const float crossed = m.crossed[0][t] + m.crossed[1][t] + m.crossed[2][t] + m.crossed[3][t];
+        total += t < own ? m.written[t] : m.read[0][t] - crossed + m.read[1][t];
+      }
+      store_for_token(a.dgate, own, total);
+    }
+  }
+
+  DEVICE void keys() const {
+    Block dk[DEPTH] = {};
+    Sums<4> terms{};  // what each of the lane's two tokens writes, and reads
+    float carried = 0.0f, k_in[2], k_out[2];
+    UNROLL for (int h = 0; h < 2; ++h) {
+      k_in[h] = -m.k_factor[token(h)] * fast_exp2(m.sum[token(h)]);
+      k_out[h] = m.k_factor[token(h)] * fast_exp2(m.sum[CHUNK - 1] - m.sum[token(h)]);
+    }
+    each_part([&](const auto& stage) { carried += find_adjoints(stage); }, [&](const auto& stage, int part) {
+      Operand<T> u[BLOCKS], dv[BLOCKS];
+      UNROLL for (int c = 0; c < BLOCKS; ++c)
+        u[c] = m.u.transposed(c * BLOCKS + warp, LEFT), dv[c] = m.dv.transposed(c * BLOCKS + warp, LEFT);
+      UNROLL for (int c = 0; c < BLOCKS; c += 2) store(a.dv, part * COLUMNS + 16 * c, dv[c], dv[c + 1]);
+      UNROLL for (int d = 0; d < DEPTH; ++d) {
+        Block writing{}, reading{};
+        UNROLL for (int c = 0; c < BLOCKS; ++c) {
+          writing.add(u[c], stage.ds.transposed(c * DEPTH + d, RIGHT));
+          if constexpr (A::DELTA) reading.add(dv[c], stage.s.transposed(c * DEPTH + d, RIGHT));
+        }
+        const Operand<T> k = m.k.block(warp, d, LEFT);
+        UNROLL for (int i = 0; i < 8; ++i) {
+          const int h = half_of(i);
+          dk[d][i] = fmaf(k_out[h], writing[i], dk[d][i]), terms[h] = fmaf(writing[i], k[i], terms[h]);
+          if constexpr (A::DELTA)
+            dk[d][i] = fmaf(k_in[h], reading[i], dk[d][i]), terms[2 + h] = fmaf(reading[i], k[i], terms[2 + h]);
+        }
+      }
+    });
+    terms = warp_reduce<4>(terms), carried = warp_reduce(carried);
+    if (lane_index() == 0) m.carried[warp] = carried;
+    if (lane_index() % 4 == 0) UNROLL for (int h = 0; h < 2; ++h) {
+      m.written[token(h)] = terms[h] * k_out[h] * (A::DELTA ? 1.0f : m.beta[token(h)]);
+      m.read[1][token(h)] = terms[2 + h] * k_in[h];
+    }
+    sync_block();
+    const auto add = [&](const Operand<T>& weights, const auto& tile, int j) {
+      UNROLL for (int d = 0; d < DEPTH; ++d) dk[d].add(weights, tile.transposed(j, d, RIGHT));
+    };
+    _Pragma("unroll 1") for (int j = 0; j < BLOCKS; ++j) {
+      if (j >= warp) add(m.record.scores.transposed(j, warp, LEFT), m.q, j);
+      if (A::DELTA && j >= warp) add(m.system.transposed(j, warp, LEFT), m.k, j);
+      if (A::DELTA && j <= warp) add(m.system.block(warp, j, LEFT), m.k, j);
+    }
+    if constexpr (!A::DELTA && PRESENT(a.beta)) {
+      Sums<2> dbeta = dot_rows(dk, m.k);
+      UNROLL for (int i = 0; i < 8; ++i) {
+        if (i < 2 && lane_index() % 4 == 0) store_for_token(a.dbeta, token(i), dbeta[i]);
+        UNROLL for (int d = 0; d < DEPTH; ++d) dk[d][i] *= m.beta[token(half_of(i))];
+      }
+    }
+    finish(a.dk, dk, m.k, m.k_factor);
+  }
+
+  // The two roles meet from different places in the code.
+  static DEVICE void sync_block() { sync_at(1, A::THREADS); }
+};
+
+KERNEL(linear_attention_chunk_gradients) {
+  static_assert(sizeof(Memory<A>) <= A::SHARED, "chunked.py must give this much memory");
+  auto& m = *shared_memory<Memory<A>>();
+  const Chunk<A> chunk(a);
+  if (!chunk.tokens) return;
+  const Gradients<A> gradients{a, m, chunk, chunk.warp};
+  const int role = warp_index() / BLOCKS;
+  fetch_bytes<A::THREADS>(threadIdx.x, m.record, record_at(a, chunk.slot, chunk.head));
+  chunk.fetch(a, m.q, a.q), chunk.fetch(a, m.k, a.k);
+  UNROLL for (int part = 0; part < A::STAGES; ++part) gradients.fetch_columns(part);
+  if (warp_index() == 0) sum_gates(a, chunk, m);
+  wait_copies<A::STAGES>();
+  __syncthreads();
+  chunk.find_factors(role ? m.k_factor : m.q_factor, role ? m.k : m.q, 1.0f);
+  __syncthreads();
+  if constexpr (A::DELTA) gradients.find_system(role);
+  if (role) gradients.keys();
+  else gradients.queries();
+}

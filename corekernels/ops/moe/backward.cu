@@ -1,0 +1,185 @@
+// What the backward of a mixture of experts adds to the grouped products of prefill.cu. With w a
+// slot's routing weight, and e its expert:
+//
+//   dh = dy[token] W_down[e]                          a grouped product
+//   dgate, dup = w dh times the activation's slopes;  dw = dh . h + dy . down_bias[e]
+//   dx[token] = sum_slots dgate W_gate[e] + dup W_up[e]   a grouped product, and moe_combine
+//   dW_down[e] = dy[tokens]^T (w h);  dW_gate[e] = dgate^T x[tokens]
+//
+// The slots' rows of dh, h, dgate and dup are PADDED: each expert's are followed by zeros up to a
+// whole step of the last products, which so need not mask their box copies.
+#include "grouped.cuh"
+#include "product_hopper.cuh"
+#include "product_portable.cuh"
+
+// h = GATE(gate, up), where the product before could not apply it. A warp takes a position.
+KERNEL(moe_activate) {
+  const i64 row = i64(blockIdx.x) * (A::THREADS / 32) + threadIdx.x / 32, inner = a.h.shape[1];
+  if (row >= *a.placed.data) return;
+  for (i64 column = threadIdx.x % 32 * 8; column < inner; column += 256) {
+    const auto gate = load_some<8>(a.gate, a.gate.at(row, column), inner - column);
+    const auto up = load_some<8>(a.up, a.up.at(row, column), inner - column);
+    float h[8];
+    UNROLL for (int j = 0; j < 8; ++j) h[j] = A::GATE::at(gate[j], up[j]).value;
+    gate.of(h).store(a.h.at(row, column));
+  }
+}
+
+// A warp takes a padded row. It finds dh in `h`, and leaves w h there.
+//
+// Bytes  dh, gate and up in; h, dgate and dup out.
+KERNEL(moe_slot_gradients) {
+  using P = Pack<ITEM(a.h), 8>;
+  const i64 row = i64(blockIdx.x) * (A::THREADS / 32) + threadIdx.x / 32, inner = a.h.shape[1];
+  const int* const tile = a.tiles.at(row / TILE_ROWS);
+  const int own = row % TILE_ROWS, lane = threadIdx.x % 32, position = tile[1] + own;
+  if (own >= tiles(tile[2], TERMS) * TERMS) return;
+  const bool live = own < tile[2];
+  const int slot = live ? *a.order.at(position) : 0;
+  const float w = live ? value_or(a.weights, slot, 0.0f) : 0.0f;
+  float dw = 0.0f;
+  for (i64 column = 8 * lane; column < inner; column += 256) {
+    float h[8] = {}, dgate[8] = {}, dup[8] = {};
+    if (live) {
+      const P gate = load_some<8>(a.gate, a.gate.at(position, column), inner - column);
+      const P up = load_some<8>(a.up, a.up.at(position, column), inner - column);
+      const P dh = load_some<8>(a.h, a.h.at(row, column), inner - column);
+      UNROLL for (int j = 0; j < 8; ++j) {
+        const Gated at = A::GATE::at(gate[j], up[j]);
+        dw = fmaf(dh[j], at.value, dw), h[j] = w * at.value;
+        dgate[j] = w * dh[j] * at.by_gate, dup[j] = w * dh[j] * at.by_up;
+      }
+    }
+    P::of(h).store(a.h.at(row, column));
+    store_some(a.dgate, a.dgate.at(row, column), inner - column, P::of(dgate));
+    store_some(a.dup, a.dup.at(row, column), inner - column, P::of(dup));
+  }
+  if constexpr (PRESENT(a.dweights)) {
+    if constexpr (PRESENT(a.down_bias))
+      for (i64 column = lane; live && column < a.dy.shape[1]; column += 32)
+        dw += to_float(*a.dy.at(slot / a.top_k, column)) * to_float(*a.down_bias.at(tile[0], column));
+    dw = warp_reduce(dw);
+    if (live && lane == 0) store_float(a.dweights.element(slot), dw);
+  }
+}
+
+// out[e] = the sum of the expert's padded rows of `x`, or with `weights` of w x[token].
+KERNEL(moe_bias_gradient) {
+  const u32 across = tiles(a.out.shape[1], A::THREADS), expert = blockIdx.x / across;
+  const i64 column = blockIdx.x % across * A::THREADS + threadIdx.x;
+  if (column >= a.out.shape[1]) return;
+  const Run run = Run::of(a, expert);
+  const auto value = [&](int i) {
+    if constexpr (!PRESENT(a.weights)) return to_float(*a.x.at(run.padded + i, column));
+    const u32 slot = *a.order.at(run.start + i);
+    return value_or(a.weights, slot, 0.0f) * to_float(*a.x.at(slot / u32(a.top_k), column));
+  };
+  float sum = 0.0f;
+  for (int first = 0; first < run.count; first += 16) {
+    float some = 0.0f;
+    UNROLL for (int i = first; i < first + 16; ++i) some += i < run.count ? value(i) : 0.0f;
+    sum += some;
+  }
+  store_float(a.out.at(expert, column), sum);
+}
+
+// out[e] = left^T right, summed over the expert's slots. `tokens` is the left operand if
+// TOKENS_LEFT, and `padded` the other. A job's `result_row` holds its expert's first position.
+template <class A>
+struct OverSlots {
+  using T = typename A::T;
+  static constexpr int CLUSTER = 1, STEP = 128 / sizeof(T);
+  static constexpr bool GATHERED = true, PAIRED = false, FLIP_LEFT = true, FLIP_RIGHT = true;
+  static constexpr int GATHERED_WIDTH = A::TOKENS_LEFT ? TILE_ROWS : TILE_COLUMNS;
+
+  const A& a;
+
+  DEVICE OverSlots(const A& a) : a(a) {}
+
+  DEVICE Job job(u32 number) const {
+    const u32 across = tiles(a.out.shape[2], TILE_COLUMNS);
+    const u32 each = across * tiles(a.out.shape[1], TILE_ROWS);
+    if (number / each >= a.out.shape[0]) return {};
+    Job job{};
+    const Run run = Run::of(a, job.part = number / each);
+    job.steps = larger(tiles(run.count, STEP), 1), job.first_step = run.padded / STEP;
+    job.row = number % each / across * TILE_ROWS, job.rows = a.out.shape[1] - job.row;
+    job.column = number % across * TILE_COLUMNS, job.result_row = run.start;
+    return job;
+  }
+
+  // The token of the job's i-th slot, or -1.
+  DEVICE int token(const Job& job, int i) const {
+    if (i >= Run::of(a, job.part).count) return -1;
+    return u32(*a.order.at(job.result_row + i)) / u32(a.top_k);
+  }
+
+  template <bool LEFT>
+  DEVICE Line<T> line(const Job& job, int i) const {
+    const int first = LEFT ? job.row : job.column, row = token(job, i);
+    if (row < 0) return {a.tokens.data, 0};
+    if constexpr (LEFT == A::TOKENS_LEFT) return {a.tokens.at(row, first), int(a.tokens.shape[1]) - first};
+    else return {a.padded.at(job.first_step * STEP + i, first), int(a.padded.shape[1]) - first};
+  }
+
+  template <class Stage>
+  DEVICE void load(const Job& job, int step, Stage& to, Barrier& full) const {
+    if constexpr (A::TOKENS_LEFT) to.right.start(a.boxes, full, job.column, step * TERMS);
+    else to.left.start(a.boxes, full, job.row, step * TERMS);
+  }
+
+  // Each thread copies pieces of four slots, whose tokens it looks up a step ahead.
+  struct Gatherer {
+    static constexpr int BYTES = GATHERED_WIDTH * TERMS * sizeof(T);
+    int slots[4];
+
+    DEVICE Gatherer(const OverSlots& s, const Job& job) { look_up(s, job, 0); }
+
+    DEVICE void look_up(const OverSlots& s, const Job& job, int step) {
+      const int count = Run::of(s.a, job.part).count;
+      UNROLL for (int i = 0; i < 4; ++i) {
+        const int own = step * TERMS + 16 * i + threadIdx.x / 8;
+        slots[i] = own < count ? *s.a.order.at(job.result_row + own) : -1;
+      }
+    }
+
+    template <class Stage>
+    DEVICE void copy(const OverSlots& s, const Job& job, int step, Stage& to) {
+      const int r = threadIdx.x / 8, own = threadIdx.x % 8 * 8;
+      const int first = (A::TOKENS_LEFT ? job.row : job.column) + own;
+      const int room = int(s.a.tokens.shape[1]) - first;
+      T* const corner = A::TOKENS_LEFT ? to.left.at(r, own) : to.right.at(r, own);
+      UNROLL for (int i = 0; i < 4; ++i) {
+        const T* const row = s.a.tokens.at(u32(larger(slots[i], 0)) / u32(s.a.top_k));
+        UNROLL for (int panel = 0; panel < GATHERED_WIDTH; panel += 64) {
+          const int count = slots[i] < 0 ? 0 : smaller(larger(room - panel, 0), 8);
+          copy_async(corner + panel * TERMS + 16 * i * 64, row + (count ? first + panel : 0), count * 2);
+        }
+      }
+      look_up(s, job, step + 1);
+    }
+  };
+};
+
+template <class A>
+struct StoringExperts : InRegisters {
+  const A& a;
+  int expert, row, count;
+
+  DEVICE StoringExperts(const A& a, const Job& job, int row)
+      : a(a), expert(job.part), row(job.row + row), count(Run::of(a, job.part).count) {}
+
+  template <int N>
+  DEVICE void finish(const Strip<N>& sums, int column) const {
+    UNROLL for (int h = 0; h < 2; ++h) {
+      const int room = row + 8 * h < a.out.shape[1] ? int(a.out.shape[2]) - column : 0;
+      auto* const to = a.out.at(expert, row + 8 * h, column);
+      // Without slots, the box copies brought the rows of some other expert.
+      if (count) store_row<N>(to, room, [&](int i, int e) { return sums[i][2 * h + e]; });
+      else store_row<N>(to, room, [](int, int) { return 0.0f; });
+    }
+  }
+};
+
+KERNEL(moe_weight_gradient) { PortableProduct<OverSlots<A>, StoringExperts<A>, A>::run(a); }
+KERNEL(moe_weight_gradient_hopper) { HopperProduct<OverSlots<A>, StoringExperts<A>, A>::run(a); }
