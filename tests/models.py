@@ -11,7 +11,7 @@ from corekernels.adapters.torch import _dispatch, _eager
 from corekernels.adapters.transformers import patch
 
 VOCABULARY = 96
-_SIZES = {
+SIZES = {
     "vocab_size": VOCABULARY,
     "hidden_size": 32,
     "intermediate_size": 48,
@@ -53,18 +53,24 @@ _VISION = {
 
 def build(family="llama", device="cpu", **changes):
     """A model in training mode whose weights are large enough for every part to matter."""
-    text = copy.deepcopy(_SIZES | FAMILIES.get(family, FAMILIES["gemma3_text"]) | changes)
+    text = copy.deepcopy(SIZES | FAMILIES.get(family, FAMILIES["gemma3_text"]) | changes)
     if family in _VISION:
         settings = copy.deepcopy(_VISION[family]) | {"text_config": text}
         auto = transformers.AutoModelForImageTextToText
     else:
         settings, auto = text, transformers.AutoModelForCausalLM
     torch.manual_seed(0)
-    model = auto.from_config(transformers.AutoConfig.for_model(family, **settings))
+    return scrambled(auto.from_config(transformers.AutoConfig.for_model(family, **settings))).to(
+        device
+    )
+
+
+def scrambled(model):
     with torch.no_grad():
         for parameter in model.parameters():
-            parameter.add_(0.15 * torch.randn_like(parameter))
-    return model.to(device).train()
+            if parameter.is_floating_point():
+                parameter.add_(0.15 * torch.randn_like(parameter))
+    return model.train()
 
 
 def batch(device="cpu", rows=2, seed=0):

@@ -12,4 +12,5 @@ from ._mhc import *
 from ._mlp import *
 from ._norm_modules import *
 from ._norms import *
+from ._patching import *
 from ._rotary import *

@@ -1,4 +1,4 @@
-"""Fuse the norms, residual adds, RoPE, MLP and loss of a loaded Hugging Face model."""
+"""Fuse the parts of a loaded Hugging Face model."""
 
 import corekernels.adapters.torch  # registers the operators before any torch.compile
 

@@ -17,11 +17,10 @@ from torch import Tensor
 from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS, AttentionInterface
 
 import corekernels as ck
-from corekernels.ops.attention.attention import MAX_DIM
 
 from ._binding import Overlay, fusion_of, hooks, inserted_by, wrapped
 from ._methods import STATE
-from ._watch import changed, original, originals
+from ._watch import changed, original, originals, unmet
 
 _NAME = "_corekernels"
 _REPLACED = ("sdpa", "eager", "flex_attention")
@@ -42,6 +41,8 @@ class Visibility(NamedTuple):
     key_offsets: Tensor | None = None
     store: Callable[[Tensor, Tensor, int], None] | None = None
     """Takes a layer's keys and values, and its index, if a cache wants them."""
+    continues: bool = False
+    """Whether a cache supplies the keys."""
 
 
 @functools.cache
@@ -67,6 +68,7 @@ def _attend(
     seen: Visibility,
     scaling: float | None = None,
     softcap: float | None = None,
+    s_aux: Tensor | None = None,
     **unused: Any,
 ) -> tuple[Tensor, None]:
     """Takes (batch, heads, tokens, dim) and gives (batch, tokens, heads, dim), as all do."""
@@ -88,6 +90,7 @@ def _attend(
         causal=seen.causal,
         window=seen.window,
         scale=scaling,
+        sinks=s_aux,
         softcap=softcap_of(module._module.config, softcap),
     )
     return out if len(out) == batch else out.view(batch, tokens, *out.shape[2:]), None
@@ -129,21 +132,25 @@ def layer_obstacle(layer: Any) -> str | None:
     own = layer.__dict__.get(STATE)
     if own is None or own.obstacle(layer) or wrapped(layer) or _reads_keywords(layer):
         return "a layer is unfused, or has a hook that sees its mask"
-    attention = layer.self_attn
-    fusion = fusion_of(attention, "RoPE", called=True)
-    if fusion is None or not fusion.detail.attends:
-        return "a self_attn is hooked or unfused"
+    name = own.detail.mixing.main
+    attention = getattr(layer, name)
+    if fusion_of(attention, "linear attention", called=True):  # which gets a mask of its own
+        return None
+    if (fusion := fusion_of(attention, "RoPE", called=True)) is None:
+        return f"a {name} is hooked or unfused"
+    if fusion.detail.refusal:
+        return fusion.detail.refusal
+    if setting := unmet(attention, fusion.detail.settings):
+        return f"{setting} has changed since the patch"
     if layer._compiled_call_impl or attention._compiled_call_impl:
         return "a layer is compiled"
-    if attention.training and attention.attention_dropout:
+    if attention.training and fusion.detail.drops:
         return "attention_dropout is not 0"
-    if not attention.is_causal:
+    if not getattr(attention, "is_causal", True):
         return "the model is not causal"
-    if attention.head_dim > MAX_DIM:
-        return f"the heads are wider than {MAX_DIM}"
     if attention.config._attn_implementation == "eager":
         if not inserted_by(hooks(attention), CAPTURING):
             return "a hook on self_attn sees its weights"
-        if not original(fusion.detail.eager):
+        if not original(fusion.detail.eager, type(attention).__module__):
             return "something else has replaced eager_attention_forward"
     return None

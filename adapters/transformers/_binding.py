@@ -12,9 +12,8 @@ from torch import nn
 from torch.nn.modules import module as torch_module
 from transformers.modeling_layers import GradientCheckpointingLayer
 
-from ._families import Family
 from ._methods import STATE, attach, detach, owner
-from ._watch import Forward, Watch, changed, layers_of
+from ._watch import Forward, Settings, Watch, changed, layers_of, unmet
 
 _PLAIN = (torch.Tensor, nn.Parameter)
 _FLOATS = (torch.float32, torch.float16, torch.bfloat16)
@@ -35,7 +34,6 @@ class Fusion:
     """How a module is patched, and what must stay as it is for that to be right."""
 
     part: str
-    family: Family
     stock: Forward
     """The class's forward."""
     forward: Forward
@@ -43,21 +41,25 @@ class Fusion:
     watch: Watch = ()
     methods: tuple[str, ...] = ()
     """Those that `stock` calls, which the module must not have replaced."""
+    settings: Settings = ()
+    """What `stock` reads, and `forward` takes for granted."""
     detail: Any = None
     """What else `forward` needs."""
+    skip: frozenset[str] = frozenset()
+    """As given to `patch`."""
 
     def __deepcopy__(self, memo: Any) -> Fusion:
         return self
 
     def obstacle(self, module: Any) -> str | None:
-        """The name of a function that has been replaced, so that the stock code must run."""
+        """The name of something that has been replaced, so that the stock code must run."""
         kind = type(module)
         if kind.forward is not self.stock and not _only_checkpoints(kind.forward, self.stock):
             return "forward"
         for name in self.methods:
             if name in module.__dict__:
                 return name
-        return changed(self.watch)
+        return changed(self.watch) or unmet(module, self.settings)
 
 
 def _only_checkpoints(forward: Any, stock: Forward) -> bool:
@@ -75,6 +77,17 @@ class Overlay:
 
     def __getattr__(self, name: str) -> Any:
         return self._replaced[name] if name in self._replaced else getattr(self._module, name)
+
+
+class CalledOverlay(Overlay):
+    """The same for a submodule, whose calls go to a function."""
+
+    def __init__(self, module: Any, function: Forward, **replaced: Any) -> None:
+        super().__init__(module, replaced)
+        self._function = function
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        return self._function(*args, **kwargs)
 
 
 @functools.cache

@@ -4,8 +4,10 @@ from __future__ import annotations
 
 import dataclasses
 import functools
+import inspect
 import sys
 from collections.abc import Callable
+from types import SimpleNamespace
 from typing import Any, NamedTuple
 
 import torch
@@ -19,6 +21,7 @@ import corekernels as ck
 from . import _tied
 from ._attention import FSDP
 from ._binding import (
+    CalledOverlay,
     Fusion,
     Overlay,
     bare,
@@ -29,9 +32,10 @@ from ._binding import (
     supported,
     wrapped,
 )
-from ._families import Family
-from ._recompute import LINEAR
-from ._watch import Forward, changed, original, originals
+from ._linears import LINEAR
+from ._probes import Probe, Spy, numbers, require_same
+from ._watch import Forward, Unrecognised, changed, original, originals, unmet
+from ._watch import Settings as Expected
 
 _METRICS = ("token_accuracy", "predicted_tokens")
 _TENSOR_PARALLEL = ("torch.distributed.tensor", "transformers.distributed.tensor_parallel")
@@ -44,6 +48,10 @@ class Settings(NamedTuple):
     """As given to `patch`."""
     labels_at: int
     """The place of `labels` among the forward's arguments."""
+    bending: dict[str, float]
+    """The `logit_scale` and `softcap` between the head and the loss."""
+    resting_on: Expected
+    """The attributes from which those come."""
 
 
 def active_head(model: Any) -> Any:
@@ -106,8 +114,8 @@ def _call_sharded(head: Any, x: Tensor, loss: Forward) -> Any:
 class _Loss:
     """Stands in for `lm_head` and `loss_function` during one call of the model."""
 
-    def __init__(self, model: Any, family: Family, options: dict[str, bool]) -> None:
-        self.model, self.family, self.options = model, family, options
+    def __init__(self, model: Any, bending: dict[str, float], options: dict[str, bool]) -> None:
+        self.model, self.bending, self.options = model, bending, options
         self.hidden: Any = None
         self.tied_weight: Tensor | None = None
         self.metrics: dict[str, Tensor] = {}
@@ -147,15 +155,9 @@ class _Loss:
         return found.loss
 
     def _fused(self, target: Tensor, options: dict[str, Any]) -> Any:
-        family, config = self.family, self.model.config
-        if family.logit_divisor:
-            options["logit_scale"] = 1 / getattr(config, family.logit_divisor)
-        if family.softcap:  # Gemma 3 with its vision tower has none
-            options["softcap"] = getattr(config, family.softcap, None)
-
         def loss(x: Tensor, weight: Tensor, bias: Tensor | None) -> Any:
             rows = target.reshape(x.shape[:-1])
-            return ck.fused_linear_cross_entropy(x, weight, rows, bias, **options)
+            return ck.fused_linear_cross_entropy(x, weight, rows, bias, **options, **self.bending)
 
         head, x = active_head(self.model), self.hidden
         if _only_meddler(head, FSDP):
@@ -204,18 +206,9 @@ def _wants_logits(when: str, model: Any, kwargs: dict[str, Any]) -> bool:
     return always or _trainer_predicts(model, kwargs)
 
 
-def _scalars_are_numbers(family: Family, config: Any) -> bool:
-    """The op takes a positive scale and cap, and no tensor such as a learnt temperature."""
-    for name in (family.logit_divisor, family.softcap):
-        value = getattr(config, name, None) if name else None
-        if value is not None and not (isinstance(value, (int, float)) and value > 0):
-            return False
-    return True
-
-
 def _needed(model: Any, labels: Any, kwargs: dict[str, Any], unseen: bool) -> Tensor | None:
     """The positions that the loss reads, if the stack may drop the other padded ones."""
-    mask, fusion = kwargs.get("attention_mask"), fusion_of(model.model, "masks")
+    mask, fusion = kwargs.get("attention_mask"), fusion_of(getattr(model, "model", None), "masks")
     if fusion is None or not (unseen or fusion.detail.unpad) or torch.compiler.is_compiling():
         return None
     ignored, shifted = kwargs.get("ignore_index", -100), kwargs.get("shift_labels")
@@ -224,7 +217,7 @@ def _needed(model: Any, labels: Any, kwargs: dict[str, Any], unseen: bool) -> Te
     return F.pad(labels[:, 1:] != ignored, (0, 1)) if shifted is None else shifted != ignored
 
 
-def model_forward(
+def _forward(
     fusion: Fusion,
     self: Any,
     *args: Any,
@@ -243,9 +236,9 @@ def model_forward(
         return_logits = not skip_logits
     if return_logits is None:
         return_logits = _wants_logits(fusion.detail.logits, self, kwargs)
-    loss, head = _Loss(self, fusion.family, options), active_head(self)
+    loss, head = _Loss(self, fusion.detail.bending, options), active_head(self)
     replaced: dict[str, Any] = {"loss_function": loss.loss_function}
-    foldable = head_obstacle(head) is None and _scalars_are_numbers(fusion.family, self.config)
+    foldable = head_obstacle(head) is None and not unmet(self, fusion.detail.resting_on)
     if foldable and not return_logits:
         replaced["lm_head"] = loss.lm_head
         only_ids = not args and kwargs.get("inputs_embeds") is None
@@ -267,3 +260,57 @@ def _finished(output: Any, loss: _Loss) -> Any:
     items = {name: item for name, item in output.items() if not (skipped and name == "logits")}
     kind: Any = type(output)
     return (_with_metrics(kind) if loss.metrics else kind)(**items, **loss.metrics)
+
+
+class _Hidden(SimpleNamespace):
+    """The output of a base model: the last hidden state, and None for all else."""
+
+    def __getitem__(self, index: int) -> Tensor:
+        return self.last_hidden_state
+
+    def __getattr__(self, name: str) -> None:
+        return None
+
+
+def _bending(tiny: float, huge: float) -> dict[str, float]:
+    """From what the logits 2**-40 and 2**40 have become."""
+    scale = tiny * 2.0**40
+    assert scale > 0
+    return {"logit_scale": scale} | ({"softcap": huge} if huge < scale * 2.0**39 else {})
+
+
+def recognise(probe: Probe, logits: str) -> Fusion:
+    names = list(inspect.signature(probe.kind.forward).parameters)
+    if "labels" not in names or "loss_function" not in probe.bare.__code__.co_names:
+        raise Unrecognised("its forward does not hand labels to loss_function")
+    hidden, seen = _Hidden(last_hidden_state=numbers(2, 3, 8).flip(1)), []
+    inner = {name: Spy(probe, child, (name,), {}) for name, child in probe.module._modules.items()}
+    parts: dict[str, Any] = {
+        n: CalledOverlay(spy, lambda *_, **__: hidden) for n, spy in inner.items()
+    }
+    parts |= dict.fromkeys(
+        ("vocab_size", "config__vocab_size", "config__text_config__vocab_size"), 5
+    )
+    parts |= {"config__output_router_logits": False, "loss_function": ForCausalLMLoss}
+    given = {"labels": torch.tensor([[0, 4, 1], [2, -100, 3]]), "num_items_in_batch": 7}
+
+    def head(x: Tensor) -> Tensor:
+        probe.reads.clear()  # only what it reads from here on can change the loss
+        return torch.tensor([[[2.0**-40, 2.0**40]]], dtype=torch.float64)
+
+    def loss_function(logits: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+        seen.extend(logits.flatten().tolist())
+        return logits.sum()
+
+    probe.bare(probe.spy(**parts | {"lm_head": head, "loss_function": loss_function}), **given)
+    resting_on = tuple(item for item in probe.settings() if type(item[1]) is not bool)
+    detail = Settings(logits, names.index("labels") - 1, _bending(*seen), resting_on)
+
+    parts["lm_head"] = linear = nn.Linear(8, 5, bias=False, device="meta")
+    linear.weight = nn.Parameter(20 * numbers(5, 8))  # large, to meet a soft cap
+    spy, fusion = probe.spy(**parts), probe.fusion("loss", _forward, detail)
+    trying = dataclasses.replace(fusion, stock=probe.bare, detail=detail._replace(resting_on=()))
+    require_same(
+        _forward(trying, spy, return_logits=False, **given).loss, probe.bare(spy, **given).loss
+    )
+    return fusion

@@ -12,7 +12,7 @@ import weakref
 from collections.abc import Callable
 from typing import Any
 
-STATE = "_corekernels"
+STATE, BLOCKS, TRL = "_corekernels", "_corekernels_blocks", "_corekernels_trl"
 _NAMES = ("forward", "__reduce_ex__", "_replicate_for_data_parallel")
 
 
@@ -60,10 +60,11 @@ def attach(module: Any, forward: Callable[..., Any] | None, state: Any) -> None:
         if function is not None:
             attributes[name] = types.MethodType(function, handle)
     attributes[STATE] = state
+    attributes.pop(BLOCKS, None)
 
 
 def detach(module: Any, keep_forward: bool) -> None:
-    for name in (*_NAMES[keep_forward:], STATE):
+    for name in (*_NAMES[keep_forward:], STATE, BLOCKS):
         vars(module).pop(name, None)
 
 
@@ -86,7 +87,7 @@ def _reduce(self: Any, protocol: int) -> Any:
     kind: Any = type(module)
     make, arguments, attributes, *rest = kind.__reduce_ex__(module, protocol)
     forward = _attached_forward(module)
-    ours = (*_NAMES[forward is None :], STATE)
+    ours = (*_NAMES[forward is None :], STATE, BLOCKS)
     others = {name: item for name, item in attributes.items() if name not in ours}
     return _Maker(make, forward, vars(module)[STATE]), arguments, others, *rest
 

@@ -12,6 +12,7 @@ from torch import Tensor, nn
 
 from ._attention import CAPTURING, FSDP, Visibility
 from ._binding import global_hooks, hooks, inserted_by, wrapped
+from ._blocks import is_one_block
 from ._methods import STATE
 from ._watch import original, package_of
 
@@ -33,22 +34,33 @@ def _token_wise(kind: Any) -> bool:
 
 def obstacle(stack: Any) -> str | None:
     """What would notice that the tokens have another shape. The embedding still gets them all."""
+    own = stack._corekernels
+    if "padding" in own.skip or not own.detail.token_wise:
+        return (
+            "it is in skip" if "padding" in own.skip else "the stack does more than call its layers"
+        )
     if global_hooks():
         return "there is a hook on all modules"
     waiting = [module for name, module in stack._modules.items() if name != "embed_tokens"]
     kinds = set()
     while waiting:
         module = waiting.pop()
-        waiting += filter(lambda child: child is not None, module._modules.values())
+        if not is_one_block(module):
+            waiting += filter(lambda child: child is not None, module._modules.values())
         if wrapped(module) or not inserted_by(hooks(module), (FSDP, CAPTURING)):
             return f"a {type(module).__name__} has a hook, or a forward of its own"
         fusion = module.__dict__.get(STATE)
-        if fusion is None or fusion.obstacle(module):
+        mixes = fusion and not getattr(
+            fusion.detail, "token_wise", fusion.part != "linear attention"
+        )
+        if fusion is None or mixes or fusion.obstacle(module):
             kinds.add(type(module))
         if type(module) is nn.Dropout and module.training and module.p:
             return "dropout would draw other numbers"
     unknown = (kind.__name__ for kind in kinds if not _token_wise(kind))
-    return next((f"a {name} may mix tokens, or depend on their shape" for name in unknown), None)
+    return next(
+        (f"a {name} may mix tokens, or depend on their shape" for name in sorted(unknown)), None
+    )
 
 
 class Packing(NamedTuple):

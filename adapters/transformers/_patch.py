@@ -8,40 +8,50 @@ import inspect
 import re
 import sys
 import warnings
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
 import torch
 from torch import nn
 
-from . import _layers, _loss, _padding, _parts, _stack
-from ._activation import gate_for
+from . import (
+    _delta_net,
+    _experts,
+    _heads,
+    _layers,
+    _loss,
+    _mlp,
+    _norms,
+    _padding,
+    _rotary,
+    _stack,
+    _trl,
+)
 from ._binding import Fusion, bare, bind, fusion_of, supported, unbind, wrapped, wraps_ours
-from ._families import FAMILIES, Family
-from ._methods import STATE
-from ._recompute import plain_linear
-from ._watch import Unrecognised, layers_of, original, package_of
+from ._linears import is_adapted, lora_of, plain_linear
+from ._methods import STATE, TRL
+from ._probes import Probe, trial
+from ._watch import Unrecognised, check_plain, original, unmet
 
 _LOGITS = ("on_request", "eval", "always")
-_PARTS = {
-    "norms": r".*RMSNorm",
-    "RoPE": r"(?!Vision|.*Vision).*Attention",
-    "MLP": r".*MLP",
-    "residual adds": r".*DecoderLayer",
-    "masks": r".*Model",
-    "loss": r".*For(CausalLM|ConditionalGeneration)",
+_MODULES: dict[str, tuple[str, Any]] = {
+    "norms": (r".*Norm(Gated)?", _norms.recognise),
+    "RoPE": (r".*Attention", _heads.recognise),
+    "linear attention": (r".*GatedDeltaNet", _delta_net.recognise),
+    "MLP": (r".*(MLP|Mlp|FeedForward)", _mlp.recognise),
+    "experts": (r".*Experts", _experts.recognise_experts),
+    "routers": (r".*(Router|MoeGate|MoEGate)", _experts.recognise_router),
+    "expert blocks": (r".*", _experts.recognise_block),
+    "residual adds": (r".*DecoderLayer", _layers.recognise),
+    "masks": (r".*Model", _stack.recognise),
+    "loss": (r".*For(CausalLM|ConditionalGeneration)", _loss.recognise),
 }
-"""The class names of each part, in an order in which a part follows those that it builds on."""
-_MAKERS = {
-    "norms": _parts.norm,
-    "RoPE": _parts.attention,
-    "MLP": _parts.mlp,
-    "residual adds": _parts.layer,
-    "masks": _parts.stack,
-    "loss": _parts.model,
-}
-_TRL = "TRL's trainers compute the loss themselves, and never call the fused one"
+"""For each part, the class names worth a probe, and that. A part follows those it builds on."""
+_OF_ANY_MODEL = ("norms", "RoPE", "MLP", "residual adds", "masks", "loss")
+PARTS = (*_MODULES, "attention", "padding", "recomputed inputs", "LoRA", "log-probabilities")
+_TOWER = re.compile(r"(.*\.)?(visual|(vision|audio)_(tower|model|encoder))")
+_TRL = "TRL's trainers compute the loss themselves; patch(trainer) fuses that too"
 
 
 @dataclass(frozen=True)
@@ -49,8 +59,7 @@ class Report:
     """What `patch` did. Print it for a table."""
 
     fused: dict[str, list[str]] = field(default_factory=dict)
-    """For each part ("norms", "residual adds", "RoPE", "MLP", "masks", "attention", "padding",
-    "loss", "recomputed inputs"), the names of the modules in which it is fused."""
+    """For each part, the names of the modules in which it is fused. `patch` lists the parts."""
     left: dict[str, dict[str, str]] = field(default_factory=dict)
     """For each part, the names of the modules in which it is not, each with the reason.
     A later call that has to leave "attention" or "padding" adds its reason here."""
@@ -69,13 +78,11 @@ def _count(modules: int) -> str:
     return f"{modules} module{'s' * (modules != 1)}"
 
 
-def _stock_class(module: nn.Module) -> tuple[type[nn.Module], Family] | None:
-    """The class of a known family that this module is, or derives from as under FSDP."""
-    for kind in type(module).__mro__:
-        found = re.fullmatch(r"transformers\.models\.(\w+)\.modeling_\1", kind.__module__)
-        if found and found[1] in FAMILIES:
-            return kind, FAMILIES[found[1]]
-    return None
+def _family_class(module: nn.Module) -> Any:
+    """The model's class that this module is, or derives from as under FSDP. None for torch's."""
+    kinds = [k for k in type(module).__mro__ if not k.__module__.startswith(("torch.", "peft."))]
+    stock = (k for k in kinds if k.__module__.startswith("transformers.models."))
+    return next(stock, None) or next((k for k in kinds if "forward" in vars(k)), None)
 
 
 def _require_supported(*tensors: torch.Tensor) -> None:
@@ -92,81 +99,118 @@ def _supported_later(*tensors: Any) -> bool:
     return all(supported(t) or hasattr(t, "placements") or t.is_meta for t in tensors)
 
 
+def _belongs(part: str, module: Any) -> bool:
+    """What a class's name leaves open."""
+    if part in ("MLP", "expert blocks"):
+        return ("experts" in module._modules) == (
+            part != "MLP"
+        ) and "self_attn" not in module._modules
+    return part != "masks" or "layers" in module._modules
+
+
+def _likeness(module: nn.Module) -> tuple[Any, ...]:
+    """Modules that agree in this, and in the settings that a probe has read, share its result."""
+    children = tuple((name, type(child)) for name, child in module._modules.items())
+    shapes = tuple((n, getattr(p, "shape", None)) for n, p in module._parameters.items())
+    return type(module), children, shapes
+
+
 class _Patcher:
-    def __init__(self, model: nn.Module, logits: str, unpad: bool | None) -> None:
-        self.logits, self.unpad, self.report = logits, unpad, Report()
+    def __init__(
+        self, model: nn.Module, logits: str, unpad: bool | None, skip: frozenset[str]
+    ) -> None:
+        self.logits, self.unpad, self.skip, self.report = logits, unpad, skip, Report()
         self.modules = dict(model.named_modules())
-        self.fusions: dict[Any, Fusion] = {}
+        self.towers = tuple(name + "." for name in self.modules if _TOWER.fullmatch(name))
+        self.fusions: dict[Any, list[Fusion]] = collections.defaultdict(list)
 
     def note(self, part: str, name: str, obstacle: str | None) -> None:
-        if obstacle is None:
-            self.report.fused.setdefault(part, []).append(name)
-        else:
+        if obstacle := "it is in skip" if part in self.skip else obstacle:
             self.report.left.setdefault(part, {})[name] = obstacle
+        else:
+            self.report.fused.setdefault(part, []).append(name)
 
-    def members(self, pattern: str) -> Iterator[tuple[str, Any, type[nn.Module], Family]]:
+    def members(self, part: str) -> Iterator[tuple[str, Any]]:
         for name, module in self.modules.items():
-            found = _stock_class(module)
-            if found and re.fullmatch(pattern, found[0].__name__):
-                yield name, module, *found
+            kind = None if (name + ".").startswith(self.towers) else _family_class(module)
+            if kind and re.fullmatch(_MODULES[part][0], kind.__name__) and _belongs(part, module):
+                yield name, module
 
     def run(self) -> Report:
-        for part, pattern in _PARTS.items():
-            members = list(self.members(pattern))
-            if part == "masks":
-                members = [m for m in members if _makes_masks(m[1], m[2])]
-            for name, module, kind, family in members:
+        for part in _MODULES:
+            members = list(self.members(part))
+            for name, module in members:
                 try:
-                    self.note(part, name, self.fuse(part, name, module, kind, family))
+                    self.note(part, name, self.fuse(part, name, module))
                 except Unrecognised as error:
                     unbind(module)
                     self.note(part, name, str(error))
-            if not members:
-                self.note(part, "", f"found none from the families {', '.join(FAMILIES)}")
-        for name, module, _, family in self.members(_PARTS["residual adds"]):
-            self.note("recomputed inputs", name, _recompute_obstacle(module, family))
+            if (
+                not members
+                and part in _OF_ANY_MODEL
+                and not (part == "MLP" and any(self.members("experts")))
+            ):
+                self.note(part, "", "found none")
+        for name, layer in self.members("residual adds"):
+            self.note("recomputed inputs", name, _recompute_obstacle(layer, self.skip))
         for name in self.report.fused.get("masks", ()):
             stack = self.modules[name]
             self.note("attention", name, why := _stack.attention_obstacle(stack, {}))
             why = "unpad is False" if self.unpad is False else why and "the attention is left"
             self.note("padding", name, why or _padding.obstacle(stack))
-        for name in self.modules:
-            if name.rpartition(".")[2] in ("visual", "vision_tower"):
-                self.note("vision tower", name, "only the language model is fused")
+        for name, module in self.modules.items():
+            if is_adapted(module):
+                self.note("LoRA", name, self.lora_obstacle(name))
+            if _trl.head_of(module):
+                self.note("log-probabilities", name, self.fuse_head(module))
+        for name in self.towers:
+            self.note("vision tower", name[:-1], "only the language model is fused")
         return self.report
 
-    def bind(self, make: Any, module: Any, kind: Any, family: Family, *more: Any) -> None:
-        """Patch a module. Those of one class share a fusion, so each is probed once."""
+    def bind(self, recognise: Any, module: Any, *more: Any) -> None:
         if wrapped(module) and not (STATE in vars(module) or wraps_ours(module)):
             raise Unrecognised(_wrapper_obstacle(module))
-        forward = type(module).forward
+        kind, forward = _family_class(module), type(module).forward
         home = getattr(inspect.unwrap(forward), "__globals__", {}).get("__name__")
-        if not original(forward) or home != kind.__module__:
-            raise Unrecognised(f"the forward of {type(module).__name__} is not transformers' own")
+        if not original(forward, kind.__module__) or home != kind.__module__:
+            raise Unrecognised(f"the forward of {type(module).__name__} is not its family's own")
+        if not home.startswith("transformers."):
+            check_plain(forward)
         _require_supported(
             *(p for p in module.parameters() if p.is_floating_point() and p.itemsize > 1)
         )
-        key: tuple[Any, ...] = (make, type(module), *more)
-        if make is _parts.mlp:
-            gate = gate_for(getattr(module, family.activation, None))
-            key, more = (*key, gate.kind, repr(gate.settings)), (gate,)
-        if key not in self.fusions:
-            self.fusions[key] = make(module, kind, family, *more)
-        if name := self.fusions[key].obstacle(module):
+        known = self.fusions[recognise, _likeness(module), more]
+        fusion = next((each for each in known if _suits(each, module)), None)
+        if fusion is None:
+            with trial():
+                known.append(fusion := recognise(Probe(module, kind, self.skip), *more))
+        if name := fusion.obstacle(module):
             raise Unrecognised(f"something else has replaced {name}")
-        bind(module, self.fusions[key])
+        bind(module, fusion)
 
-    def fuse(self, part: str, name: str, module: Any, kind: Any, family: Family) -> str | None:
+    def fuse(self, part: str, name: str, module: Any) -> str | None:
         """Patch a module. Returns what keeps its part unfused for now, if anything does."""
+        if part in self.skip and part != "RoPE":  # whose module also has the attention
+            raise Unrecognised
         late = functools.partial(_note_call, self.report, name)
         more = {"loss": (self.logits,), "masks": (self.unpad, late)}.get(part, ())
-        self.bind(_MAKERS[part], module, kind, family, *more)
-        if wrapped(module) and not wraps_ours(module):
+        self.bind(_MODULES[part][1], module, *more)
+        if wrapped(module) and (not wraps_ours(module) or _trl.head_of(module)):
             return _wrapper_obstacle(module)
+        detail = module._corekernels.detail
         if part == "RoPE":
-            return self.tables(name)
-        if part == "residual adds" and not fusion_of(getattr(module, family.mlp_norm, 0), "norms"):
-            return f"{family.mlp_norm} is hooked or unfused"
+            why = self.tables(name)
+            if not detail.ropes:
+                return "it has no RoPE that we know"
+            return why if any(rope.doubled for rope in detail.ropes.values()) else None
+        if part == "experts":
+            return _experts.experts_obstacle(module)
+        if part == "residual adds" and (norm := detail.feeding.before or detail.feeding.after):
+            return (
+                None
+                if fusion_of(getattr(module, norm), "norms")
+                else f"{norm} is hooked or unfused"
+            )
         if part == "loss":
             obstacle = _loss.head_obstacle(_loss.active_head(module), _supported_later)
             obstacle = 'logits is "always"' if self.logits == "always" else obstacle
@@ -180,62 +224,93 @@ class _Patcher:
             if not name:
                 return "found no rotary_emb that makes its tables"
             name = name.rpartition(".")[0]
-        found = _stock_class(rotary)
-        if not found or not re.fullmatch(r"(?!.*Vision).*RotaryEmbedding", found[0].__name__):
-            return f"rotary_emb is a {type(rotary).__name__}, not the family's own"
         try:
-            self.bind(_parts.tables, rotary, *found)
+            if _family_class(rotary) is None:
+                raise Unrecognised(f"it is a {type(rotary).__name__}")
+            self.bind(_rotary.recognise_tables, rotary)
         except Unrecognised as error:
             unbind(rotary)
             return f"in rotary_emb, {error}"
+        if not rotary._corekernels.detail:
+            return f"{type(rotary).__name__} does not make tables with two equal halves"
         return None if bare(rotary) else "rotary_emb has a hook, or a forward of its own"
+
+    def lora_obstacle(self, name: str) -> str | None:
+        found = lora_of(self.modules[name], _supported_later)
+        if isinstance(found, str):
+            return found
+        fusion = vars(self.modules[name.rpartition(".")[0]]).get(STATE)
+        in_reach = fusion and fusion.part in ("RoPE", "MLP", "linear attention")
+        return None if in_reach else "it is not in a fused attention or MLP"
+
+    def fuse_head(self, model: Any) -> str | None:
+        try:
+            if "log-probabilities" not in self.skip:
+                _trl.fuse_head(model)
+        except Unrecognised as error:
+            return str(error)
+        return None
+
+
+def _suits(fusion: Fusion, module: Any) -> bool:
+    """Whether what was found for a like module holds for this one."""
+    suits = getattr(fusion.detail, "fits", lambda module: True)
+    return not unmet(module, fusion.settings) and suits(module)
 
 
 def _note_call(report: Report, name: str, part: str, why: str) -> None:
     report.left.setdefault(part, {})[name] = why
 
 
-def _makes_masks(module: nn.Module, kind: Any) -> bool:
-    """If its forward has been replaced, a stack is known by its layers."""
-    return bool(_parts.mask_makers(kind)) or "layers" in module._modules
-
-
 def _wrapper_obstacle(module: nn.Module) -> str:
-    by_trl = any(package_of(function) == "trl" for function in layers_of(module.forward))
-    return _TRL if by_trl else "something else has replaced this module's forward"
+    if _trl.head_of(module):
+        return "TRL's trainers compute the loss themselves, from the log-probabilities"
+    return "something else has replaced this module's forward"
 
 
-def _recompute_obstacle(layer: Any, family: Family) -> str | None:
+def _recompute_obstacle(layer: Any, skip: frozenset[str]) -> str | None:
+    """Of the halves that have a norm before an attention or a dense MLP."""
     if STATE not in vars(layer):
         return "the layer is unfused"
-    with torch.enable_grad():
-        inputs = {
-            "input_layernorm": fusion_of(layer.input_layernorm, "norms"),
-            "self_attn": _layers.attention_inputs(layer.self_attn),
-            family.mlp_norm: fusion_of(getattr(layer, family.mlp_norm), "norms"),
-            "mlp": _layers.mlp_inputs(layer.mlp),
-        }
-    for name, found in inputs.items():
-        if not found:
-            return f"{name} is hooked or unfused"
-    owners = {
-        layer.self_attn: layer.self_attn._corekernels.family.attention_inputs,
-        layer.mlp: (*layer.mlp._corekernels.family.mlp_inputs, "down_proj"),
-    }
-    linears = {name: getattr(owner, name) for owner, names in owners.items() for name in names}
-    others = [
-        name for name, linear in linears.items() if not plain_linear(linear, _supported_later)
-    ]
+    others = []
+    for half, inputs in zip(
+        layer._corekernels.detail, (_layers.attention_inputs, _layers.mlp_inputs), strict=False
+    ):
+        main = getattr(layer, half.main)
+        if half.before and not fusion_of(getattr(layer, half.before), "norms"):
+            return f"{half.before} is hooked or unfused"
+        if getattr(vars(main).get(STATE), "part", None) in ("linear attention", "expert blocks"):
+            continue
+        if not (linears := inputs(main)):
+            return f"{half.main} is hooked or unfused"
+        if inputs is _layers.mlp_inputs:
+            linears.append(getattr(main, main._corekernels.detail.output))
+        others += [
+            n for n, child in main._modules.items() if child in linears and not _joins(child, skip)
+        ]
     return f"not a plain Linear: {', '.join(others)}" if others else None
 
 
-def _check_model(function: str, model: Any) -> None:
-    if not isinstance(model, nn.Module):
-        raise TypeError(f"{function}: model must be a torch.nn.Module, got {type(model).__name__}")
+def _joins(linear: Any, skip: frozenset[str]) -> bool:
+    if "LoRA" not in skip and is_adapted(linear):
+        return getattr(lora_of(linear, _supported_later), "joins", False)
+    return plain_linear(linear, _supported_later)
 
 
-def patch(model: nn.Module, *, logits: str = "on_request", unpad: bool | None = None) -> Report:
-    """Fuse the norms, residual adds, RoPE, attention, MLP and loss of this model, and of no other.
+def _models(function: str, given: Any) -> list[nn.Module]:
+    """A model, or a trainer's model and its reference."""
+    trainer = getattr(sys.modules.get("transformers.trainer"), "Trainer", ())
+    if isinstance(given, trainer):
+        return [m for m in (given.model, getattr(given, "ref_model", None)) if m is not None]
+    if not isinstance(given, nn.Module):
+        raise TypeError(f"{function}: model must be a torch.nn.Module, got {type(given).__name__}")
+    return [given]
+
+
+def patch(
+    model: Any, *, logits: str = "on_request", unpad: bool | None = None, skip: Collection[str] = ()
+) -> Report:
+    """Fuse the parts of this model, and of no other, wherever they compute a form that we have.
 
     Parameters, buffers and `state_dict` keys stay as they are. Whatever can't be fused exactly is
     left alone. Patching again is harmless, and reports on the model as it is by then.
@@ -245,32 +320,48 @@ def patch(model: nn.Module, *, logits: str = "on_request", unpad: bool | None = 
     `skip_logits` is its opposite. Trainer's `predict` and `compute_metrics` get their logits.
 
     Args:
-        model: A Llama, Mistral, Qwen2, Qwen3, Qwen2-VL, Gemma 2, Gemma 3, Phi-3 or Granite, or a
-            module that holds one, such as PEFT's or DDP's.
+        model: A transformers model, or a module that holds one, such as PEFT's or DDP's. Or a
+            trainer, such as TRL's: then its model and any reference model.
         logits: When a call with labels returns logits unless it says otherwise: "on_request",
             "eval" (after `model.eval()`) or "always".
         unpad: When the tokens that `attention_mask` marks as padding are dropped. By default, in
             calls that return a loss but neither logits nor hidden states. With True in the others
             too, and then the hidden states at padded positions are zeros. With False, never.
+        skip: Parts to leave, with whatever builds on them: "norms", "RoPE", "MLP", "residual adds",
+            "recomputed inputs", "masks", "attention", "padding", "loss", "LoRA",
+            "log-probabilities", "experts", "routers", "expert blocks" and "linear attention".
 
     Returns:
         What was fused, what was left, and why. If nothing was fused, there is also a warning.
     """
-    _check_model("patch", model)
+    models = _models("patch", model)
     if logits not in _LOGITS:
         raise ValueError(f"patch: logits must be one of {_LOGITS}, got {logits!r}")
     if not (unpad is None or isinstance(unpad, bool)):
         raise TypeError(f"patch: unpad must be True, False or None, got {unpad!r}")
-    with torch.device("cpu"), torch.autocast("cpu", enabled=False):  # for the probes
-        report = _Patcher(model, logits, unpad).run()
+    parts = frozenset([skip] if isinstance(skip, str) else skip)
+    if unknown := parts - set(PARTS):
+        raise ValueError(f"patch: skip must name parts among {PARTS}, got {unknown.pop()!r}")
+    for each in models:
+        for module in each.modules():
+            vars(module).pop(TRL, None)
+    report, *others = (_Patcher(each, logits, unpad, parts).run() for each in models)
+    for reference in others:
+        for part, names in reference.fused.items():
+            report.fused.setdefault(part, []).extend(f"ref_model.{name}" for name in names)
+        for part, reasons in reference.left.items():
+            report.left.setdefault(part, {}).update(
+                {f"ref_model.{n}": why for n, why in reasons.items()}
+            )
     if not report.fused:
         reason = next(why for reasons in report.left.values() for why in reasons.values())
         warnings.warn(f"patch: fused nothing in {type(model).__name__}: {reason}", stacklevel=2)
     return report
 
 
-def unpatch(model: nn.Module) -> None:
+def unpatch(model: Any) -> None:
     """Undo `patch`. A model that is not patched stays as it is."""
-    _check_model("unpatch", model)
-    for module in model.modules():
-        unbind(module)
+    for each in _models("unpatch", model):
+        for module in each.modules():
+            unbind(module)
+            vars(module).pop(TRL, None)

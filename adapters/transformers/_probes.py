@@ -1,170 +1,200 @@
-"""Checks that the installed transformers computes what our forwards do.
+"""The tools with which a part finds out what a module's forward computes.
 
-Each runs the class's forward and ours on a tiny stand-in for the module. The stand-in has only the
-attributes that we know of, so a forward that has gained an option fails too.
+A probe runs that forward on a `Spy`, with small arrays and stand-ins for the submodules. Three
+things together make it safe. The result must equal ours. The forward may use only the operators
+that the form needs, so no clamp or dropout can hide from the trial's values. And each attribute
+that it reads becomes a setting, which must still hold at every later call.
 """
 
 from __future__ import annotations
 
-import functools
-from collections.abc import Callable
-from types import SimpleNamespace
+import contextlib
+import copy
+import inspect
+import math
+import types
+from collections.abc import Callable, Collection, Iterator
 from typing import Any
 
+import numpy as np
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
-from transformers.loss.loss_utils import ForCausalLMLoss
+from torch.utils._python_dispatch import TorchDispatchMode
+from transformers import PreTrainedConfig
 
-import corekernels as ck
+from ._binding import Fusion
+from ._watch import MISSING, Forward, Settings, Unrecognised, changed, originals
 
-from . import _layers, _rotary
-from ._attention import Visibility
-from ._binding import Fusion, Overlay
-from ._watch import Forward, Unrecognised
+_VIEWS = {"view", "_unsafe_view", "transpose", "t", "permute", "expand", "slice", "split", "clone"}
+_VIEWS |= {"unsqueeze", "squeeze", "alias", "detach", "split_with_sizes", "_to_copy", "lift_fresh"}
+_VALUES = (type(None), bool, int, float, str, torch.dtype, tuple)
 
 
-def _numbers(*shape: int) -> Tensor:
+def numbers(*shape: int) -> Tensor:
     """Irregular values that leave the random generator alone."""
-    return torch.arange(1.0, torch.Size(shape).numel() + 1).float().square().sin().view(shape)
+    values = np.sin(np.arange(1.0, math.prod(shape) + 1) ** 2)
+    return torch.from_numpy(values.astype(np.float32).reshape(shape))
 
 
-def _stand_in(kind: type, **attributes: Any) -> Any:
-    made: Any = object.__new__(kind)
-    vars(made).update(attributes)
-    return made
-
-
-def _require_same(stock: Callable[[], Any], ours: Callable[[], Any]) -> None:
+@contextlib.contextmanager
+def trial() -> Iterator[None]:
+    """Whatever the caller has set, run on the CPU in float32. A failure leaves the module."""
+    dtype = torch.get_default_dtype()
+    torch.set_default_dtype(torch.float32)
     try:
-        with torch.no_grad():
-            torch.testing.assert_close(ours(), stock(), rtol=2e-5, atol=2e-5)
+        plain = torch.autocast("cpu", enabled=False)
+        with torch.inference_mode(False), torch.no_grad(), torch.device("cpu"), plain:
+            yield
+    except Unrecognised:
+        raise
     except Exception as error:
-        detail = (
-            "gives another result" if isinstance(error, AssertionError) else f"raised {error!r}"
-        )
-        raise Unrecognised(f"its forward is not the one we know: a trial {detail}") from error
+        found = "gives another result" if type(error) is AssertionError else f"raised {error!r}"
+        raise Unrecognised(f"its forward is not one we know: a trial {found}") from error
+    finally:
+        torch.set_default_dtype(dtype)
 
 
-def _compare(stand_in: Any, fusion: Fusion, *args: Any, **kwargs: Any) -> None:
-    _require_same(
-        lambda: fusion.stock(stand_in, *args, **kwargs),
-        lambda: fusion.forward(fusion, stand_in, *args, **kwargs),
-    )
+def require_same(ours: Any, stock: Any, tolerance: float = 2e-5) -> None:
+    torch.testing.assert_close(ours, stock, rtol=tolerance, atol=tolerance)
 
 
-def norm(kind: type, fusion: Fusion) -> None:
-    attributes = {"weight": _numbers(8), fusion.family.eps: 0.25}
-    _compare(_stand_in(kind, **attributes), fusion, _numbers(3, 8))
-
-
-def mlp(kind: type, fusion: Fusion, activation: nn.Module) -> None:
-    family = fusion.family
-    parts = dict(zip(family.mlp_inputs, (torch.sinh, torch.cos), strict=False))
-    parts |= {"down_proj": torch.atan, family.activation: activation}
-    _compare(_stand_in(kind, **parts), fusion, _numbers(3, 8))
-
-
-def rope(stock: Forward) -> None:
-    angles = _numbers(1, 3, 4).repeat(1, 1, 2)
-    tables = _rotary.mark(angles.cos()), _rotary.mark(angles.sin())
-    arguments = (_numbers(1, 2, 3, 8), _numbers(1, 1, 3, 8), *tables)
-    _require_same(lambda: stock(*arguments), lambda: _rotary.fused_rope(stock)(*arguments))
-
-
-def heads(module: Any, fusion: Fusion) -> None:
-    """An attention's input reaches it only through projections, a norm of each head, and RoPE."""
-
+def passes(probe: Callable[..., Any], *args: Any) -> bool:
     try:
-        width, groups = module.head_dim, module.num_key_value_groups
-        weights = _numbers((groups + 2) * width, 4).split([groups * width, width, width])
-        names = dict(zip(fusion.family.attention_inputs, weights, strict=True))
-    except (AttributeError, TypeError, ValueError) as error:
-        raise Unrecognised("it has no three projections to heads") from error
-    x, (q_gain, k_gain) = _numbers(1, 3, 4) / 2, _numbers(2, width) / 2
-    angles = _numbers(1, 3, width // 2).repeat(1, 1, 2)
-    tables = angles.cos(), angles.sin()
-    parts: dict[str, Any] = {n: functools.partial(F.linear, weight=w) for n, w in names.items()}
-    for name, gain in zip(_layers.HEAD_NORMS, (q_gain, k_gain), strict=True):
-        parts[name] = lambda y, gain=gain: y * (y.square().mean(-1, True) + 0.25).rsqrt() * gain
-    config = Overlay(module.config, {"_attn_implementation": "eager"})
-    stand_in = Overlay(module, {**parts, "o_proj": torch.atan, "config": config, "training": False})
-    given = {"position_embeddings": tables, "attention_mask": None}
-
-    def ours() -> Tensor:
-        gains = (q_gain, k_gain) if fusion.detail.normed else (None, None)
-        arrays: Any = (x, *weights, *tables, None, None, None, *gains)
-        made = ck.qkv_projection(*arrays, head_dim=width, eps=0.25)
-        unread = torch.full_like(x, torch.nan)
-        return fusion.forward(fusion, stand_in, hidden_states=unread, _heads=made, **given)[0]
-
-    _require_same(lambda: fusion.stock(stand_in, hidden_states=x, **given)[0], ours)
+        with trial():
+            probe(*args)
+    except Unrecognised:
+        return False
+    return True
 
 
-def attention(module: Any, fusion: Fusion) -> None:
-    """An attention's mask goes to the attention interface alone, which gets all that matters."""
-
-    def run(forward: Forward, mask: Any) -> Tensor:
-        sizes = {n: getattr(module, n).out_features for n in fusion.family.attention_inputs}
-        parts: dict[str, Any] = {n: lambda _, s=s: _numbers(1, 3, s) for n, s in sizes.items()}
-        parts |= dict.fromkeys((*_layers.HEAD_NORMS, "o_proj"), torch.atan)
-        config = Overlay(module.config, {"_attn_implementation": "eager"})
-        stand_in = Overlay(module, {**parts, "config": config, "training": False})
-        tables = (
-            torch.ones(1, 3, module.head_dim).float(),
-            torch.zeros(1, 3, module.head_dim).float(),
-        )
-        given = {"position_embeddings": tables, "attention_mask": mask}
-        return forward(stand_in, hidden_states=_numbers(1, 3, 4), **given)[0]
-
-    causal = torch.full((1, 1, 3, 3), -torch.inf).float().triu(1)
-    ours = functools.partial(fusion.forward, fusion)
-    _require_same(lambda: run(fusion.stock, causal), lambda: run(ours, Visibility()))
+def first_form(forms: Collection[Any], probe: Callable[[Any], Any]) -> Any:
+    for form in forms:
+        if passes(probe, form):
+            return form
+    raise Unrecognised("its forward is not one we know: a trial gives another result")
 
 
-def layer(kind: type, fusion: Fusion) -> None:
-    def attention(hidden_states: Tensor, **kwargs: Any) -> tuple[Tensor, None]:
-        passed = kwargs["attention_mask"] * kwargs["position_embeddings"] + kwargs["other"]
-        return (hidden_states * passed).sin(), None
+class Operators(TorchDispatchMode):
+    """Lists the operators that run, as (name, arguments, result)."""
 
-    family = fusion.family
-    names = ("input_layernorm", "mlp", family.mlp_norm, family.after_attention, family.after_mlp)
-    functions = (torch.cos, torch.sinh, torch.atan, torch.exp, torch.erf)
-    parts: dict[str, Any] = {n: f for n, f in zip(names, functions, strict=True) if n}
-    if family.branch_scale:
-        parts[family.branch_scale] = 0.3
-    stand_in = _stand_in(kind, self_attn=attention, **parts)
-    passed = {"attention_mask": 2, "position_embeddings": 3, "other": 1}
-    _compare(stand_in, fusion, _numbers(1, 3, 8), **passed)
+    def __init__(self) -> None:
+        super().__init__()
+        self.calls: list[tuple[str, Any, Any]] = []
+        self._paused = False
+
+    def __torch_dispatch__(self, func: Any, kinds: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if torch.Tag.nondeterministic_seeded in func.tags:
+            raise Unrecognised("its forward draws random numbers")
+        result = func(*args, **kwargs or {})
+        if not self._paused:
+            self.calls.append((func.overloadpacket.__name__, (*args, *(kwargs or ())), result))
+        return result
+
+    def unseen(self, function: Forward) -> Forward:
+        """A stand-in, whose own operators are not listed."""
+
+        def run(*args: Any, **kwargs: Any) -> Any:
+            paused, self._paused = self._paused, True
+            try:
+                return function(*args, **kwargs)
+            finally:
+                self._paused = paused
+
+        return run
+
+    def others(self, *allowed: str) -> set[str]:
+        return {name for name, _, _ in self.calls} - _VIEWS - set(allowed)
+
+    def require_only(self, *allowed: str) -> None:
+        if others := self.others(*allowed):
+            raise Unrecognised(
+                f"its forward is not one we know: it uses {', '.join(sorted(others))}"
+            )
 
 
-class _Hidden(SimpleNamespace):
-    """The output of a base model: the last hidden state, and None for all else."""
+class Probe:
+    """Runs a class's forward for one module, and remembers what that has read."""
 
-    def __getitem__(self, index: int) -> Tensor:
-        return self.last_hidden_state
+    def __init__(self, module: Any, kind: Any, skip: frozenset[str]) -> None:
+        self.module, self.kind, self.skip = module, kind, skip
+        self.bare: Forward = inspect.unwrap(kind.forward)
+        self.reads: dict[tuple[str, ...], Any] = {}
+        self.methods: set[str] = set()
+        self.tensors: dict[str, Tensor] = {}
 
-    def __getattr__(self, name: str) -> None:
-        return None
+    def spy(self, **replaced: Any) -> Any:
+        """A name such as `config__x` replaces an attribute of the config."""
+        return Spy(self, self.module, (), {"training": True} | replaced)
+
+    def settings(self, *followed: str) -> Settings:
+        """All that was read, but for the attributes that our forward reads too."""
+        return tuple(item for item in self.reads.items() if item[0][0] not in followed)
+
+    def floats(self) -> list[str]:
+        return [
+            path[0] for path, value in self.reads.items() if type(value) is float and len(path) == 1
+        ]
+
+    def fusion(
+        self, part: str, ours: Forward, detail: Any, watch: Any = (), settings: Settings = ()
+    ) -> Fusion:
+        methods = tuple(sorted(self.methods))
+        watch += tuple((type(self.module), *item[1:]) for item in originals(self.kind, *methods))
+        if name := changed(watch):
+            raise Unrecognised(f"something else has replaced {name}")
+        return Fusion(part, self.kind.forward, ours, watch, methods, settings, detail, self.skip)
 
 
-def model(kind: type, fusion: Fusion, config: Any) -> None:
-    head = nn.Linear(8, 5, bias=False, device="meta")
-    head.weight = nn.Parameter(20 * _numbers(5, 8))  # large, to meet a soft cap
-    hidden = _Hidden(last_hidden_state=_numbers(2, 3, 8).flip(1))
-    small = {"vocab_size": 5, "text_config": SimpleNamespace(vocab_size=5)}
-    stand_in = _stand_in(
-        kind,
-        config=Overlay(config, small),
-        vocab_size=5,
-        training=True,
-        model=lambda *args, **kwargs: hidden,
-        lm_head=head,
-        _loss_function=ForCausalLMLoss,
-    )
-    labels = torch.tensor([[0, 4, 1], [2, -100, 3]])
-    given = {"labels": labels, "num_items_in_batch": 7, "return_dict": True}
-    _require_same(
-        lambda: fusion.stock(stand_in, **given).loss,
-        lambda: fusion.forward(fusion, stand_in, return_logits=False, **given).loss,
-    )
+class Spy:
+    """Stands in for a module or its config. Tensors are `numbers`, and submodules must be given."""
+
+    def __init__(self, probe: Probe, target: Any, path: tuple[str, ...], replaced: Any) -> None:
+        vars(self)["_spying"] = probe, target, path, replaced
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        raise Unrecognised(f"its forward sets {name}")
+
+    def __getattr__(self, name: str) -> Any:
+        probe, target, path, replaced = self._spying
+        path = (*path, name)
+        if (key := "__".join(path)) in replaced:
+            return replaced[key]
+        value = getattr(target, name, MISSING)
+        if isinstance(value, types.MethodType):
+            if target is not probe.module:
+                return value
+            probe.methods.add(name)
+            return types.MethodType(getattr(probe.kind, name), self)
+        if isinstance(value, PreTrainedConfig):
+            return Spy(probe, value, path, replaced)
+        if isinstance(value, Tensor):
+            return probe.tensors.setdefault(name, numbers(*value.shape))
+        if value is not MISSING and not isinstance(value, (*_VALUES, list, dict)):
+            what = "calls" if isinstance(value, nn.Module) else "reads"
+            raise Unrecognised(f"its forward is not one we know: it {what} {name}")
+        probe.reads[path] = value if value is MISSING else copy.deepcopy(value)
+        if value is MISSING:
+            raise AttributeError(name)
+        if isinstance(value, dict):
+            return types.MappingProxyType(value)
+        return tuple(value) if isinstance(value, list) else value
+
+
+class Submodules:
+    """Stand-ins for all submodules, which treat each token alone, and a list of their calls."""
+
+    def __init__(self, module: Any, operators: Operators) -> None:
+        self.calls: list[tuple[str, Tensor, Tensor]] = []
+        children = enumerate(module._modules.items(), 1)
+        self.stand_ins = {n: operators.unseen(self._stand_in(n, c, at)) for at, (n, c) in children}
+
+    def _stand_in(self, name: str, child: Any, at: int) -> Forward:
+        def run(x: Tensor) -> Tensor:
+            width = getattr(child, "out_features", None)
+            mixed = (
+                x if width is None else (x * numbers(x.shape[-1])).sum(-1, True) * numbers(width)
+            )
+            self.calls.append((name, x, y := (mixed + at).sin()))
+            return y
+
+        return run

@@ -11,7 +11,7 @@ from typing import Any
 
 import torch
 import torch.nn.functional as F
-from torch import Tensor, nn
+from torch import Tensor
 from torch.autograd.function import once_differentiable
 
 import corekernels as ck
@@ -19,28 +19,16 @@ from corekernels.ops.activations.gated_replay import _gated_replay
 from corekernels.ops.norms.rms_norm_replay import _rms_norm_replay
 from corekernels.runtime.op import OPS
 
-from ._binding import bare, supported
-from ._watch import changed, originals
-
-LINEAR = originals(nn.Linear, "forward") + originals(F, "linear")
-
-
-def plain_linear(module: Any, usable: Callable[..., bool] = supported) -> bool:
-    if type(module) is not nn.Linear or not bare(module) or changed(LINEAR):
-        return False
-    return usable(module.weight, module.bias)
-
-
-def replaceable(linears: Sequence[Any]) -> bool:
-    """Whether an autograd node of ours may stand in for these modules."""
-    if torch.compiler.is_compiling() or not torch.is_grad_enabled():
-        return False
-    return not torch._C._are_functorch_transforms_active() and all(map(plain_linear, linears))
+from ._linears import plain_linear
 
 
 def worthwhile(linears: Sequence[Any]) -> bool:
-    """Whether these modules would keep their input, and we may stand in for them."""
-    return replaceable(linears) and any(linear.weight.requires_grad for linear in linears)
+    """Whether these modules would keep their input, and a node of ours may stand in for them."""
+    if torch.compiler.is_compiling() or not torch.is_grad_enabled():
+        return False
+    if torch._C._are_functorch_transforms_active() or not all(map(plain_linear, linears)):
+        return False
+    return any(linear.weight.requires_grad for linear in linears)
 
 
 def _parameters(linears: Sequence[Any]) -> list[Tensor | None]:

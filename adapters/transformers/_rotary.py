@@ -1,12 +1,15 @@
-"""RoPE. The op reads half of each table, which is enough only if the two halves are equal.
+"""RoPE. Most families pass tables with two equal halves, of which the op reads one.
 
-Comparing them would wait for the GPU. So the family's own rotary embedding marks the tables that it
-makes, and any table that is not marked, or has been written to since, goes to the stock function.
+Comparing them would wait for the GPU. So a rotary embedding whose probe gave equal halves marks the
+tables that it makes. Any other table, or one that has been written to since, goes to the stock
+function.
 """
 
 from __future__ import annotations
 
-from typing import Any
+import contextlib
+import inspect
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -14,9 +17,8 @@ from torch import Tensor, nn
 import corekernels as ck
 
 from ._binding import Fusion, bare, supported
-from ._watch import Forward
-
-ROPE = "apply_rotary_pos_emb"
+from ._probes import Probe, first_form, numbers, require_same
+from ._watch import Forward, Unrecognised
 
 
 def mark(table: Tensor) -> Tensor:
@@ -36,32 +38,76 @@ def marked(table: Tensor) -> bool:
     return version is not None and (torch.compiler.is_compiling() or version == table._version)
 
 
-def tables_forward(fusion: Fusion, self: Any, *args: Any, **kwargs: Any) -> Any:
+def _tables_forward(fusion: Fusion, self: Any, *args: Any, **kwargs: Any) -> Any:
     cos, sin = fusion.stock(self, *args, **kwargs)
-    return (mark(cos), mark(sin)) if bare(self) else (cos, sin)
+    return (mark(cos), mark(sin)) if fusion.detail and bare(self) else (cos, sin)
 
 
-def _replaceable(stock: Forward, cos: Any, sin: Any) -> bool:
-    """Whether an op may stand in for the stock function with these tables."""
-    if isinstance(stock, nn.Module) and not bare(stock):  # it is one once `kernels` is installed
-        return False
-    if not (marked(cos) and marked(sin) and supported(cos, sin)):
-        return False
-    return not (cos.requires_grad or sin.requires_grad)
+def recognise_tables(probe: Probe) -> Fusion:
+    """It may take several axes of positions, and the type of a layer."""
+    typed = "layer_type" in inspect.signature(probe.bare).parameters
+    kinds = [{"layer_type": k} for k in set(probe.module.config.layer_types)] if typed else [{}]
+    found: list[Tensor] = []
+    for positions in (torch.arange(9).view(3, 1, 3), torch.arange(3)[None]):
+        for kind in kinds:
+            with contextlib.suppress(Exception):
+                found += probe.bare(probe.spy(), numbers(1, 3, 8), positions, **kind)
+    if not found:
+        raise Unrecognised(f"{probe.kind.__name__} makes no tables that we know")
+    doubled = all(torch.equal(*table.chunk(2, -1)) for table in found)
+    return probe.fusion("tables", _tables_forward, doubled)
 
 
-def fused_rope(stock: Forward) -> Forward:
-    def rope(q: Tensor, k: Tensor, cos: Tensor, sin: Tensor, *args: Any, **kwargs: Any) -> Any:
-        usual = not args and not kwargs and _replaceable(stock, cos, sin) and supported(q, k)
-        if not (usual and cos.ndim == 3 and cos.shape[1] == q.shape[2]):  # stock would broadcast
-            return stock(q, k, cos, sin, *args, **kwargs)
-        width = None if cos.shape[-1] == q.shape[-1] else int(cos.shape[-1])
-        return ck.rope(q, k, cos, sin, rotary_dim=width)
+class Rope(NamedTuple):
+    """One of a family's functions that rotate q and k, and our stand-in for it."""
 
-    return rope
+    stock: Forward
+    doubled: bool = True
+    """Whether its tables have each angle twice."""
+    pairs: str = "halves"
+    """Or "neighbours", or "unzipped": neighbours, which it returns as halves."""
+
+    def width(self, cos: Any, sin: Any) -> int | None:
+        """That of the rotated part of a head, if an op may stand in with these tables."""
+        if isinstance(self.stock, nn.Module) and not bare(self.stock):  # as with `kernels`
+            return None
+        if not (supported(cos, sin) and cos.ndim == 3 and cos.shape == sin.shape):
+            return None
+        if (
+            cos.requires_grad
+            or sin.requires_grad
+            or (self.doubled and not (marked(cos) and marked(sin)))
+        ):
+            return None
+        return int(cos.shape[-1]) * (2 - self.doubled)
+
+    def function(self) -> Forward:
+        def rope(q: Tensor, k: Tensor, cos: Tensor, sin: Tensor, *args: Any, **kwargs: Any) -> Any:
+            usual = not args and not kwargs and supported(q, k) and q.dtype == k.dtype
+            width = self.width(cos, sin) if usual else None
+            if width is None or cos.shape[1] != q.shape[2]:  # stock would broadcast
+                return self.stock(q, k, cos, sin, *args, **kwargs)
+            if self.pairs == "unzipped":
+                q, k = (x.unflatten(-1, (-1, 2)).transpose(-1, -2).flatten(-2) for x in (q, k))
+            if self.pairs == "neighbours":
+                cos, sin = cos[..., : width // 2], sin[..., : width // 2]
+            part = None if width == q.shape[-1] else width
+            return ck.rope(q, k, cos, sin, rotary_dim=part, interleaved=self.pairs == "neighbours")
+
+        return rope
+
+    def tables(self, width: int) -> tuple[Tensor, Tensor]:
+        """For a probe of three tokens."""
+        angles = numbers(1, 3, width // 2).repeat(1, 1, 1 + self.doubled)
+        return mark(angles.cos()), mark(angles.sin())
 
 
-def turns_whole_heads(stock: Forward, cos: Any, sin: Any, shape: tuple[int, ...]) -> bool:
-    """Whether an op may rotate heads of (batch, tokens, head_dim) in the stock function's place."""
-    shapes = (shape, (1, *shape[1:]))
-    return _replaceable(stock, cos, sin) and cos.shape == sin.shape and cos.shape in shapes
+def rope_for(stock: Forward) -> Rope:
+    def same(form: Rope) -> None:
+        arguments = (numbers(1, 2, 3, 8), numbers(1, 1, 3, 8), *form.tables(8))
+        require_same(form.function()(*arguments), stock(*arguments))
+
+    layouts = ("halves", "neighbours", "unzipped")
+    return first_form(
+        [Rope(stock, twice, pairs) for twice in (True, False) for pairs in layouts], same
+    )

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import contextlib
+import inspect
 from collections.abc import Callable
 from contextvars import ContextVar
 from dataclasses import dataclass
@@ -11,12 +13,14 @@ import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+from transformers import masking_utils
 from transformers.cache_utils import DynamicCache
 
 from . import _attention, _padding
 from ._attention import Visibility
-from ._binding import Fusion, supported
-from ._watch import Forward
+from ._binding import CalledOverlay, Fusion, supported
+from ._probes import Operators, Probe, numbers, require_same, trial
+from ._watch import Forward, Unrecognised, globals_of, home_of, names_in, originals, with_globals
 
 MASKS = ("create_causal_mask", "create_sliding_window_causal_mask")
 
@@ -35,6 +39,12 @@ class Settings(NamedTuple):
     """As given to `patch`."""
     note: Callable[[str, str], None]
     """Adds to the report that a call left a part, and why."""
+    refusal: str | None = None
+    """Why its layers can't be given our masks."""
+    embeds: bool = False
+    """Whether it does nothing with `input_ids` but look them up in `embed_tokens`."""
+    token_wise: bool = False
+    """Whether, beyond that, only its layers and RoPE depend on a token's place."""
 
 
 @dataclass
@@ -85,7 +95,7 @@ def our_maker(stock: Forward, sliding: bool) -> Forward:
 def _continuing(call: _Call, config: Any, made: Any) -> Any:
     """The cache knows where its keys lie, so the mask is the one that transformers has `made`."""
     if config._attn_implementation == "sdpa" and (made is None or not torch.is_grad_enabled()):
-        return Visibility(causal=made is None, mask=made)
+        return Visibility(causal=made is None, mask=made, continues=True)
     call.settings.note("attention", "a call continued a cache, with gradients or without sdpa")
     return made
 
@@ -121,7 +131,9 @@ def _packed(call: _Call, kwargs: dict[str, Any], x: Tensor) -> Visibility | None
 
 
 def attention_obstacle(stack: Any, given: dict[str, Any]) -> str | None:
-    mask = given.get("attention_mask")
+    mask, own = given.get("attention_mask"), stack._corekernels
+    if why := "it is in skip" if "attention" in own.skip else own.detail.refusal:
+        return why
     if mask is not None and not (type(mask) is Tensor and mask.ndim == 2):
         return "attention_mask is not (batch, tokens)"
     if why := _attention.model_obstacle(stack.config, given):
@@ -144,6 +156,8 @@ def _may_unpad(call: _Call, stack: Any, needed: Tensor | None) -> bool:
         return False
     if _first(given, (*_CACHES, "cache_position", "cu_seq_lens_q")) is not None:
         return False
+    if given.get("output_router_logits", getattr(stack.config, "output_router_logits", False)):
+        return False  # the balancing loss lays them beside the mask
     shown = given.get("output_hidden_states", stack.config.output_hidden_states)
     if not unpad and (needed is None or shown):
         return False
@@ -183,7 +197,7 @@ def _without_padding(call: _Call, stack: Any, needed: Tensor | None) -> Any:
     return output.to_tuple() if as_dict is False else output
 
 
-def stack_forward(
+def _forward(
     fusion: Fusion, self: Any, *args: Any, _needed: Tensor | None = None, **kwargs: Any
 ) -> Any:
     """With `_needed`, the caller reads only those positions of the last hidden state."""
@@ -203,3 +217,60 @@ def stack_forward(
             return _run(call, self, given) if output is None else output
     own_positions = given.get("position_ids") is None
     return (settings.numbered if own_positions else fusion.stock)(self, *args, **kwargs)
+
+
+def _trial_run(probe: Probe, makers: list[str], **given: Any) -> tuple[Tensor, Operators]:
+    operators, mask = Operators(), Visibility()
+
+    def layer(x: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+        return x.sin()
+
+    parts: dict[str, Any] = {
+        "embed_tokens": lambda ids: numbers(9, 8)[ids],
+        "rotary_emb": lambda *args, **kwargs: (numbers(1), numbers(1)),
+        **{name: torch.atan for name in probe.module._modules if "norm" in name},
+    }
+    parts = {name: operators.unseen(part) for name, part in parts.items()}
+    parts["layers"] = [CalledOverlay(each, operators.unseen(layer)) for each in probe.module.layers]
+    replaced: dict[str, Any] = dict.fromkeys(makers, lambda *args, **kwargs: mask)
+    others = (n for n in names_in(probe.bare) if n.startswith("create_") and n not in makers)
+    replaced |= dict.fromkeys(others, lambda *args, **kwargs: None)
+    with operators:
+        output = with_globals(probe.bare, replaced)(probe.spy(**parts), use_cache=False, **given)
+    return output.last_hidden_state, operators
+
+
+def _examine(probe: Probe, makers: list[str], settings: Settings) -> Settings:
+    ids = torch.tensor([[3, 1, 4], [0, 5, 8]])
+    expected, operators = _trial_run(probe, makers, input_ids=ids)
+    with contextlib.suppress(Unrecognised), trial():
+        require_same(_trial_run(probe, makers, inputs_embeds=numbers(9, 8)[ids])[0], expected)
+        settings = settings._replace(embeds=True)
+        operators.require_only("arange", "add", "mul", "select")
+        joined = _trial_run(probe, makers, input_ids=ids.flip(1).view(1, 6))[0]
+        require_same(joined.view(2, 3, 8).flip(1), expected)
+        settings = settings._replace(token_wise=True)
+    return settings
+
+
+def recognise(probe: Probe, unpad: bool | None, note: Callable[..., None]) -> Fusion:
+    stock, home = probe.kind.forward, home_of(probe.bare)
+    if not (names := [name for name in MASKS if name in names_in(stock)]):
+        raise Unrecognised("its forward makes no causal mask")
+    watch = originals(home, *names) + globals_of(stock)
+    if hasattr(masking_utils, search := "find_packed_sequence_indices"):
+        watch += originals(masking_utils, search)
+    makers = {name: getattr(home, name) for name in names}
+    numbered = {name: unpacked(make) for name, make in makers.items()}
+    ours = {name: our_maker(make, "sliding" in name) for name, make in makers.items()}
+    declared = list(inspect.signature(stock).parameters.values())[1:]
+    parameters = tuple(p.name for p in declared if p.kind is p.POSITIONAL_OR_KEYWORD)
+    settings = Settings(
+        with_globals(stock, numbered), with_globals(stock, ours), parameters, unpad, note
+    )
+    try:
+        with trial():
+            settings = _examine(probe, names, settings)
+    except Unrecognised as error:
+        settings = settings._replace(refusal=f"in {probe.kind.__name__}, {error}")
+    return probe.fusion("masks", _forward, settings, watch)

@@ -47,13 +47,14 @@ class _Embed(torch.autograd.Function):
 
 def embed(model: Any, head: Any, ids: Tensor | None) -> tuple[Tensor, Tensor] | None:
     """The embedded ids and the weight for the loss, or None if the model must embed them."""
-    table = getattr(model.model, "embed_tokens", None)
+    stack = getattr(model, "model", None)
+    table = getattr(stack, "embed_tokens", None)
     if ids is None or type(table) is not nn.Embedding or not worthwhile([head]):
         return None
     usual = table.max_norm is None and not (table.sparse or table.scale_grad_by_freq)
     if not (usual and table.weight is head.weight and bare(table)) or changed(_EMBEDDING):
         return None
-    if fusion_of(model.model, "masks") is None:  # another forward may need the ids
+    if not ((fusion := fusion_of(stack, "masks")) and fusion.detail.embeds):
         return None
     if not 0 < ids.numel() * _CLASSES_PER_TOKEN <= len(table.weight):
         return None

@@ -2,19 +2,22 @@
 
 from __future__ import annotations
 
+import dis
 import inspect
 import sys
 import types
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from torch import nn
-
 Forward = Callable[..., Any]
 
 Watch = tuple[tuple[Any, str, Any], ...]
 """Owners (classes and Python modules), each with an attribute's name and its expected value."""
 
+Settings = tuple[tuple[tuple[str, ...], Any], ...]
+"""The paths to attributes of a module, each with its expected value."""
+
+MISSING = object()
 _LIBRARIES = ("transformers", "torch", "kernels")
 _NEVER = object()
 
@@ -43,15 +46,45 @@ def package_of(function: Any) -> str:
     return str(name).partition(".")[0]
 
 
-def original(function: Any) -> bool:
-    """Whether a function and all its decorators come with torch or transformers."""
-    return callable(function) and all(package_of(f) in _LIBRARIES for f in layers_of(function))
+def original(function: Any, home: str | None = None) -> bool:
+    """Whether a function and all its decorators come with torch or transformers, or from `home`."""
+
+    def belongs(f: Any) -> bool:
+        return (
+            package_of(f) in _LIBRARIES or getattr(f, "__globals__", {}).get("__name__", "") == home
+        )
+
+    return callable(function) and all(map(belongs, layers_of(function)))
 
 
 def originals(owner: Any, *names: str) -> Watch:
     """Expect these functions as they are. One that is already replaced counts as changed."""
     found = {name: getattr(owner, name, None) for name in names}
-    return tuple((owner, name, f if original(f) else _NEVER) for name, f in found.items())
+    home = owner.__module__ if isinstance(owner, type) else owner.__name__
+    return tuple((owner, name, f if original(f, home) else _NEVER) for name, f in found.items())
+
+
+def unmet(module: Any, settings: Settings) -> str | None:
+    """The name of the first attribute that has another value."""
+    for path, expected in settings:
+        value = module
+        for name in path:
+            value = getattr(value, name, MISSING)
+        if value is not expected and (type(value) is not type(expected) or value != expected):
+            return path[-1]
+    return None
+
+
+def check_plain(function: Any) -> None:
+    """Outside transformers, a forward may also count or log, which no probe would see."""
+    code, scope = (function := inspect.unwrap(function)).__code__, function.__globals__
+    stores = any(
+        each.opname in ("STORE_GLOBAL", "STORE_ATTR") for each in dis.get_instructions(code)
+    )
+    read = (scope[name] for name in code.co_names if name in scope)
+    known = all(callable(v) or inspect.ismodule(v) or package_of(v) == "transformers" for v in read)
+    if stores or not known or "print" in code.co_names or set(code.co_freevars) - {"__class__"}:
+        raise Unrecognised("its forward uses state outside its arguments")
 
 
 def changed(watch: Watch) -> str | None:
@@ -71,12 +104,6 @@ def names_in(function: Any) -> tuple[str, ...]:
 def home_of(function: Any) -> Any:
     """The Python module whose globals a function reads."""
     return sys.modules[inspect.unwrap(function).__globals__["__name__"]]
-
-
-def methods_of(kind: type[nn.Module]) -> tuple[str, ...]:
-    """The methods that the class's forward calls, such as Gemma's `_norm`."""
-    names = (name for name in names_in(kind.forward) if not hasattr(nn.Module, name))
-    return tuple(name for name in names if callable(getattr(kind, name, None)))
 
 
 def globals_of(function: Any) -> Watch:

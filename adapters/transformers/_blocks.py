@@ -1,0 +1,341 @@
+"""A decoder layer, or a part of it, as one autograd node that replays one plan each way.
+
+Small models are limited by the host. So what a layer consists of is worked out once, and a call
+only checks a `Snapshot` and fetches the parameters.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+from torch.autograd import forward_ad
+from torch.autograd.function import once_differentiable
+
+from corekernels.adapters.torch import _eager
+from corekernels.adapters.torch._backend import NAMES
+from corekernels.ops.attention.attention import Attention
+from corekernels.ops.linear.lora import LoraGatedMlp, LoraLinear, LoraQkvProjection
+from corekernels.ops.shared.add import Add
+from corekernels.ops.shared.chain import Step, chain, step
+from corekernels.runtime.op import Op
+from corekernels.runtime.views import Spec
+
+from ._attention import CAPTURING, Visibility, softcap_of
+from ._binding import Fusion, bare, fusion_of, hooks, inserted_by, supported
+from ._heads import Whole, takes_overlay
+from ._linears import Linear, autocast_dtype, linear_of
+from ._methods import BLOCKS
+from ._mlp import plain_mlp
+from ._norms import plain_norm
+from ._snapshot import Snapshot
+from ._watch import Unrecognised, unmet
+from ._wiring import Half, Wiring
+
+_MOST_KEPT = 3
+
+
+class _Node(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, op: Any, needs: tuple[str, ...], *inputs: Tensor) -> tuple[Tensor, ...]:
+        outputs = _eager.run(op.forward_stage, inputs, (), needs)
+        named = dict(zip(op.inputs + op.forward_stage.outputs, (*inputs, *outputs), strict=True))
+        ctx.op, ctx.needs = op, needs
+        ctx.set_materialize_grads(False)
+        ctx.save_for_backward(*map(named.get, op.saves))
+        return tuple(outputs[: len(op.results)])
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, *grads: Any) -> tuple[Any, ...]:
+        op, saved = ctx.op, ctx.saved_tensors
+        specs = {
+            n: Spec(tuple(t.shape), NAMES[t.dtype])
+            for n, t in zip(op.inputs, saved, strict=False)
+            if n in ctx.needs
+        }
+        found = _eager.run(
+            op.backward_stage, (*grads, *saved), (), tuple(map(specs.get, op.differentiable))
+        )
+        return None, None, *map(dict(zip(op.differentiable, found, strict=True)).get, op.inputs)
+
+
+def _run(op: type[Op], arrays: dict[str, Any]) -> Sequence[Tensor]:
+    inputs = [arrays[name] for name in op.inputs]
+    needs = (
+        tuple(n for n in op.differentiable if arrays[n].requires_grad)
+        if torch.is_grad_enabled()
+        else ()
+    )
+    if needs:
+        return _Node.apply(op, needs, *inputs)
+    return _eager.run(op.forward_stage, inputs, ())[: len(op.results)]
+
+
+class _Attending(NamedTuple):
+    module: Any
+    fusion: Fusion
+    norm: list[Step]
+    projection: Step
+    rest: list[Step] | None
+    """What follows attention, if the module need not be called."""
+
+
+class Blocks:
+    """What of a layer can run as chains, for inputs of one dtype. Its output is "y"."""
+
+    def __init__(self, fusion: Fusion, layer: Any, kind: tuple[Any, ...]) -> None:
+        self.fusion, self.kind, self._wiring = fusion, kind, fusion.detail
+        self._dtype, self._autocast, self._hidden, self._scales = kind
+        self._sources: dict[str, tuple[dict[str, Any], str]] = {}
+        self._shifts: dict[str, float] = {}
+        self._watch: list[Any] = []
+        self._chains: dict[Any, type[Op]] = {}
+        self.attending: _Attending | None = self._attempt(self._attending, layer)
+        self.feeding: list[Step] | None = self._attempt(self._feeding, layer)
+        self.snapshot, self._signature = Snapshot(layer, self._watch), self._fetch()[1]
+
+    @staticmethod
+    def _attempt(make: Any, *args: Any) -> Any:
+        try:
+            return make(*args)
+        except Unrecognised:
+            return None
+
+    def _fetch(self) -> tuple[dict[str, Any], list[Any]]:
+        """Sharding and casts replace parameters, or change their dtypes."""
+        arrays = {wire: owner.get(name) for wire, (owner, name) in self._sources.items()}
+        return arrays, [t if t is None else (type(t), t.dtype) for t in arrays.values()]
+
+    def is_current(self, fusion: Fusion, layer: Any, kind: tuple[Any, ...]) -> bool:
+        same = self.fusion is fusion and self.kind == kind and self.snapshot.holds(layer)
+        return same and self._fetch()[1] == self._signature
+
+    def _wire(self, module: Any, name: str) -> str | None:
+        """A name for a parameter, or None if that is None."""
+        wire = f"p{len(self._sources)}"
+        self._sources[wire] = module._parameters, name
+        _require(name in module._parameters and supported(module._parameters[name]))
+        return None if module._parameters[name] is None else wire
+
+    def _linear(self, module: Any, prefix: str, factors: str) -> tuple[Linear, dict[str, Any]]:
+        layer: Any = linear_of(module, self.fusion.skip)
+        if layer is None or not layer.joins or not layer.dtype(self._dtype, self._autocast):
+            for part in module.modules():  # a cast may change that
+                self._sources |= {f"p{len(self._sources)}": (part._parameters, "weight")}
+            raise Unrecognised
+        self._watch += layer.watch
+        wires = {prefix + name: self._wire(layer.base, name) for name in ("weight", "bias")}
+        if layer.a is not None:
+            wires |= {
+                factors + "a": self._wire(layer.a, "weight"),
+                factors + "b": self._wire(layer.b, "weight"),
+            }
+            self._wire(layer.b, "bias")
+        return layer, wires
+
+    def _norm(self, module: Any, x: str, y: str, dtype: Any, recomputed: bool) -> Step:
+        weight, norm = self._wire(module, "weight"), plain_norm(module, (self._hidden,))
+        if norm is None or not norm.keeps(dtype):
+            raise Unrecognised
+        return step(norm.op, y, x=x, weight=weight, recomputed=recomputed)
+
+    def _before(self, layer: Any, half: Half, x: str) -> tuple[list[Step], str]:
+        if half.before is None:
+            return [], x
+        return [self._norm(getattr(layer, half.before), x, x + "_in", self._dtype, True)], x + "_in"
+
+    def _ending(self, layer: Any, half: Half, last: Step, x: str, y: str) -> list[Step]:
+        """From a half's last product, whose result is still to be named, to its sum y."""
+        after, product = half.after and getattr(layer, half.after), self._autocast or self._dtype
+        if type(after) is nn.Dropout and bare(after) and not (after.training and after.p):
+            after = None
+        scale = getattr(layer, half.scale) if half.scale else 1.0
+        _require(isinstance(scale, (int, float)) and self._dtype in (product, torch.float32))
+        if after is None and scale == 1:
+            return [last._replace(inputs=(*last.inputs, ("residual", x)), results=(y,))]
+        steps = [last._replace(results=(y + "_branch",))]
+        if after is not None:
+            steps.append(self._norm(after, y + "_branch", y + "_after", product, False))
+        return [*steps, step(Add(float(scale)), y, x=x, branch=steps[-1].results[0])]
+
+    def _head_norms(self, attention: Any, whole: Whole) -> tuple[dict[str, Any], float]:
+        if not whole.norms:
+            return {}, 0.0
+        modules = [getattr(attention, name) for name in whole.norms]
+        wires: Any = [self._wire(module, "weight") for module in modules]
+        q, k = (plain_norm(module, (whole.head_dim,)) for module in modules)
+        if not (q and k and q.op == k.op):
+            raise Unrecognised
+        _require(self._autocast or (q.keeps(self._dtype) and k.keeps(self._dtype)))
+        if q.op.offset:
+            self._shifts |= dict.fromkeys(wires, q.op.offset)
+        return {"q_norm": wires[0], "k_norm": wires[1]}, q.op.eps
+
+    def _attending(self, layer: Any) -> _Attending:
+        half = self._wiring.mixing
+        attention = getattr(layer, half.main)
+        fusion: Any = fusion_of(attention, "RoPE", called=True)
+        _require(fusion and fusion.detail.whole)
+        whole: Whole = fusion.detail.whole
+        norm, x = self._before(layer, half, "x")
+        wires, eps = self._head_norms(attention, whole)
+        scales, dtype = [], NAMES[self._autocast or self._dtype]
+        for name, prefix in zip(fusion.detail.inputs, ("q_", "k_", "v_"), strict=True):
+            linear, own = self._linear(getattr(attention, name), prefix, prefix)
+            _require(len(linear.base.weight) % whole.head_dim == 0)
+            wires, scales = wires | own, [*scales, linear.scale]
+        op = LoraQkvProjection(whole.head_dim, eps, None, dtype, *scales)
+        projection = step(op, "q", "k", "v", x=x, cos="cos", sin="sin", **wires)
+
+        def rest() -> list[Step]:
+            _require(inserted_by(hooks(attention), CAPTURING))
+            linear, own = self._linear(getattr(attention, whole.output), "", "lora_")
+            last = step(LoraLinear(linear.scale, dtype), x="attended", heads="x", **own)
+            self._sinks = whole.sinks and self._wire(attention, whole.sinks)
+            return self._ending(layer, half, last, "x", "middle")
+
+        return _Attending(attention, fusion, norm, projection, self._attempt(rest))
+
+    def _feeding(self, layer: Any) -> list[Step]:
+        half = self._wiring.feeding
+        fusion: Any = plain_mlp(mlp := getattr(layer, half.main))
+        _require(fusion and len(fusion.detail.inputs) == 2)
+        self._watch += fusion.detail.gate.watch
+        (norm, x), wires, linears = self._before(layer, half, "middle"), {}, []
+        names = (*fusion.detail.inputs, fusion.detail.output)
+        for name, prefix in zip(names, ("gate_", "up_", "down_"), strict=True):
+            linear, own = self._linear(getattr(mlp, name), prefix, prefix)
+            _require(linear.base.bias is None)
+            wires, linears = wires | own, [*linears, linear]
+        gate, up, down = (each.base.weight.shape for each in linears)
+        _require(gate == up and down[0] == self._hidden)  # the stock code would broadcast
+        dtype = NAMES[self._autocast or self._dtype]
+        op = LoraGatedMlp(fusion.detail.gate.activation, dtype, *(each.scale for each in linears))
+        return norm + self._ending(layer, half, step(op, x=x, **wires), "middle", "y")
+
+    def _call(
+        self, key: Any, steps: Any, results: tuple[str, ...], **given: Any
+    ) -> Sequence[Tensor]:
+        if (op := self._chains.get(key)) is None:
+            op = self._chains[key] = chain(tuple(steps()), results)
+        arrays = {wire: owner.get(name) for wire, (owner, name) in self._sources.items()} | given
+        for wire, offset in self._shifts.items():
+            if wire in op.inputs:
+                arrays[wire] = offset + arrays[wire].float()
+        return _run(op, arrays)
+
+    def _rotation(
+        self, x: Tensor, arguments: dict[str, Any]
+    ) -> tuple[int, dict[str, Tensor]] | None:
+        """The width that is rotated, and the tables, if `qkv_projection` can make the heads."""
+        tables, attending = arguments.get("position_embeddings"), self.attending
+        if attending is None or type(tables) is not tuple or len(tables) != 2:
+            return None
+        form = attending.fusion.detail
+        width = form.whole.rope.width(*tables)
+        if width is None or width > form.whole.head_dim or unmet(attending.module, form.settings):
+            return None
+        fits = tables[0].shape[1] == x.shape[1] and len(tables[0]) in (1, len(x))
+        return (width, {"cos": tables[0], "sin": tables[1]}) if fits else None
+
+    def _to_heads(self, width: int) -> list[Step]:
+        assert self.attending
+        projection: Any = self.attending.projection
+        return [
+            *self.attending.norm,
+            projection._replace(op=replace(projection.op, rotary_dim=width)),
+        ]
+
+    def heads(self, x: Tensor, arguments: dict[str, Any]) -> Sequence[Tensor]:
+        """q, k and v, or nothing."""
+        rotation, attending = self._rotation(x, arguments), self.attending
+        if not (
+            rotation and attending and takes_overlay(attending.module, attending.fusion.detail)
+        ):
+            return ()
+        width, tables = rotation
+        return self._call(width, lambda: self._to_heads(width), ("q", "k", "v"), x=x, **tables)
+
+    def attend(self, x: Tensor, arguments: dict[str, Any]) -> Tensor | None:
+        """The layer's result, or without `feeding` its first half's. None if that can't be."""
+        seen, attending = arguments.get("attention_mask"), self.attending
+        if type(seen) is not Visibility or seen.continues or not (attending and attending.rest):
+            return None
+        if (seen.offsets is not None and len(x) > 1) or not (
+            rotation := self._rotation(x, arguments)
+        ):
+            return None
+        (width, tables), whole, rest = rotation, attending.fusion.detail.whole, attending.rest
+        cache = next(
+            (c for n in ("cache", "past_key_values") if (c := arguments.get(n)) is not None), None
+        )
+        given = {"mask": seen.mask, "cu_seqlens": seen.offsets, "cu_seqlens_k": seen.key_offsets}
+        given = {name: t for name, t in given.items() if t is not None}
+        softcap = softcap_of(attending.module.config, whole.softcap)
+
+        def steps() -> list[Step]:
+            op = Attention(
+                seen.causal, seen.window, seen.window, whole.scale, softcap, None, False, False
+            )
+            wires: Any = {name: name for name in ("q", "k", "v", *given)}
+            attention = step(op, "attended", sinks=self._sinks, **wires)
+            return [*self._to_heads(width), attention, *rest, *(self.feeding or ())]
+
+        results = ("y" if self.feeding else "middle", *"kv" * bool(seen.store or cache is not None))
+        key = (width, seen.causal, seen.window, softcap, *given, *results)
+        y, *stored = self._call(key, steps, results, x=x, **tables, **given)
+        if seen.store:
+            seen.store(stored[0], stored[1], attending.module.layer_idx)
+        elif cache is not None:
+            cache.update(*(each.transpose(1, 2) for each in stored), attending.module.layer_idx)
+        return y
+
+    def feed(self, x: Tensor, branch: Tensor) -> Tensor:
+        """The layer's result, from the two terms of its first half's."""
+        first = step(Add(), "middle", x="x", branch="branch")
+        return self._call(
+            "feed", lambda: [first, *(self.feeding or ())], ("y",), x=x, branch=branch
+        )[0]
+
+
+def _require(condition: Any) -> None:
+    if not condition:
+        raise Unrecognised
+
+
+def blocks_of(fusion: Fusion, layer: Any, x: Tensor) -> Blocks | None:
+    """None if something watches the operators, which a block would bypass."""
+    if torch.compiler.is_compiling() or "recomputed inputs" in fusion.skip:
+        return None
+    if (
+        not (_eager.may_bypass((x,)) and supported(x) and x.ndim == 3)
+        or forward_ad._current_level >= 0
+    ):
+        return None
+    wiring: Wiring = fusion.detail
+    scales = [getattr(layer, half.scale) for half in wiring[:2] if half.scale]
+    if not all(isinstance(scale, (int, float)) for scale in scales):
+        return None
+    kind, known = (x.dtype, autocast_dtype(x), x.shape[-1], scales), layer.__dict__.get(BLOCKS, ())
+    blocks = next((each for each in known if each.is_current(fusion, layer, kind)), None)
+    if blocks is None:
+        blocks = Blocks(fusion, layer, kind)
+    if not known or blocks is not known[0]:
+        # A step may switch adapters off and on again. What holds other modules would keep them.
+        alike = [
+            b for b in known if b is not blocks and b.snapshot.modules == blocks.snapshot.modules
+        ]
+        layer.__dict__[BLOCKS] = (blocks, *alike[:_MOST_KEPT])
+    return blocks
+
+
+def is_one_block(layer: Any) -> bool:
+    """Whether a recent call was one, and its submodules are as they were then."""
+    whole = (
+        b for b in layer.__dict__.get(BLOCKS, ()) if b.feeding and b.attending and b.attending.rest
+    )
+    return any(blocks.snapshot.holds(layer) for blocks in whole)

@@ -1,0 +1,98 @@
+"""Delta-rule layers: the class's own forward around our convolution and recurrence.
+
+transformers passes packed offsets on to FLA and causal-conv1d, and ignores them if those are not
+installed. A patched layer does the same.
+"""
+
+from __future__ import annotations
+
+import inspect
+import sys
+from typing import Any
+
+from torch import Tensor
+
+import corekernels as ck
+
+from ._binding import Fusion, Overlay, supported
+from ._linears import adapted_children
+from ._probes import Probe, numbers, require_same
+from ._watch import Forward, Unrecognised, globals_of, home_of, names_in, original, with_globals
+
+_CONVOLUTION, _AROUND_IT = "causal_conv1d_fn", "causal_conv1d_forward"
+_RULES = ("torch_chunk_gated_delta_rule", "torch_recurrent_gated_delta_rule")
+
+
+def _convolution(stock: Forward) -> Forward:
+    def convolve(
+        x: Tensor, weight: Tensor, bias: Any = None, activation: Any = None, **more: Any
+    ) -> Tensor:
+        packed = more.get("seq_idx") is not None and "causal_conv1d" in sys.modules
+        usual = activation in (None, "silu", "swish") and more.get("dilation", 1) == 1
+        if packed or not (usual and supported(x, weight, bias) and weight.shape[-1] <= 32):
+            return stock(x, weight, bias, activation=activation, **more)
+        y, _ = ck.causal_conv(x.transpose(1, 2), weight, bias, activation=activation and "silu")
+        return y.transpose(1, 2)
+
+    return convolve
+
+
+def _rule(stock: Forward) -> Forward:
+    def run(q: Tensor, k: Tensor, v: Tensor, g: Tensor, beta: Tensor, **more: Any) -> Any:
+        state = more.get("initial_state")
+        if not (
+            supported(q, k, v, g, beta, state)
+            and q.dtype == k.dtype == v.dtype
+            and q.shape[-1] <= 256
+        ):
+            return stock(q, k, v, g=g, beta=beta, **more)
+        y, state = ck.linear_attention(
+            q,
+            k,
+            v,
+            g,
+            beta,
+            state=state if state is None else state.float(),
+            cu_seqlens=more.get("cu_seqlens") if "fla" in sys.modules else None,
+            qk_l2norm=bool(more.get("use_qk_l2norm_in_kernel")),
+            scale=more.get("scale"),
+        )
+        return y, state if more.get("output_final_state") else None
+
+    return run
+
+
+def _forward(fusion: Fusion, self: Any, *args: Any, **kwargs: Any) -> Any:
+    known = adapted_children(self, fusion.skip)
+    return fusion.detail(Overlay(self, known) if known else self, *args, **kwargs)
+
+
+def _checked(home: Any, name: str, make: Any, *args: Any, **kwargs: Any) -> Forward:
+    """Our stand-in for a function, whose own code is transformers' version in plain torch."""
+    stock = getattr(home, name)
+    if not original(stock):
+        raise Unrecognised(f"something else has replaced {name}")
+    require_same(make(stock)(*args, **kwargs), inspect.unwrap(stock)(*args, **kwargs), 1e-4)
+    return make(stock)
+
+
+def recognise(probe: Probe) -> Fusion:
+    home, used = home_of(probe.bare), names_in(probe.bare)
+    if _RULES[0] not in used:
+        raise Unrecognised(f"its forward does not call {_RULES[0]}")
+    (q, k, v), (g, beta) = numbers(3, 1, 5, 2, 4), numbers(2, 1, 5, 2).sigmoid()
+    options = {"initial_state": numbers(1, 2, 4, 4), "use_qk_l2norm_in_kernel": True}
+    options |= {"g": -g, "beta": beta, "output_final_state": True}
+    ours = {
+        name: _checked(home, name, _rule, q, k, v, **options) for name in _RULES if name in used
+    }
+    arrays = numbers(1, 3, 5), numbers(3, 4), numbers(3)
+    convolution = {
+        _CONVOLUTION: _checked(home, _CONVOLUTION, _convolution, *arrays, activation="silu")
+    }
+    watch = globals_of(probe.bare)
+    if _CONVOLUTION in used:
+        ours |= convolution
+    elif _AROUND_IT in used and inspect.isfunction(around := getattr(home, _AROUND_IT)):
+        ours[_AROUND_IT], watch = with_globals(around, convolution), watch + globals_of(around)
+    return probe.fusion("linear attention", _forward, with_globals(probe.kind.forward, ours), watch)

@@ -1,0 +1,169 @@
+"""Mixtures of experts: the experts, their router, and the block that joins them."""
+
+from __future__ import annotations
+
+import itertools
+from typing import Any, NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+import corekernels as ck
+
+from ._activation import Gate, gate_for
+from ._binding import Fusion, supported
+from ._linears import autocast_dtype
+from ._probes import Operators, Probe, Submodules, first_form, numbers, require_same
+
+_STOCK = (None, "auto", "eager", "grouped_mm", "batched_mm")
+_WEIGHTS, _BIASES = ("gate_up_proj", "down_proj"), ("gate_up_proj_bias", "down_proj_bias")
+
+
+class Experts(NamedTuple):
+    gate: Gate | None
+    """That of `act_fn`, or None for gpt-oss's."""
+    biased: bool
+    interleaved: bool
+    transposed: bool
+
+    def fits(self, experts: Any) -> bool:
+        return self.gate is None or self.gate.fits(experts.act_fn)
+
+
+def experts_obstacle(experts: Any) -> str | None:
+    if getattr(experts, "_is_expert_parallel", False) or hasattr(experts, "_hf_tp_plan"):
+        return "the experts are split over devices"
+    name = getattr(getattr(experts, "config", None), "_experts_implementation", None)
+    return None if name in _STOCK else f"experts_implementation is {name!r}"
+
+
+def _mix(form: Experts, experts: Any, x: Tensor, ids: Tensor, weights: Tensor) -> Tensor | None:
+    arrays = [getattr(experts, name) for name in _WEIGHTS + _BIASES * form.biased]
+    if not supported(x, weights, *arrays) or not form.fits(experts):
+        return None
+    given = x
+    if dtype := autocast_dtype(x):
+        x, *arrays = (each.to(dtype) for each in (x, *arrays))
+    if any(each.dtype != x.dtype for each in arrays):
+        return None
+    options: Any = dict(zip(("gate_bias", "down_bias"), arrays[2:], strict=False))
+    options |= {"interleaved": form.interleaved, "transposed": form.transposed}
+    options["activation"] = form.gate.activation if form.gate else "clamped_silu"
+    return ck.moe(x, weights, ids, arrays[0], None, arrays[1], **options).to(given.dtype)
+
+
+def _experts_forward(fusion: Fusion, self: Any, *args: Any, **kwargs: Any) -> Tensor:
+    usual = len(args) == 3 and not kwargs and not experts_obstacle(self)
+    y = _mix(fusion.detail, self, *args) if usual else None
+    return fusion.stock(self, *args, **kwargs) if y is None else y
+
+
+def recognise_experts(probe: Probe) -> Fusion:
+    module, count = probe.module, len(probe.module.gate_up_proj)
+    gate = gate_for(module.act_fn) if "act_fn" in module._modules else None
+    biased = getattr(module, _BIASES[0], None) is not None
+    # Its rows run from small to so large that they meet any clamp.
+    x = numbers(4, 8) * torch.tensor([[0.1], [1.0], [10.0], [1000.0]])
+    given = x, torch.tensor([[0, 1], [1, 0], [0, 1], [1, 0]]) * (count - 1), numbers(4, 2)
+    sizes = {"hidden_size": 8, "hidden_dim": 8, "intermediate_size": 3, "intermediate_dim": 3}
+
+    def same(form: Experts) -> None:
+        order = -1 if form.transposed else 1
+        shapes = ((6, 8)[::order], (8, 3)[::order], (6,), (8,))
+        small = {
+            n: numbers(count, *shape) for n, shape in zip(_WEIGHTS + _BIASES, shapes, strict=True)
+        }
+        spy = probe.spy(**small, **sizes, act_fn=getattr(module, "act_fn", None))
+        with Operators():
+            stock = probe.bare(spy, *given)
+        size = stock.abs().amax(1, True)
+        require_same(_mix(form, spy, *given) / size, stock / size, 1e-4)
+
+    layouts = itertools.product((False, True), repeat=2)
+    form = first_form([Experts(gate, biased, *layout) for layout in layouts], same)
+    return probe.fusion("experts", _experts_forward, form, settings=probe.settings())
+
+
+class Router(NamedTuple):
+    options: dict[str, Any]
+    """Those of `moe_route`."""
+    biased: bool
+    steering: str | None
+    """The name of the bias that only steers the choice."""
+    wide_logits: bool = False
+    wide_weights: bool = False
+    """Whether these are float32 for any input."""
+
+
+def _router_forward(fusion: Fusion, self: Any, *args: Any, **kwargs: Any) -> Any:
+    form: Router = fusion.detail
+    bias, steering = (
+        self.bias if form.biased else None,
+        form.steering and getattr(self, form.steering),
+    )
+    usual = len(args) == 1 and not kwargs and supported(*args, self.weight, bias, steering)
+    if not usual or (form.biased and args[0].ndim != 2):
+        return fusion.stock(self, *args, **kwargs)
+    arrays = (args[0].reshape(-1, args[0].shape[-1]), self.weight, bias)
+    logits = F.linear(*(t.float() if form.wide_logits and t is not None else t for t in arrays))
+    steering = steering if steering is None else steering.detach()
+    weights, ids = ck.moe_route(logits, bias=steering, **form.options)
+    return logits, weights if form.wide_weights else weights.to(logits.dtype), ids.long()
+
+
+def _routings(probe: Probe, top_k: int) -> list[dict[str, Any]]:
+    """The options that the attributes which it read could stand for."""
+    counts = {n for n in probe.reads.values() if type(n) is int and 0 < n <= 32}
+    scales = {1.0, *(probe.reads[name,] for name in probe.floats())}
+    scorings: list[dict[str, Any]] = [{"scoring": "softmax"}, {"scoring": "sigmoid"}]
+    pairs = itertools.permutations(counts, 2)
+    scorings += [{"scoring": "sigmoid", "groups": n, "top_groups": m} for n, m in pairs if m < n]
+    choices = itertools.product(scorings, (True, False), scales)
+    return [{"top_k": top_k, "renormalize": r, "scale": s, **each} for each, r, s in choices]
+
+
+def recognise_router(probe: Probe) -> Fusion:
+    hidden = probe.module.weight.shape[1]
+    x, spy = numbers(64, hidden).flip(0) * 3 * hidden**-0.5, probe.spy()
+    with Operators():
+        stock = probe.bare(spy, x)
+    (steering,) = probe.tensors.keys() - {"weight", "bias"} or {None}
+
+    def fusion(form: Router) -> Fusion:
+        return probe.fusion("routers", _router_forward, form, settings=probe.settings())
+
+    def spread(logits: Tensor, weights: Tensor, ids: Tensor) -> Any:
+        return logits, torch.zeros_like(logits).scatter(1, ids, weights)
+
+    def same(form: Router) -> None:
+        require_same(spread(*_router_forward(fusion(form), spy, x)), spread(*stock))
+
+    routings = _routings(probe, stock[2].shape[-1])
+    form = first_form([Router(each, "bias" in probe.tensors, steering) for each in routings], same)
+    narrow = {n: t.bfloat16() for n, t in probe.tensors.items() if n != steering}
+    logits, weights, _ = probe.bare(probe.spy(**narrow, training=False), x.bfloat16())
+    wide = {
+        "wide_logits": logits.dtype == torch.float32,
+        "wide_weights": weights.dtype == torch.float32,
+    }
+    return fusion(form._replace(**wide))
+
+
+def _block_forward(fusion: Fusion, self: Any, *args: Any, **kwargs: Any) -> Any:
+    return fusion.stock(self, *args, **kwargs)
+
+
+def recognise_block(probe: Probe) -> Fusion:
+    """It keeps its own forward. The fusion only vouches that this treats each token alone."""
+    operators, x = Operators(), numbers(2, 3, 8)
+    parts = Submodules(probe.module, operators).stand_ins
+    parts["experts"] = operators.unseen(lambda x, ids, weights: x.cos() * weights.sum(-1, True))
+    for name in {"gate", "router"} & parts.keys():
+        parts[name] = operators.unseen(lambda x: (x.reshape(-1, 8).sin(),) * 3)
+    with operators:
+        found = [probe.bare(probe.spy(**parts), each) for each in (x, x.flip(0).view(1, 6, 8))]
+    operators.require_only("add", "mul", "sigmoid", "flip")
+    first, second = (y[0] if isinstance(y, tuple) else y for y in found)
+    require_same(first.flip(0).reshape(1, 6, 8), second)
+    return probe.fusion("expert blocks", _block_forward, None, settings=probe.settings())

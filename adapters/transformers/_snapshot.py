@@ -1,0 +1,46 @@
+"""Finding out, in a few microseconds, that nothing about some modules has changed."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterable
+from typing import Any
+
+from ._binding import global_hooks
+from ._methods import STATE
+from ._watch import Watch, changed
+
+_IRRELEVANT = re.compile(r"_parameters|_buffers|.*state_dict.*|.*hooks_(with_kwargs|always_called)")
+
+
+class Snapshot:
+    """Of a layer's submodules: their attributes, hooks and classes, but not their parameters.
+
+    It does not refer to the layer, which holds it.
+    """
+
+    def __init__(self, layer: Any, watch: Iterable[Any]) -> None:
+        self._children, self.modules = layer._modules, list(layer.modules())[1:]
+        self._live: list[Any] = [layer._modules]
+        watched = list(watch)
+        for module in self.modules:
+            attributes = vars(module)
+            own = (item for name, item in attributes.items() if not _IRRELEVANT.fullmatch(name))
+            self._live += [attributes, *(item for item in own if isinstance(item, (dict, list)))]
+            watched += [
+                (type(module), name, getattr(type(module), name))
+                for name in ("forward", "__call__")
+            ]
+            watched += getattr(attributes.get(STATE), "watch", ())
+        self._copies = [dict(item) if isinstance(item, dict) else list(item) for item in self._live]
+        self._kinds = list(map(type, self.modules))
+        self._watch: Watch = tuple({(id(item[0]), item[1]): item for item in watched}.values())
+        self._hooked = global_hooks()
+
+    def holds(self, layer: Any) -> bool:
+        try:
+            same = layer._modules is self._children and self._live == self._copies
+        except (RuntimeError, ValueError):  # an array has been replaced, and was compared
+            return False
+        same = same and self._kinds == list(map(type, self.modules))
+        return same and self._hooked == global_hooks() and not changed(self._watch)
