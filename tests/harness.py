@@ -58,10 +58,10 @@ class Case:
     options: dict = field(default_factory=dict)
     dtypes: tuple = (BF16,)
     slack: float = 0  # steps of the case's dtype to allow for values rounded along the way
-    gradient_slack: float = 0  # the same for gradients, if it is more
     arch: int = 90  # to emulate
     wrt: tuple | None = None
     uneven: bool = False  # whether a gradient's rows differ so in size that slack must follow each
+    gradient_slack: float = 0  # for the gradients, if they need more than `slack`
 
     def __str__(self):
         return f"{self.op}-{self.name}"

@@ -105,11 +105,15 @@ def assert_same(found, expected, tolerance=2e-5):
 
 @contextlib.contextmanager
 def recorded_ops():
-    """The names of the stages that run on torch tensors, by any route."""
+    """The names of the stages that run on torch tensors, by any route, and of blocks' steps."""
     names, execute = [], _eager.execute
 
     def recording(backend, stage, *rest):
         names.append(stage.name)
+        for each in getattr(stage.op, "steps", ()):
+            name = getattr(each.op, "name", "add") + "_backward" * stage.backward
+            adapted = any(own.endswith("_a") for own, _ in each.inputs)
+            names.append(name if adapted else name.removeprefix("lora_"))
         return execute(backend, stage, *rest)
 
     no_shortcut = mock.patch.object(_dispatch, "recall", lambda key, default: default)

@@ -22,6 +22,10 @@ LEFT_OUT = {
     "linear": "its exceptions have their own test",
     "gated_mlp": "linear's exceptions",
     "qkv_projection": "linear's exceptions",
+    **dict.fromkeys(
+        ("lora_linear", "lora_gated_mlp", "lora_qkv_projection"), "linear's exceptions"
+    ),
+    "fused_linear_log_probs": "cuBLAS",
     "moe": "its exceptions have their own test",
     "fused_linear_cross_entropy": "cuBLAS",
     "fused_linear_jsd": "cuBLAS",

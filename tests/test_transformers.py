@@ -51,9 +51,9 @@ def test_every_part_is_fused_and_changes_no_gradient(family, device):
     # One weight for q, k and v, or biases in the MLP, take the row kernels.
     heads = ("rope", "rope_backward") if family == "phi3" else ("qkv_projection",)
     mlp = ("swiglu", "_gated_replay") if family in ("phi3", "llama") else ("gated_mlp",)
-    for op in ("fused_add_rms_norm", *heads, *mlp):
+    for op in (*heads, *mlp):
         assert ran.count(op) == 2, op
-    assert ran.count("_rms_norm_replay") + ran.count("fused_add_rms_norm_backward") == 4
+    assert ran.count("block_backward") == {"phi3": 0, "gemma3": 4}.get(family, 2)
     assert ran.count(FUSED_LOSS) == 1
     assert ran.count("attention_backward") == 2 * (family != "gemma3")  # which makes its own masks
 
@@ -237,7 +237,7 @@ def test_lora(head, patch_first, device):
         patch(patched)
     ran = compare(patched, stock, batch(device))
 
-    assert {"rope", "swiglu", "cross_entropy" if head == "lora" else FUSED_LOSS} <= set(ran)
+    assert {"lora_gated_mlp", "cross_entropy" if head == "lora" else FUSED_LOSS} <= set(ran)
     assert ("lm_head is a peft" in str(patch(patched))) == (head == "lora")
 
 
@@ -392,7 +392,7 @@ def test_what_is_not_stock_is_left_with_a_reason(part, reason, change):
         ("norms", "LlamaRMSNorm", "self.weight *", "self.weight.abs() *"),
         ("MLP", "LlamaMLP", "* self.up_proj", "+ self.up_proj"),
         ("residual adds", "LlamaDecoderLayer", "residual +", "residual * self.hidden_size +"),
-        ("loss", "LlamaForCausalLM", "logits=logits, labels", "logits=logits / 2, labels"),
+        ("loss", "LlamaForCausalLM", "logits=logits, labels", "logits=logits.abs(), labels"),
         ("RoPE", "LlamaAttention", "apply_rotary_pos_emb(", "(lambda q, k, *_: (q, k))("),
     ],
 )
@@ -412,7 +412,7 @@ def test_an_unknown_family_is_left_whole():
     config = transformers.GPT2Config(n_layer=1, n_embd=8, n_head=1, vocab_size=8)
     with pytest.warns(UserWarning, match="patch: fused nothing in GPT2LMHeadModel"):
         report = patch(transformers.GPT2LMHeadModel(config))
-    assert not report.fused and "found none from the families llama" in str(report)
+    assert not report.fused and "found none" in str(report)
     with pytest.raises(TypeError, match=r"patch: model must be a torch\.nn\.Module, got str"):
         patch("meta-llama/Llama-3.2-1B")
 

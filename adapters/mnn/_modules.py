@@ -303,6 +303,10 @@ def _updated(state: Tensor | None, new: Tensor) -> Tensor:
     return state.copy_(new.detach())
 
 
+def _refuse(gradient: Tensor) -> None:
+    raise NotImplementedError("FusedLinearAttention keeps its states, and has no backward")
+
+
 def _frozen(state: Tensor) -> bool:
     return state.is_inference() and not torch.is_inference_mode_enabled()
 
@@ -370,6 +374,8 @@ class FusedLinearAttention(_Layer):
             y = self._recur(a, *x.split(widths, 2))
         if past is not None:  # last, so that a call that raises changes nothing
             self.conv_state = _updated(self.conv_state, past)
+        if y.requires_grad and not torch.compiler.is_compiling():
+            y.register_hook(_refuse)
         return y
 
     def _gate_constants(self, a: Arguments) -> Tensor:

@@ -17,6 +17,10 @@ from . import _eager, _operators
 from ._backend import BACKEND, name_of
 
 
+def _savable(t: Array) -> Array:
+    return t.clone() if t is not None and t.is_inference() else t
+
+
 class Differentiation:
     """What to keep of an op's forward, and how to turn that into gradients."""
 
@@ -96,7 +100,10 @@ class Differentiation:
         outputs = run(inputs, addresses)
         arrays, ctx.eager = (*inputs, *outputs), True
         ctx.set_materialize_grads(False)
-        ctx.save_for_backward(*map(arrays.__getitem__, self.saved))
+        kept = map(arrays.__getitem__, self.saved)
+        if self.op.reads_indices:  # a state or offsets may come from inference mode
+            kept = map(_savable, kept)
+        ctx.save_for_backward(*kept)
         # Eager backward scales the early gradients in place and gives them away, so they must
         # not be among the saved tensors. A traced backward leaves them as they are.
         ctx.early = self.early and [arrays[i] for i in self.early]

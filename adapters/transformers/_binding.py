@@ -123,6 +123,17 @@ def bind(module: nn.Module, fusion: Fusion) -> None:
     attach(module, None if wrapped(module) else _method_for(fusion.stock), fusion)
 
 
+def restore_forwards(stack: nn.Module) -> None:
+    """With `kernels` installed, `train()` and `eval()` delete the forwards of all norms and MLPs."""
+
+    def lost(module: Any) -> bool:
+        return module is not None and STATE in vars(module) and "forward" not in vars(module)
+
+    if any(map(lost, stack._modules.values())):
+        for module in filter(lost, stack.modules()):
+            bind(module, vars(module)[STATE])
+
+
 def unbind(module: nn.Module) -> None:
     if STATE in vars(module):
         detach(module, keep_forward=wrapped(module))

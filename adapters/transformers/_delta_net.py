@@ -1,13 +1,8 @@
-"""Delta-rule layers: the class's own forward around our convolution and recurrence.
-
-transformers passes packed offsets on to FLA and causal-conv1d, and ignores them if those are not
-installed. A patched layer does the same.
-"""
+"""Delta-rule layers: the class's own forward around our convolution and recurrence."""
 
 from __future__ import annotations
 
 import inspect
-import sys
 from typing import Any
 
 from torch import Tensor
@@ -17,7 +12,16 @@ import corekernels as ck
 from ._binding import Fusion, Overlay, supported
 from ._linears import adapted_children
 from ._probes import Probe, numbers, require_same
-from ._watch import Forward, Unrecognised, globals_of, home_of, names_in, original, with_globals
+from ._watch import (
+    Forward,
+    Unrecognised,
+    function_of,
+    globals_of,
+    home_of,
+    names_in,
+    original,
+    with_globals,
+)
 
 _CONVOLUTION, _AROUND_IT = "causal_conv1d_fn", "causal_conv1d_forward"
 _RULES = ("torch_chunk_gated_delta_rule", "torch_recurrent_gated_delta_rule")
@@ -27,11 +31,14 @@ def _convolution(stock: Forward) -> Forward:
     def convolve(
         x: Tensor, weight: Tensor, bias: Any = None, activation: Any = None, **more: Any
     ) -> Tensor:
-        packed = more.get("seq_idx") is not None and "causal_conv1d" in sys.modules
+        offsets = more.get("cu_seq_lens_q")
+        packed = offsets is None and more.get("seq_idx") is not None
         usual = activation in (None, "silu", "swish") and more.get("dilation", 1) == 1
         if packed or not (usual and supported(x, weight, bias) and weight.shape[-1] <= 32):
             return stock(x, weight, bias, activation=activation, **more)
-        y, _ = ck.causal_conv(x.transpose(1, 2), weight, bias, activation=activation and "silu")
+        y, _ = ck.causal_conv(
+            x.transpose(1, 2), weight, bias, cu_seqlens=offsets, activation=activation and "silu"
+        )
         return y.transpose(1, 2)
 
     return convolve
@@ -53,7 +60,7 @@ def _rule(stock: Forward) -> Forward:
             g,
             beta,
             state=state if state is None else state.float(),
-            cu_seqlens=more.get("cu_seqlens") if "fla" in sys.modules else None,
+            cu_seqlens=more.get("cu_seqlens"),
             qk_l2norm=bool(more.get("use_qk_l2norm_in_kernel")),
             scale=more.get("scale"),
         )
@@ -72,7 +79,9 @@ def _checked(home: Any, name: str, make: Any, *args: Any, **kwargs: Any) -> Forw
     stock = getattr(home, name)
     if not original(stock):
         raise Unrecognised(f"something else has replaced {name}")
-    require_same(make(stock)(*args, **kwargs), inspect.unwrap(stock)(*args, **kwargs), 1e-4)
+    require_same(
+        make(stock)(*args, **kwargs), inspect.unwrap(function_of(stock))(*args, **kwargs), 1e-4
+    )
     return make(stock)
 
 
@@ -93,6 +102,7 @@ def recognise(probe: Probe) -> Fusion:
     watch = globals_of(probe.bare)
     if _CONVOLUTION in used:
         ours |= convolution
-    elif _AROUND_IT in used and inspect.isfunction(around := getattr(home, _AROUND_IT)):
+    elif _AROUND_IT in used:
+        around = function_of(getattr(home, _AROUND_IT))
         ours[_AROUND_IT], watch = with_globals(around, convolution), watch + globals_of(around)
     return probe.fusion("linear attention", _forward, with_globals(probe.kind.forward, ours), watch)

@@ -24,6 +24,7 @@ from ._watch import (
     Forward,
     Settings,
     Unrecognised,
+    function_of,
     globals_of,
     home_of,
     names_in,
@@ -157,7 +158,7 @@ def _check_attention(run: _Run, eager: Any) -> None:
 
 def _whole(probe: Probe, form: Form, name: str, plain: _Run) -> Whole:
     rope, dim, stored = form.ropes[name], plain.heads[0].shape[-1], []
-    cache = SimpleNamespace(update=lambda k, v, at, *_: stored.append((k, v, at)) or (k, v))
+    cache = SimpleNamespace(update=lambda k, v, at, *_, **__: stored.append((k, v, at)) or (k, v))
     keyword = "cache" if "cache" in probe.bare.__code__.co_varnames else "past_key_values"
     x, tables = numbers(1, 3, 8), rope.tables(dim)
     run = _Run(probe, {name: rope.stock}, x, position_embeddings=tables, **{keyword: cache})
@@ -209,7 +210,12 @@ def _examine(probe: Probe, form: Form, rotations: Sequence[str]) -> Form:
 def recognise(probe: Probe) -> Fusion:
     home, stock = home_of(probe.bare), probe.kind.forward
     rotations = [n for n in names_in(stock) if re.match(r"apply_.*rot", n) and n in vars(home)]
-    helpers = {h for n in rotations for h in names_in(vars(home)[n]) if callable(vars(home).get(h))}
+    helpers = {
+        h
+        for n in rotations
+        for h in names_in(function_of(vars(home)[n]))
+        if callable(vars(home).get(h))
+    }
     watch = originals(home, *rotations, *helpers, *{"rotate_half"} & vars(home).keys())
     watch += tuple(item for item in globals_of(stock) if item[1] not in rotations)
     ropes = {}

@@ -245,7 +245,8 @@ def _forward(
         if only_ids and (tied := _tied.embed(self, head, kwargs.get("input_ids"))):
             kwargs["input_ids"], (kwargs["inputs_embeds"], loss.tied_weight) = None, tied
     if (needed := _needed(self, labels, kwargs, "lm_head" in replaced)) is not None:
-        replaced["model"] = functools.partial(self.model, _needed=needed)
+        stack = functools.partial(self.model, _needed=needed)
+        replaced["model"] = CalledOverlay(self.model, stack)
     output = fusion.stock(Overlay(self, replaced), *args, **kwargs)
     if options and not loss.metrics:
         raise TypeError(f"{', '.join(options)} needs logits that are a plain 16 or 32-bit tensor")
@@ -293,6 +294,7 @@ def recognise(probe: Probe, logits: str) -> Fusion:
     )
     parts |= {"config__output_router_logits": False, "loss_function": ForCausalLMLoss}
     given = {"labels": torch.tensor([[0, 4, 1], [2, -100, 3]]), "num_items_in_batch": 7}
+    given["input_ids"] = torch.ones(2, 3, dtype=torch.int64)
 
     def head(x: Tensor) -> Tensor:
         probe.reads.clear()  # only what it reads from here on can change the loss

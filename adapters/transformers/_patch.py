@@ -31,7 +31,7 @@ from . import (
 from ._binding import Fusion, bare, bind, fusion_of, supported, unbind, wrapped, wraps_ours
 from ._linears import is_adapted, lora_of, plain_linear
 from ._methods import STATE, TRL
-from ._probes import Probe, trial
+from ._probes import Probe, leaving_no_cycles, trial
 from ._watch import Unrecognised, check_plain, original, unmet
 
 _LOGITS = ("on_request", "eval", "always")
@@ -341,11 +341,14 @@ def patch(
         raise TypeError(f"patch: unpad must be True, False or None, got {unpad!r}")
     parts = frozenset([skip] if isinstance(skip, str) else skip)
     if unknown := parts - set(PARTS):
-        raise ValueError(f"patch: skip must name parts among {PARTS}, got {unknown.pop()!r}")
+        raise ValueError(
+            f"patch: skip must name parts among {PARTS}, got {min(unknown, key=str)!r}"
+        )
     for each in models:
         for module in each.modules():
             vars(module).pop(TRL, None)
-    report, *others = (_Patcher(each, logits, unpad, parts).run() for each in models)
+    with leaving_no_cycles():
+        report, *others = (_Patcher(each, logits, unpad, parts).run() for each in models)
     for reference in others:
         for part, names in reference.fused.items():
             report.fused.setdefault(part, []).extend(f"ref_model.{name}" for name in names)

@@ -10,6 +10,7 @@ from __future__ import annotations
 
 import contextlib
 import copy
+import gc
 import inspect
 import math
 import types
@@ -52,6 +53,22 @@ def trial() -> Iterator[None]:
         raise Unrecognised(f"its forward is not one we know: a trial {found}") from error
     finally:
         torch.set_default_dtype(dtype)
+
+
+@contextlib.contextmanager
+def leaving_no_cycles() -> Iterator[None]:
+    """Those of spies and of failed trials would keep a model's weights alive.
+
+    They all stay in the youngest generation, which takes no time to collect.
+    """
+    enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        gc.collect(0)
+        if enabled:
+            gc.enable()
 
 
 def require_same(ours: Any, stock: Any, tolerance: float = 2e-5) -> None:
@@ -160,9 +177,9 @@ class Spy:
         if (key := "__".join(path)) in replaced:
             return replaced[key]
         value = getattr(target, name, MISSING)
-        if isinstance(value, types.MethodType):
-            if target is not probe.module:
-                return value
+        if name == "get_text_config":
+            return lambda **_: self if value() is target else self.text_config
+        if isinstance(value, types.MethodType) and target is probe.module:
             probe.methods.add(name)
             return types.MethodType(getattr(probe.kind, name), self)
         if isinstance(value, PreTrainedConfig):

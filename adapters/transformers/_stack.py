@@ -18,7 +18,7 @@ from transformers.cache_utils import DynamicCache
 
 from . import _attention, _padding
 from ._attention import Visibility
-from ._binding import CalledOverlay, Fusion, supported
+from ._binding import CalledOverlay, Fusion, restore_forwards, supported
 from ._probes import Operators, Probe, numbers, require_same, trial
 from ._watch import Forward, Unrecognised, globals_of, home_of, names_in, originals, with_globals
 
@@ -205,6 +205,8 @@ def _forward(
     named = dict(zip(settings.parameters, args, strict=False))
     given = named | kwargs
     traced = torch.compiler.is_compiling() or torch.jit.is_tracing()
+    if not traced:
+        restore_forwards(self)
     usual = not traced and len(given) == len(args) + len(kwargs)
     if usual and not torch._C._are_functorch_transforms_active():
         if why := attention_obstacle(self, given):

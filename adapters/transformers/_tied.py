@@ -47,9 +47,10 @@ class _Embed(torch.autograd.Function):
 
 def embed(model: Any, head: Any, ids: Tensor | None) -> tuple[Tensor, Tensor] | None:
     """The embedded ids and the weight for the loss, or None if the model must embed them."""
+    if ids is None or not worthwhile([head]):
+        return None
     stack = getattr(model, "model", None)
-    table = getattr(stack, "embed_tokens", None)
-    if ids is None or type(table) is not nn.Embedding or not worthwhile([head]):
+    if type(table := getattr(stack, "embed_tokens", None)) is not nn.Embedding:
         return None
     usual = table.max_norm is None and not (table.sparse or table.scale_grad_by_freq)
     if not (usual and table.weight is head.weight and bare(table)) or changed(_EMBEDDING):

@@ -35,6 +35,14 @@ def layers_of(function: Any) -> Iterator[Any]:
         function = getattr(function, "__wrapped__", None)
 
 
+def function_of(given: Any) -> Any:
+    """The `kernels` package turns some functions into modules whose forward calls them."""
+    cells = () if inspect.isfunction(given) else getattr(type(given).forward, "__closure__", ())
+    return next(
+        (c.cell_contents for c in cells or () if inspect.isfunction(c.cell_contents)), given
+    )
+
+
 def package_of(function: Any) -> str:
     """Where a callable's code is from. `functools.wraps` would disguise its `__module__`."""
     if isinstance(function, types.FunctionType):
@@ -51,7 +59,8 @@ def original(function: Any, home: str | None = None) -> bool:
 
     def belongs(f: Any) -> bool:
         return (
-            package_of(f) in _LIBRARIES or getattr(f, "__globals__", {}).get("__name__", "") == home
+            package_of(f) in _LIBRARIES
+            or getattr(f, "__globals__", {}).get("__name__", type(f).__module__) == home
         )
 
     return callable(function) and all(map(belongs, layers_of(function)))

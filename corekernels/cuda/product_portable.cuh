@@ -76,10 +76,13 @@ struct PortableProduct {
   template <bool FLIP, int WIDTH>
   static DEVICE Pack<float, 4> read(const u8* operand, int at, int chunk) {
     const auto address = [&](int offset) { return reinterpret_cast<const float*>(operand + offset); };
-    if constexpr (!FLIP) return Pack<float, 4>::load(address(swizzled(at, chunk)));
-    float terms[4];
-    UNROLL for (int k = 0; k < 4; ++k) terms[k] = *address(flipped<WIDTH>(4 * chunk + k, at));
-    return Pack<float, 4>::of(terms);
+    if constexpr (FLIP) {
+      float terms[4];
+      UNROLL for (int k = 0; k < 4; ++k) terms[k] = *address(flipped<WIDTH>(4 * chunk + k, at));
+      return Pack<float, 4>::of(terms);
+    } else {
+      return Pack<float, 4>::load(address(swizzled(at, chunk)));
+    }
   }
 
   // Four matrices of 8 x 8. This lane's starts at the row or column `at`, and at the term 8 chunk.

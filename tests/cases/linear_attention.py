@@ -102,7 +102,7 @@ def attention(
         options,
         dtypes,
         slack,
-        CHUNKED_SLACK,
+        gradient_slack=CHUNKED_SLACK,
         uneven=True,
     )
 

@@ -70,9 +70,9 @@ KERNEL(moe_bias_gradient) {
   if (column >= a.out.shape[1]) return;
   const Run run = Run::of(a, expert);
   const auto value = [&](int i) {
-    if constexpr (!PRESENT(a.weights)) return to_float(*a.x.at(run.padded + i, column));
-    const u32 slot = *a.order.at(run.start + i);
-    return value_or(a.weights, slot, 0.0f) * to_float(*a.x.at(slot / u32(a.top_k), column));
+    const u32 slot = PRESENT(a.weights) ? *a.order.at(run.start + i) : 0;
+    const u32 row = PRESENT(a.weights) ? slot / u32(a.top_k) : run.padded + i;
+    return value_or(a.weights, slot, 1.0f) * to_float(*a.x.at(row, column));
   };
   float sum = 0.0f;
   for (int first = 0; first < run.count; first += 16) {

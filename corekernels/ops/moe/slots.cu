@@ -82,11 +82,11 @@ KERNEL(moe_group) {
   __syncthreads();
 
   const int own_end = smaller(own_first + share, slots);
-  if constexpr (!A::STABLE) {
-    each_slot(own_first, own_end, [&](int slot, int e) { a.order.data[atomicAdd(earlier + e, 1)] = slot; });
-    return;
-  }
-  for (int first = own_first; first < own_end; first += A::THREADS) {
+  if constexpr (!A::STABLE)
+    each_slot(own_first, own_end, [&](int slot, int e) {
+      a.order.data[atomicAdd(earlier + e, 1)] = slot;
+    });
+  for (int first = own_first; A::STABLE && first < own_end; first += A::THREADS) {
     const int slot = first + threadIdx.x, lane = threadIdx.x % 32;
     const i64 id = slot < own_end ? *a.ids.element(slot) : -1;
     const bool valid = u64(id) < u64(experts);

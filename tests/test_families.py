@@ -1,0 +1,139 @@
+"""Every type of model that Liger patches, one that nobody knows, and Liger's ways in."""
+
+import copy
+import importlib.util
+import inspect
+import sys
+
+import pytest
+import torch
+import transformers
+from transformers.models.qwen3 import modeling_qwen3
+
+from corekernels.adapters import liger
+from corekernels.adapters.transformers import patch
+from corekernels.adapters.transformers._patch import PARTS
+from tests.families import PAGE, TYPES, row, tiny
+from tests.models import batch, build, compare, recorded_ops, scrambled, step, twins
+
+MOE = {"moe_backward", "moe_route_backward"}
+HYBRID = {"linear_attention_backward", "causal_conv_backward", "gated_rms_norm_backward"}
+WHOLLY_FUSED = dict.fromkeys(("qwen3_moe", "mixtral", "gpt_oss", "deepseek_v3"), MOE)
+WHOLLY_FUSED |= {"qwen3_next": MOE | HYBRID, "qwen3_5_text": HYBRID, "qwen3_5_moe": MOE | HYBRID}
+
+
+def tiny_twins(kind, device="cpu", **changes):
+    stock = tiny(kind, device, **changes)
+    patched = copy.deepcopy(stock)
+    return patched, stock, patch(patched)
+
+
+@pytest.mark.parametrize(
+    ("kind", "device"),
+    [(kind, "cpu") for kind in TYPES]
+    + [pytest.param(kind, "cuda", marks=pytest.mark.gpu) for kind in WHOLLY_FUSED],
+)
+def test_loss_and_gradients_are_the_stock_models(kind, device):
+    patched, stock, report = tiny_twins(kind, device)
+    if device == "cpu":
+        assert row(kind, report) in PAGE.read_text(), "run python -m tests.families"
+    inputs = batch(device)
+    ran = set(compare(patched, stock, inputs))
+    if kind in WHOLLY_FUSED:
+        assert set(report.left) <= {"padding", "vision tower"}
+        ran |= set(compare(patched, stock, inputs | {"attention_mask": None}))
+        assert ran >= WHOLLY_FUSED[kind] | {"attention_backward", "fused_linear_cross_entropy"}
+
+
+@pytest.mark.parametrize("kind", ["qwen3_moe", "gpt_oss", "qwen3_next"])
+def test_the_balancing_loss_checkpointing_and_generate(kind):
+    *models, _ = tiny_twins(kind, output_router_logits=True, router_aux_loss_coef=0.5)
+    for model in models:
+        model.gradient_checkpointing_enable()
+    assert compare(*models, batch()).count("moe") == 4
+    options = {"max_new_tokens": 4, "do_sample": False, "output_router_logits": False}
+    assert torch.equal(*(m.eval().generate(batch()["input_ids"], **options) for m in models))
+
+
+@pytest.mark.parametrize("kind", ["qwen3_moe", "qwen3_5_text"])
+def test_the_new_ops_compile(kind):
+    patched, stock, _ = tiny_twins(kind, use_cache=False)
+    patched.compile(backend="aot_eager")
+    assert set(compare(patched, stock, batch())) >= {"fused_linear_cross_entropy"}
+
+
+def test_a_routers_setting_that_changes_later():
+    *models, _ = tiny_twins("qwen3_moe")
+    for model in models:
+        model.model.layers[0].mlp.gate.top_k = 3
+    assert compare(*models, batch()).count("moe_route") == 1
+
+
+def test_a_family_that_transformers_does_not_have(tmp_path, monkeypatch):
+    source = inspect.getsource(modeling_qwen3).replace("from ...", "from transformers.")
+    source = source.replace("from .conf", "from transformers.models.qwen3.conf")
+    for old, new in {"gate_proj": "w1", "up_proj": "w3", "variance_epsilon": "tiny"}.items():
+        source = source.replace(old, new)
+    (path := tmp_path / "novel.py").write_text(source)
+    home = importlib.util.module_from_spec(
+        spec := importlib.util.spec_from_file_location("novel", path)
+    )
+    monkeypatch.setitem(sys.modules, "novel", home)
+    spec.loader.exec_module(home)
+    stock = scrambled(home.Qwen3ForCausalLM(build("qwen3").config))
+    assert not patch(patched := copy.deepcopy(stock)).left
+    assert compare(patched, stock, batch()).count("block") == 2
+
+
+@pytest.mark.parametrize(
+    ("part", "op"),
+    [
+        ("norms", "rms_norm"),
+        ("RoPE", "rope"),
+        ("MLP", "swiglu"),
+        ("attention", "attention"),
+        ("loss", "fused_linear_cross_entropy"),
+        ("experts", "moe"),
+        ("routers", "moe_route"),
+        ("linear attention", "linear_attention"),
+    ],
+)
+def test_each_part_can_be_skipped(part, op):
+    patched, stock, _ = tiny_twins("qwen3_next")
+    assert op in compare(patched, stock, batch())
+    assert part not in patch(patched, skip=[part]).fused
+    assert op not in compare(patched, stock, batch())
+
+
+def test_skipping_everything_or_something_unknown():
+    patched, stock = twins("qwen3")
+    with pytest.warns(UserWarning, match="fused nothing"):
+        patch(patched, skip=PARTS)
+    assert not compare(patched, stock, batch())
+    with pytest.raises(ValueError, match=r"patch: skip must name parts among .* got 'mlp'"):
+        patch(patched, skip=["mlp"])
+
+
+def test_ligers_ways_in(tmp_path, monkeypatch):
+    def ops(model):
+        with recorded_ops() as ran:
+            step(model.train(), batch())
+        return set(ran)
+
+    build("qwen3").save_pretrained(tmp_path)
+    model = liger.AutoLigerKernelForCausalLM.from_pretrained(tmp_path, swiglu=False)
+    assert "fused_linear_cross_entropy" in ops(model) and not {"swiglu", "gated_mlp"} & ops(model)
+    assert model.eval()(**batch()).logits is not None
+    switches = {"cross_entropy": True, "fused_linear_cross_entropy": False, "unknown": 1}
+    liger._apply_liger_kernel_to_instance(model, **switches)
+    assert {"cross_entropy", "gated_mlp"} <= ops(model)
+    with pytest.raises(ValueError, match="cannot both be True"):
+        liger.apply_liger_kernel_to_qwen3(cross_entropy=True, model=model)
+
+    monkeypatch.setattr(
+        modeling_qwen3.Qwen3PreTrainedModel, "post_init", transformers.PreTrainedModel.post_init
+    )
+    liger.apply_liger_kernel_to_qwen3()
+    later = transformers.AutoModelForCausalLM.from_pretrained(tmp_path, dtype=torch.bfloat16)
+    assert {"block", "fused_linear_cross_entropy"} <= ops(later)
+    assert not ops(build("llama"))
