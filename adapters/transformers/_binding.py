@@ -124,7 +124,7 @@ def bind(module: nn.Module, fusion: Fusion) -> None:
 
 
 def restore_forwards(stack: nn.Module) -> None:
-    """With `kernels` installed, `train()` and `eval()` delete the forwards of all norms and MLPs."""
+    """With `kernels` installed, `train()` and `eval()` delete the forwards of norms and MLPs."""
 
     def lost(module: Any) -> bool:
         return module is not None and STATE in vars(module) and "forward" not in vars(module)

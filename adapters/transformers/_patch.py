@@ -88,7 +88,7 @@ def _family_class(module: nn.Module) -> Any:
 def _require_supported(*tensors: torch.Tensor) -> None:
     """Sharded and meta tensors pass: by the time of a call they may be plain."""
     for t in tensors:
-        if not supported(torch.empty(0, dtype=t.dtype)):
+        if not supported(torch.empty(0, dtype=t.dtype, device="cpu")):
             raise Unrecognised(f"the ops do not take {t.dtype}")
         if t.device.type not in ("cpu", "cuda", "meta"):
             raise Unrecognised(f"the ops do not run on {t.device.type}")

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import importlib
+import inspect
 from typing import Any
 
 import torch
@@ -92,7 +93,80 @@ def _causal_conv(x: Tensor, weight: Tensor) -> Tensor:
     return F.silu(sum(rest, first))
 
 
+class _Training(OpBenchmark):
+    """Nothing reads the final state."""
+
+    def ours(self, **tensors: Any) -> Any:
+        return super().ours(**tensors)[0]
+
+
+def _training_inputs() -> Tensors:
+    tokens = (2, 4096, 16)
+    gate = F.logsigmoid(randn(*tokens, dtype=torch.float32)) / 16
+    return {n: randn(*tokens, DIM) for n in "qkv"} | {
+        "gate": gate,
+        "beta": randn(*tokens).sigmoid(),
+    }
+
+
+def _in_chunks(q: Tensor, k: Tensor, v: Tensor, gate: Tensor, beta: Tensor) -> Tensor:
+    """transformers' own version in plain torch."""
+    from transformers.models.qwen3_5.modeling_qwen3_5 import torch_chunk_gated_delta_rule
+
+    from corekernels.adapters.transformers._watch import function_of
+
+    plain = inspect.unwrap(function_of(torch_chunk_gated_delta_rule))
+    return plain(q, k, v, gate, beta, use_qk_l2norm_in_kernel=True)[0]
+
+
+def _fla_training(q: Tensor, k: Tensor, v: Tensor, gate: Tensor, beta: Tensor) -> Tensor:
+    # FLA refuses its backward under some Tritons. The gradients are compared in any case.
+    vars(importlib.import_module("fla.ops.common.chunk_o"))["TRITON_ABOVE_3_7_1"] = True
+    rule = importlib.import_module("fla.ops.gated_delta_rule").chunk_gated_delta_rule
+    return rule(q, k, v, gate, beta, use_qk_l2norm_in_kernel=True)[0]
+
+
+def _gated_norm(x: Tensor, gate: Tensor, weight: Tensor) -> Tensor:
+    return (F.rms_norm(x.float(), (DIM,), eps=1e-6) * weight * F.silu(gate.float())).to(x.dtype)
+
+
+_ROWS = 2 * 8192 * HEADS
 BENCHMARKS = [
+    _Training(
+        name="gated_delta_rule_training",
+        op="linear_attention",
+        section="Bound by arithmetic",
+        shape="2 x 4096, 16 heads of 128, L2 norm",
+        inputs=_training_inputs,
+        options={"qk_l2norm": True},
+        formula=_in_chunks,
+        formula_peers=(),
+        peers={"FLA": _fla_training},
+        limits={"FLA": 0.6},
+        beat_peers=False,
+    ),
+    _Training(
+        name="causal_conv_training",
+        op="causal_conv",
+        shape="2 x 8192 x 8192, 4 taps",
+        inputs=lambda: {"x": randn(2, 8192, 8192), "weight": randn(8192, 4)},
+        formula=_causal_conv,
+        formula_peers=("torch.compile",),
+        forward_bytes=2 * 2 * 2 * 8192 * 8192,
+        total_bytes=5 * 2 * 2 * 8192 * 8192,
+        limits={"copy": 1.15},
+    ),
+    OpBenchmark(
+        name="gated_rms_norm",
+        op="gated_rms_norm",
+        shape="2 x 8192, 32 heads of 128",
+        inputs=lambda: {"x": randn(_ROWS, DIM), "gate": randn(_ROWS, DIM), "weight": randn(DIM)},
+        formula=_gated_norm,
+        formula_peers=("torch.compile",),
+        forward_bytes=3 * 2 * _ROWS * DIM,
+        total_bytes=8 * 2 * _ROWS * DIM,
+        limits={"copy": 1.15},
+    ),
     OpBenchmark(
         name="gated_delta_rule_decode",
         op="linear_attention",

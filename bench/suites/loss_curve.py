@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import statistics
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pydoc_data.topics import topics
 from typing import Any
 
@@ -18,6 +18,14 @@ from corekernels.adapters.torch.optim import AdamW
 _SIZES = {"hidden_size": 512, "intermediate_size": 2048, "num_hidden_layers": 2}
 _SIZES |= {"num_attention_heads": 8, "vocab_size": 256, "tie_word_embeddings": True}
 _LLAMA = Workload("llama", _SIZES, equal(16, 256))
+_MOE = _SIZES | {"num_experts": 8, "num_experts_per_tok": 2, "moe_intermediate_size": 256}
+_MOE |= {"num_key_value_heads": 2, "norm_topk_prob": True}
+_HYBRID = _SIZES | {
+    "num_key_value_heads": 2,
+    "head_dim": 64,
+    "layer_types": ["linear_attention", "full_attention"],
+}
+_HYBRID |= {"linear_num_key_heads": 2, "linear_num_value_heads": 4}
 _TORCH = functools.partial(torch.optim.AdamW, lr=3e-4, fused=True)
 
 
@@ -128,6 +136,18 @@ BENCHMARKS = [
     ),
     _LossCurve(name="loss_curve_packed", shape="The same, a document a line", collate=_packed),
     _LossCurve(name="loss_curve_padded", shape="The same, two lines a row", collate=_padded),
+    *(
+        _LossCurve(name=f"loss_curve_{name}", shape=f"The same {shape}", workload=workload)
+        for name, shape, workload in (
+            ("lora", "with LoRA of rank 16", replace(_LLAMA, lora_rank=16)),
+            ("moe", "with 2 of 8 experts", replace(_LLAMA, model_type="qwen3_moe", sizes=_MOE)),
+            (
+                "hybrid",
+                "with a delta-rule layer",
+                replace(_LLAMA, model_type="qwen3_5_text", sizes=_HYBRID),
+            ),
+        )
+    ),
     _Rounding(
         name="loss_curve_stochastic_rounding",
         shape="The same at a rate of 1e-5, with bfloat16 weights and moments",

@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import functools
+import importlib
+import logging
 from typing import Any
 
 import torch
@@ -45,7 +47,9 @@ def _by_expert(x: Tensor, routing_weights: Tensor, expert_ids: Tensor, **w: Tens
 
 def _grouped(x: Tensor, routing_weights: Tensor, expert_ids: Tensor, **w: Tensor) -> Tensor:
     """Sort, gather, one product for gate and up together, one for down, and a weighted sum."""
-    gate_up = w["w_gate"].as_strided((_EXPERTS, 2 * _INNER, _HIDDEN), w["w_gate"].stride())
+    gate_up = w["w_gate"]
+    if "w_up" in w:  # they are the halves of one array
+        gate_up = gate_up.as_strided((_EXPERTS, 2 * _INNER, _HIDDEN), gate_up.stride())
     ids, order = expert_ids.flatten().sort()
     experts = torch.arange(_EXPERTS, device=x.device, dtype=ids.dtype)
     ends = torch.searchsorted(ids, experts, right=True, out_int32=True)
@@ -53,6 +57,28 @@ def _grouped(x: Tensor, routing_weights: Tensor, expert_ids: Tensor, **w: Tensor
     parts = torch._grouped_mm(F.silu(gate) * up, w["w_down"].mT, ends)
     places = torch.empty_like(order).scatter_(0, order, torch.arange(len(order), device=x.device))
     return (routing_weights[:, None] @ parts[places.view_as(expert_ids)])[:, 0]
+
+
+def _fused_inputs() -> Tensors:
+    tensors = _inputs(8192)
+    return tensors | {"w_gate": torch.cat([tensors["w_gate"], tensors.pop("w_up")], 1)}
+
+
+def _unfused(w_gate: Tensor, w_down: Tensor, **tensors: Tensor) -> Tensor:
+    gate, up = w_gate.chunk(2, 1)
+    lists: Any = {"w_gate": gate.unbind(), "w_up": up.unbind(), "w_down": w_down.unbind()}
+    return _by_expert(**tensors, **lists)
+
+
+def _sonic(x: Tensor, routing_weights: Tensor, expert_ids: Tensor, **w: Tensor) -> Tensor:
+    # Its cache of kernels stops on a key that holds a logger.
+    logging.Logger.__quack_semantic_key__ = lambda self: self.name  # type: ignore[attr-defined]
+    sonic = importlib.import_module("sonicmoe.functional")
+    tokens = torch.arange(len(x), device=x.device, dtype=torch.int32).repeat_interleave(_TOP_K)
+    weights = (w["w_gate"].permute(1, 2, 0), None, w["w_down"].permute(1, 2, 0), None)
+    routing = (routing_weights.flatten(), tokens, expert_ids.flatten())
+    rest = (_EXPERTS, torch.cuda.current_stream().cuda_stream, sonic.ActivationType.SWIGLU)
+    return sonic.moe_general_routing_inputs(x, *routing, *weights, *rest, concat_layout=True)[0]
 
 
 def _moe(name: str, tokens: int, **more: Any) -> OpBenchmark:
@@ -77,4 +103,18 @@ BENCHMARKS = [
         limits={"copy": 1.25},
     ),
     _moe("moe_prefill", 4096, section="Bound by arithmetic", limits={_GROUPED: 0.6}),
+    OpBenchmark(
+        name="moe_training",
+        op="moe",
+        section="Bound by arithmetic",
+        shape=f"8192 tokens, top {_TOP_K} of {_EXPERTS} experts, {_HIDDEN} x {_INNER}",
+        inputs=_fused_inputs,
+        options={"w_up": None},
+        formula=_unfused,
+        formula_peers=(),
+        peers={_GROUPED: _grouped, "SonicMoE": _sonic},
+        limits={_GROUPED: 0.55, "SonicMoE": 1.0},
+        beat_peers=False,
+        calls=4,
+    ),
 ]
