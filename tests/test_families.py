@@ -10,6 +10,7 @@ import torch
 import transformers
 from transformers.models.qwen3 import modeling_qwen3
 
+from bench.suites import BENCHMARKS
 from corekernels.adapters import liger
 from corekernels.adapters.transformers import patch
 from corekernels.adapters.transformers._patch import PARTS
@@ -137,3 +138,10 @@ def test_ligers_ways_in(tmp_path, monkeypatch):
     later = transformers.AutoModelForCausalLM.from_pretrained(tmp_path, dtype=torch.bfloat16)
     assert {"block", "fused_linear_cross_entropy"} <= ops(later)
     assert not ops(build("llama"))
+
+
+@pytest.mark.parametrize("name", ["dense", "lora", "small_lora", "moe", "hybrid"])
+def test_the_probes_hold_at_real_sizes(name):
+    with torch.device("meta"):
+        model = BENCHMARKS[name].workload.cut().model()
+    assert set(patch(model).left) <= ({"padding"} if name == "hybrid" else set())

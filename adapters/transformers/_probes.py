@@ -208,9 +208,8 @@ class Submodules:
     def _stand_in(self, name: str, child: Any, at: int) -> Forward:
         def run(x: Tensor) -> Tensor:
             width = getattr(child, "out_features", None)
-            mixed = (
-                x if width is None else (x * numbers(x.shape[-1])).sum(-1, True) * numbers(width)
-            )
+            weights = numbers(x.shape[-1]) * x.shape[-1] ** -0.5
+            mixed = x if width is None else (x * weights).sum(-1, True) * numbers(width)
             self.calls.append((name, x, y := (mixed + at).sin()))
             return y
 

@@ -91,8 +91,7 @@ class Rope(NamedTuple):
                 q, k = (x.unflatten(-1, (-1, 2)).transpose(-1, -2).flatten(-2) for x in (q, k))
             if self.pairs == "neighbours":
                 cos, sin = cos[..., : width // 2], sin[..., : width // 2]
-            part = None if width == q.shape[-1] else width
-            return ck.rope(q, k, cos, sin, rotary_dim=part, interleaved=self.pairs == "neighbours")
+            return ck.rope(q, k, cos, sin, rotary_dim=width, interleaved=self.pairs == "neighbours")
 
         return rope
 

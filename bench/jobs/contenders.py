@@ -20,10 +20,16 @@ LEARNING_RATE = 1e-5
 class Stock:
     """Making one imports its libraries, which no clock counts."""
 
+    needs_fla = True
+
     def __init__(self, workload: Workload) -> None:
         self.workload = workload
         torch.backends.cuda.enable_cudnn_sdp(workload.cudnn)
-        if "linear_num_key_heads" in workload.sizes and torch.cuda.is_available():
+        if (
+            "linear_num_key_heads" in workload.sizes
+            and self.needs_fla
+            and torch.cuda.is_available()
+        ):
             # transformers gives the delta rule to FLA, which refuses its backward under some
             # Tritons because it can be wrong there. The gradients are compared in any case.
             vars(importlib.import_module("fla.ops.common.chunk_o"))["TRITON_ABOVE_3_7_1"] = True
@@ -59,6 +65,8 @@ class Liger(Stock):
 
 
 class Ours(Stock):
+    needs_fla = False
+
     def __init__(self, workload: Workload) -> None:
         super().__init__(workload)
         self.adapter = importlib.import_module("corekernels.adapters.transformers")
