@@ -162,6 +162,7 @@ def _packing(formats: str) -> Callable[..., bytes]:
     return struct.Struct("=" + formats).pack
 
 
+@functools.lru_cache(maxsize=1024)  # a weight's maps outlast the row counts
 def _remembering(encoder: Encoder, tensor_map: TensorMap) -> Callable[[int], bytes]:
     return functools.lru_cache(maxsize=128)(encoder(tensor_map))
 

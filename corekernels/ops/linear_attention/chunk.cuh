@@ -208,9 +208,9 @@ struct Chunk {
   int tokens;  // none in a slot that no sequence uses
   int warp;    // the warps' shares are unequal, so they take turns among the schedulers
 
-  DEVICE Chunk(const A& a) {
+  DEVICE Chunk(const A& a, u32 block = blockIdx.x) {
     const u32 heads = a.records.shape[1];
-    slot = blockIdx.x / heads, head = blockIdx.x % heads;
+    slot = block / heads, head = block % heads;
     const Sequence sequence = Sequence::of_slot<CHUNK>(a, slot);
     const i64 before = (slot - sequence.first_slot) * CHUNK;
     row = sequence.row, start = sequence.start + before;

@@ -15,6 +15,7 @@
 //        warp has 16 of those: four find U, and four dV. Then each has 16 tokens: four add up dQ,
 //        dscores and dL, and four dK.
 #include "chunk.cuh"
+#include "ptx/stream.cuh"
 
 template <class A>
 struct Memory {
@@ -241,15 +242,28 @@ struct Gradients {
     }
     finish(a.dq, dq, m.q, m.q_factor);
 
-    if (const int own = threadIdx.x; PRESENT(a.dgate) && own < CHUNK) {
-      float total = 0.0f;
-      UNROLL for (int w = 0; w < BLOCKS; ++w) total += m.carried[w] * m.record.decay[0];
-      for (int t = 0; t < CHUNK; ++t) {
-        const float crossed = m.crossed[0][t] + m.crossed[1][t] + m.crossed[2][t] + m.crossed[3][t];
-        total += t < own ? m.written[t] : m.read[0][t] - crossed + m.read[1][t];
-      }
-      store_for_token(a.dgate, own, total);
+    if (PRESENT(a.dgate) && warp == 0) sum_gate_terms();
+  }
+
+  // A token's gate gets what is written before it, and what is read from it on. A lane has two.
+  DEVICE void sum_gate_terms() const {
+    const int lane = lane_index();
+    float read[2], written[2], carried = 0.0f;
+    UNROLL for (int h = 0; h < 2; ++h) {
+      const int t = 2 * lane + h;
+      read[h] = m.read[0][t], written[h] = m.written[t];
+      UNROLL for (int w = 0; w < BLOCKS; ++w) read[h] -= m.crossed[w][t];
+      read[h] += m.read[1][t];
     }
+    UNROLL for (int w = 0; w < BLOCKS; ++w) carried += m.carried[w] * m.record.decay[0];
+    float before = shuffle(written[0] + written[1], lane - 1), after = shuffle(read[0] + read[1], lane + 1);
+    before = lane > 0 ? before : 0.0f, after = lane < 31 ? after : 0.0f;
+    UNROLL for (int step = 1; step < 32; step *= 2) {
+      const float earlier = shuffle(before, lane - step), later = shuffle(after, lane + step);
+      before += lane >= step ? earlier : 0.0f, after += lane + step < 32 ? later : 0.0f;
+    }
+    store_for_token(a.dgate, 2 * lane, carried + before + (read[0] + read[1] + after));
+    store_for_token(a.dgate, 2 * lane + 1, carried + before + written[0] + (read[1] + after));
   }
 
   DEVICE void keys() const {
@@ -309,6 +323,23 @@ struct Gradients {
   static DEVICE void sync_block() { sync_at(1, A::THREADS); }
 };
 
+// A block has its multiprocessor to itself, so nothing hides its first loads. It asks L2 for those of
+// the block that is likely to follow it.
+template <class A>
+DEVICE void prefetch_next(const A& a) {
+  if (blockIdx.x + a.wave >= gridDim.x) return;
+  const Chunk<A> next(a, blockIdx.x + a.wave);
+  const int token = threadIdx.x % CHUNK, which = threadIdx.x / CHUNK;
+  if (token >= next.tokens) return;
+  const auto row = [&](const auto& x, u32 head) {
+    if (x.shape[3] >= 8) prefetch_range(x.at(next.row, next.start + token, head), x.shape[3] / 8 * 16);
+  };
+  if (which < 2) row(which ? a.k : a.q, next.head / u32(a.group));
+  else row(which > 2 ? a.dy : a.v, next.head);
+  if (token == 0 && which < 2) prefetch_range(a.states.at(which, next.slot, next.head), 2 * a.states.stride[2]);
+  if (token == 0 && which == 2) prefetch_range(record_at(a, next.slot, next.head), A::RECORD_BYTES);
+}
+
 KERNEL(linear_attention_chunk_gradients) {
   static_assert(sizeof(Memory<A>) <= A::SHARED, "chunked.py must give this much memory");
   auto& m = *shared_memory<Memory<A>>();
@@ -325,6 +356,7 @@ KERNEL(linear_attention_chunk_gradients) {
   chunk.find_factors(role ? m.k_factor : m.q_factor, role ? m.k : m.q, 1.0f);
   __syncthreads();
   if constexpr (A::DELTA) gradients.find_system(role);
+  prefetch_next(a);
   if (role) gradients.keys();
   else gradients.queries();
 }

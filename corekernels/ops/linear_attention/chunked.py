@@ -8,7 +8,7 @@ from corekernels.ops.shared.copy import aligned
 from corekernels.runtime.op import Arrays
 from corekernels.runtime.plan import Plan
 from corekernels.runtime.source import kernels
-from corekernels.runtime.views import View, ceil_div, next_power_of_two
+from corekernels.runtime.views import Spec, View, ceil_div, next_power_of_two
 
 from .sequences import Sequences
 
@@ -19,6 +19,8 @@ _gradients = kernels(__file__, "chunk_gradients.cu")
 CHUNK = COLUMNS = 64
 WORKERS = COPIERS = 128
 MAX_STAGES = 3
+MAX_RECURRENT_TOKENS = 4
+"""Longer sequences of 16-bit values go to the tensor cores."""
 OCCUPANCY = {"head": 6, "channel": 3}
 """Blocks of each kernel within chunks that share a multiprocessor, for keys up to 128 wide."""
 
@@ -42,8 +44,19 @@ def _head_record(rule: dict[str, Any]) -> int:
     return (1 + rule["DELTA"]) * (_TRIANGLE_BYTES + _FACTOR_BYTES) + _FACTOR_BYTES + 16
 
 
+def kept_records(t: Arrays, sequences: Sequences, rule: dict[str, Any]) -> Spec | None:
+    """Those that forward makes anyway and backward can use."""
+    if not runs_chunked(t, sequences) or _has_channels(rule):
+        return None
+    return Spec((sequences.slots(CHUNK), t.v.shape[2], _head_record(rule)), "uint8")
+
+
+def runs_chunked(t: Arrays, sequences: Sequences) -> bool:
+    return t.v.dtype != "float32" and sequences.longest > MAX_RECURRENT_TOKENS
+
+
 def _plan_within(p: Plan, t: Arrays, sequences: Sequences, rule: dict[str, Any]) -> dict[str, Any]:
-    """Returns the arguments that the later kernels share."""
+    """Make the records, unless they are given. Returns the arguments that later kernels share."""
     q, k, v = (aligned(p, x) for x in (t.q, t.k, t.v))
     (batch, length, heads, dv), dk = v.shape, k.shape[3]
     width, gate, channels = _width(t), rule["gate"], _has_channels(rule)
@@ -53,7 +66,7 @@ def _plan_within(p: Plan, t: Arrays, sequences: Sequences, rule: dict[str, Any])
     else:
         record = _head_record(rule)
         shared = _tile_bytes(max(width, 2 * CHUNK)) + _tile_bytes(width) + 4 * _FACTOR_BYTES
-    records = p.empty((sequences.slots(CHUNK), heads, record), "uint8")
+    records = t.records or p.empty((sequences.slots(CHUNK), heads, record), "uint8")
     common = {"DK": width, "CHANNELS": channels, "RECORD_BYTES": record, **sequences.arguments}
     common["WHOLE"] = dk == width and dv % 16 == 0
 
@@ -66,7 +79,7 @@ def _plan_within(p: Plan, t: Arrays, sequences: Sequences, rule: dict[str, Any])
     kind = "channel" if channels else "head"
     p.launch(
         _within(f"linear_attention_{kind}_gates"),
-        records.shape[0] * heads,
+        records.shape[0] * heads * records.writable,
         128,
         shared=shared,
         occupancy=OCCUPANCY[kind] if width <= 128 else 3,
@@ -134,6 +147,7 @@ def plan_chunked_backward(
         shared=shared,
         SHARED=shared,
         STAGES=stages,
+        wave=p.device.multiprocessors,
         dy=dy,
         states=states.read_only(),
         **common | rule | outs,

@@ -5,6 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import Any
 
+from corekernels.ops.shared.host import put
 from corekernels.ops.shared.offsets import count_sequences
 from corekernels.runtime import checks
 from corekernels.runtime.backend import call
@@ -15,7 +16,7 @@ from corekernels.runtime.source import kernels
 from corekernels.runtime.views import Array, Spec, ceil_div, next_power_of_two
 
 from .backward import plan_backward
-from .chunked import plan_chunked
+from .chunked import MAX_RECURRENT_TOKENS, kept_records, plan_chunked, runs_chunked
 from .host import Recurrence
 from .sequences import Sequences
 
@@ -23,8 +24,6 @@ _kernel = kernels(__file__, "recurrent.cu")
 
 ATTN_TYPES = ("gated_delta_rule", "mamba", "rwkv", "gla", "retnet")
 MAX_KEY_DIM = 256
-MAX_RECURRENT_TOKENS = 4
-"""Longer sequences of 16-bit values go to the tensor cores."""
 ROWS, WARPS = 16, 8
 """In the recurrent kernel: rows of the state in a lane, and the most warps in a block."""
 
@@ -39,7 +38,8 @@ class LinearAttention(Op):
     inputs = ("q", "k", "v", "gate", "beta", "bonus", "state", "cu_seqlens")
     optional = (*inputs[3:], "final_state")
     differentiable = inputs[:-1]
-    saves = inputs
+    extras = ("records",)
+    saves = (*inputs, *extras)
     row_wise = (*inputs[:5], "state")
     results = ("y", "final_state")
     in_place = {"final_state": ("state",)}
@@ -72,7 +72,8 @@ class LinearAttention(Op):
         state = Spec((count_sequences("q", t.q, t.cu_seqlens), heads, dk, dv), "float32")
         why = "(sequences, heads, key_dim, value_dim)"
         checks.array("state", t.state, dtypes=("float32",), shape=state.shape, why=why)
-        return {"y": t.v, "final_state": state}
+        records = kept_records(t, Sequences(state.shape[0], length, t.cu_seqlens), self._rule(t))
+        return {"y": t.v, "final_state": state, "records": records}
 
     def _scale(self, dk: int) -> float:
         if self.scale is not None:
@@ -101,7 +102,7 @@ class LinearAttention(Op):
         if not t.final_state.size:
             return
         rule, dk, (heads, dv) = self._rule(t), t.k.shape[3], t.v.shape[2:]
-        if t.v.dtype != "float32" and sequences.longest > MAX_RECURRENT_TOKENS:
+        if runs_chunked(t, sequences):
             plan_chunked(p, t, sequences, rule)
             return
         width = max(next_power_of_two(dk), 2 * ROWS)
@@ -132,6 +133,7 @@ class LinearAttention(Op):
 
     def forward_numpy(self, t: Arrays) -> None:
         self._on_host(t).forward()
+        put(t.records, 0)
 
     def backward_numpy(self, t: Arrays) -> None:
         self._on_host(t).backward()
@@ -161,7 +163,7 @@ def linear_attention(
         mamba             S = a S + beta k v^T;                 y = scale S^T q
         rwkv              y = scale (S + diag(bonus) k v^T)^T q;  S = a S + k v^T
 
-    Backward keeps only the inputs, and holds a state for every 64 tokens while it runs.
+    Backward holds a state for every 64 tokens while it runs, and none between the passes.
 
     Args:
         q, k: Shape (batch, length, key_heads, key_dim), with key_dim at most 256.

@@ -140,10 +140,10 @@ class FusedLinear(Op):
                     f"got {self.max_scratch_bytes}"
                 )
             return self.max_scratch_bytes // row_bytes
-        rows, quarter = (
-            max(DEFAULT_SCRATCH_BYTES // row_bytes, 1),
-            ceil_div(tokens, _MAX_NARROW_CHUNKS),
-        )
+        # In whole tiles, so that few plans serve all counts of tokens.
+        rows = max(DEFAULT_SCRATCH_BYTES // row_bytes, 1)
+        rows -= rows % _TILE if rows > _TILE else 0
+        quarter = round_up(ceil_div(tokens, _MAX_NARROW_CHUNKS), min(rows, _TILE))
         # Larger chunks are worth it while they cost less than a float32 weight gradient would.
         cheaper = (quarter - rows) * row_bytes <= 4 * classes * hidden
         return quarter if early and self._sums_narrow(t) and quarter > rows and cheaper else rows
