@@ -20,6 +20,7 @@ from .ops.moe import *
 from .ops.norms import *
 from .ops.optimizers import *
 from .ops.rotary import *
+from .ops.tokens import *
 from .runtime.gradients import Saved
 from .runtime.index_errors import OutOfBoundsError, check_errors
 from .runtime.toolchain import SetupError
@@ -48,6 +49,9 @@ __all__ = [
     "dyt",
     "dyt_backward",
     "dyt_forward",
+    "embedding",
+    "embedding_backward",
+    "embedding_forward",
     "fused_add_rms_norm",
     "fused_add_rms_norm_backward",
     "fused_add_rms_norm_forward",
@@ -145,6 +149,7 @@ __all__ = [
     "rope",
     "rope_backward",
     "rope_forward",
+    "sample",
     "short_conv",
     "silu_and_mul",
     "silu_and_mul_backward",

@@ -11,6 +11,7 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 
 import corekernels as ck
+from corekernels.models import _commands
 
 from ._warming import RECIPES
 from .runtime import driver, toolchain
@@ -49,8 +50,11 @@ def _findings(device: int) -> Iterator[tuple[str, object]]:
 
 
 def _parser() -> argparse.ArgumentParser:
-    parser = argparse.ArgumentParser(prog="python -m corekernels", description=__doc__)
-    warm = parser.add_subparsers(dest="command").add_parser(
+    parser = argparse.ArgumentParser(prog="corekernels", description=__doc__)
+    commands = parser.add_subparsers(dest="command")
+    _commands.add_generate(commands.add_parser("generate", help="continue a prompt"))
+    _commands.add_finetune(commands.add_parser("finetune", help="train a model on a file"))
+    warm = commands.add_parser(
         "warm", help="compile kernels into the disk cache", description="Compile kernels ahead."
     )
     for command, default in ((parser, 0), (warm, argparse.SUPPRESS)):
@@ -67,6 +71,8 @@ def _parser() -> argparse.ArgumentParser:
 def main(argv: Sequence[str] | None = None) -> int:
     args = _parser().parse_args(argv)
     try:
+        if "run" in args:
+            return _commands.run(args)
         if args.command == "warm":
             ck.warm_up(
                 args.ops,

@@ -111,7 +111,7 @@ def recorded_ops():
     def recording(backend, stage, *rest):
         names.append(stage.name)
         for each in getattr(stage.op, "steps", ()):
-            name = getattr(each.op, "name", "add") + "_backward" * stage.backward
+            name = each.op.name + "_backward" * stage.backward
             adapted = any(own.endswith("_a") for own, _ in each.inputs)
             names.append(name if adapted else name.removeprefix("lora_"))
         return execute(backend, stage, *rest)

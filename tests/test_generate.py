@@ -41,6 +41,8 @@ MODELS = {
         "mlp_bias": True,
     },
     "qwen3": {"model_type": "qwen3", "head_dim": 32},
+    "qwen2": {"model_type": "qwen2"},
+    "mistral": {"model_type": "mistral", "sliding_window": 6},
 }
 
 

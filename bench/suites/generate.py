@@ -14,8 +14,7 @@ import torch
 
 from bench.benchmark import OURS, Benchmark, Result
 from bench.jobs.workloads import LLAMA_3_2_1B
-from examples.checkpoint import Config
-from examples.decoder import Decoder
+from corekernels.models import Config, Decoder
 
 from .linear import copy_bandwidth
 
@@ -105,7 +104,7 @@ class _Decoding(Benchmark):
         except Exception as failure:
             result.fail(_PEER, failure)
         times["copy"] = 1e3 * sum(p.nbytes for p in self.model.parameters()) / copy_bandwidth()
-        result.against(_QUANTITY, "copy", 1 / 0.65)
+        result.against(_QUANTITY, "copy", 1 / 0.8)
         return result
 
 

@@ -26,6 +26,8 @@ def one_sequence(q, k, v, mask, sinks, causal=True, window=None, scale=None, sof
 
 
 def attention(r, q, k, v, mask=None, lengths=None, sinks=None, return_lse=False, **options):
+    if (table := options.pop("page_table", None)) is not None:
+        k, v = (pool[table.clamp(min=0)].flatten(1, 2) for pool in (k, v))
     (batch, tokens, heads, _), keys = q.shape, k.shape[1]
     out, lse = q.new_zeros(batch, tokens, heads, v.shape[3]), q.new_zeros(batch, tokens, heads)
     sinks = q.new_full((heads,), -np.inf) if sinks is None else sinks
@@ -50,7 +52,7 @@ def attention(r, q, k, v, mask=None, lengths=None, sinks=None, return_lse=False,
     return (out, lse) if return_lse else out
 
 
-def kv_cache_append(r, k, v, k_cache, v_cache, lengths):
+def kv_cache_append(r, k, v, k_cache, v_cache, lengths, page_table=None):
     return lengths + k.shape[1]
 
 
@@ -99,6 +101,23 @@ def attend(name, tokens, keys, dim=64, heads=(4, 2), batch=1, dtypes=(BF16,), ar
     return Case(
         "attention", name, attention, inputs, more, dtypes, slack=2, arch=arch, wrt=wrt, uneven=True
     )
+
+
+def page_table(lengths, size, count):
+    """Shuffled pages, with -1 for those not in use."""
+
+    def fill(rng, shape):
+        used = np.arange(shape[1]) * size < np.array(lengths)[:, None]
+        return np.where(used, rng.permutation(count)[: used.size].reshape(shape), -1)
+
+    return Input((len(lengths), count // len(lengths)), fill, "int32")
+
+
+def paged(name, tokens, size, lengths, **more):
+    count = len(lengths) * (max(lengths) // size + 2)
+    inputs = {name: normal(count, size, 2, 64) for name in "kv"}
+    inputs |= {"lengths": given(*lengths), "page_table": page_table(lengths, size, count)}
+    return attend("paged-" + name, tokens, 1, batch=len(lengths), wrt=(), **inputs, **more)
 
 
 def append(name, tokens, dim, lengths=(0, 4), dtype="int32", **more):
@@ -171,4 +190,17 @@ CASES = [
     rotate("no-norm", 16, (3, 12), ""),
     rotate("no-tokens", 64, (2, 0, 64), tokens=0),
     rotate("full", 16, (2, 3, 16)).laid_out("transposed", "q", "sin"),
+]
+_POOLS = {name: normal(8, 4, 2, 16) for name in ("k_cache", "v_cache")}
+_NEW = {"k": normal(2, 5, 2, 16), "v": normal(2, 5, 2, 16), "lengths": given(0, 7)}
+CASES += [
+    paged("decode", 1, 16, (300, 0, 33)),
+    paged("odd-pages", 2, 5, (70, 9), window=20, dtypes=(F32,)),
+    paged("prefill", 90, 32, (150, 90), arch=90),
+    Case(
+        "kv_cache_append",
+        "paged",
+        kv_cache_append,
+        _NEW | _POOLS | {"page_table": page_table((5, 12), 4, 8)},
+    ),
 ]

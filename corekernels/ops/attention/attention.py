@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
+from corekernels.ops.shared.copy import aligned
 from corekernels.ops.shared.offsets import count_sequences
 from corekernels.runtime import checks
 from corekernels.runtime.backend import call
@@ -14,8 +15,8 @@ from corekernels.runtime.op import Arrays, Cuts, Op, Outputs
 from corekernels.runtime.plan import Plan
 from corekernels.runtime.views import FLOATS, INDICES, Array, Spec
 
-from . import host
-from .launch import launch
+from . import host, pages
+from .launch import BAD_LENGTH, launch
 from .launch_backward import launch_backward
 
 AXES = "batch, tokens, heads, dim"
@@ -37,7 +38,7 @@ class Attention(Op):
     """Whether k and v are a cache's copies, through which no gradient would reach the originals."""
 
     name = "attention"
-    inputs = ("q", "k", "v", "mask", "lengths", "cu_seqlens", "cu_seqlens_k", "sinks")
+    inputs = ("q", "k", "v", "mask", "lengths", "cu_seqlens", "cu_seqlens_k", "sinks", "page_table")
     optional = (*inputs[3:], "lse")
     results = ("out", "lse")
     reads_indices = True
@@ -59,6 +60,8 @@ class Attention(Op):
         checks.array("q", t.q, axes=AXES)
         checks.array("k", t.k, dtypes=(t.q.dtype,), axes=AXES)
         batch, tokens, heads, dim = t.q.shape
+        if t.page_table is not None:
+            t = self._unpaged(t)
         keys, kv_heads = t.k.shape[1:3]
         checks.array("k", t.k, shape=(batch, keys, kv_heads, dim), why="to match q")
         checks.array("v", t.v, dtypes=(t.q.dtype,), axes=AXES)
@@ -86,6 +89,15 @@ class Attention(Op):
             "lse": Spec((batch, tokens, heads), "float32") if self.return_lse else None,
             "stats": Spec((batch, tokens, heads, 2), "float32"),
         }
+
+    def _unpaged(self, t: Arrays) -> Arrays:
+        """With what the pages stand for as k and v."""
+        checks.array("v", t.v, dtypes=(t.q.dtype,), axes=AXES)
+        checks.array("v", t.v, shape=(*t.k.shape[:3], t.v.shape[3]), why="to match k")
+        if t.lengths is None:
+            raise TypeError("page_table needs lengths")
+        k, v = (pages.as_sequences(t.page_table, pool, t.q.shape[0]) for pool in (t.k, t.v))
+        return Arrays(**{name: getattr(t, name) for name in self.inputs} | {"k": k, "v": v})
 
     def _check_packing(self, t: Arrays) -> None:
         if t.cu_seqlens is None:
@@ -130,11 +142,22 @@ class Attention(Op):
         return host.Rules(behind, ahead, scale / self.softcap, self.softcap * host.LOG2_E)
 
     def _rules_for_backward(self, t: Arrays) -> host.Rules:
+        if t.page_table is not None:
+            raise NotImplementedError("attention: page_table is for inference and has no backward")
         if self.cached:
             raise NotImplementedError("attention: a KVCache is for inference and has no backward")
         return self._rules(t)
 
     def forward(self, p: Plan, t: Arrays) -> None:
+        if t.out.size and t.page_table:
+            t.k, t.v, shapes = aligned(p, t.k), aligned(p, t.v), self._unpaged(t)
+            t.lengths = pages.checked_lengths(p, t.page_table, t.k, t.lengths, 0, BAD_LENGTH)
+            # The views keep the pages' strides, which the kernels index in place of the batch's.
+            t.page_size, t.k, t.v = (
+                t.k.shape[1],
+                replace(t.k, shape=shapes.k.shape),
+                replace(t.v, shape=shapes.v.shape),
+            )
         if t.out.size:
             launch(p, t, self._rules(t), self.splits)
 
@@ -142,6 +165,12 @@ class Attention(Op):
         launch_backward(p, t, self._rules_for_backward(t))
 
     def forward_numpy(self, t: Arrays) -> None:
+        if t.page_table is not None:
+            table = pages.host_pages(t.page_table, t.k, t.lengths)
+            t.k, t.v = (
+                pool[table].reshape(len(table), table.shape[1] * pool.shape[1], *pool.shape[2:])
+                for pool in (t.k, t.v)
+            )
         host.forward(t, self._rules(t))
 
     def backward_numpy(self, t: Arrays) -> None:
@@ -180,6 +209,7 @@ def attention(
     cu_seqlens: Array | None = None,
     cu_seqlens_k: Array | None = None,
     sinks: Array | None = None,
+    page_table: Array | None = None,
     causal: bool = True,
     window: Window = None,
     scale: float | None = None,
@@ -208,6 +238,8 @@ def attention(
         cu_seqlens: For a batch of 1 that packs several sequences: integers that rise from 0 to
             `tokens`, with each sequence between two of them.
         cu_seqlens_k: The same for the keys, if they are packed otherwise than the queries.
+        page_table: Shape (batch, pages), int64 or int32. Then `k` and `v` are pools of shape
+            (all pages, page size, heads, dim), and `lengths` is needed. For inference only.
         sinks: Shape (heads,): the score of one more key, whose value is zero.
         causal: Whether later keys are hidden, with or without a mask.
         window: Hides the keys that are this many tokens away, or more. A pair gives that
@@ -228,7 +260,7 @@ def attention(
         >>> attention(zeros, zeros, v).ravel()
         array([2., 3.], dtype=float32)
     """
-    arrays = (q, k, v, mask, lengths, cu_seqlens, cu_seqlens_k, sinks)
+    arrays = (q, k, v, mask, lengths, cu_seqlens, cu_seqlens_k, sinks, page_table)
     return attend(arrays, False, causal, window, scale, softcap, splits, return_lse, out)
 
 

@@ -12,8 +12,8 @@ KERNEL(kv_cache_grow) {
   float failures = 0;
   for (i64 b = threadIdx.x; b < batch; b += A::THREADS) {
     const i64 length = *a.lengths.at(b);
-    if (length >= 0 && length <= a.capacity - a.tokens) continue;
-    report(a.flag, length);
+    if (PRESENT(a.checked) ? *a.checked.at(b) >= 0 : length >= 0 && length <= a.capacity - a.tokens) continue;
+    if constexpr (!PRESENT(a.checked)) report(a.flag, length);
     failures = 1;
   }
   failures = Reducer<A::THREADS>()(failures);
@@ -35,6 +35,9 @@ KERNEL(kv_cache_write) {
   const P v = P::load(a.v.at(batch, token, head, column));
   const i64 end = *a.ends.at(batch), slot = end - i64(tokens) + i64(token);
   if (end < 0) return;
-  k.store(a.k_cache.at(batch, slot, head, column));
-  v.store(a.v_cache.at(batch, slot, head, column));
+  i64 page = batch, place = slot;
+  if constexpr (PRESENT(a.pages))
+    page = *a.pages.at(batch, slot / a.k_cache.shape[1]), place = slot % a.k_cache.shape[1];
+  k.store(a.k_cache.at(page, place, head, column));
+  v.store(a.v_cache.at(page, place, head, column));
 }

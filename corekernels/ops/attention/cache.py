@@ -25,6 +25,7 @@ from corekernels.runtime.views import (
     next_power_of_two,
 )
 
+from . import pages
 from .attention import AXES, MAX_TOKENS, attend
 
 _kernel = kernels(__file__, "cache.cu")
@@ -36,7 +37,8 @@ _THREADS, _FIRST_CAPACITY = 256, 256
 @dataclass(frozen=True)
 class KvCacheAppend(Op):
     name = "kv_cache_append"
-    inputs = ("k", "v", "k_cache", "v_cache", "lengths")
+    inputs = ("k", "v", "k_cache", "v_cache", "lengths", "page_table")
+    optional = ("page_table",)
     mutates = ("k_cache", "v_cache", "lengths")
     results = ("ends",)
     reads_indices = True
@@ -44,7 +46,12 @@ class KvCacheAppend(Op):
     def check(self, t: Arrays) -> Outputs:
         checks.array("k", t.k, axes=AXES)
         checks.array("k_cache", t.k_cache, axes=AXES)
-        (batch, capacity, *head), dtypes = t.k_cache.shape, (t.k_cache.dtype,)
+        whole = (
+            t.k_cache
+            if t.page_table is None
+            else pages.as_sequences(t.page_table, t.k_cache, t.k.shape[0])
+        )
+        (batch, capacity, *head), dtypes = whole.shape, (t.k_cache.dtype,)
         shape = (batch, t.k.shape[1], *head)
         checks.array("k", t.k, dtypes=dtypes, shape=shape, why="to match the cache")
         checks.array("v", t.v, dtypes=dtypes, shape=shape, why="to match k")
@@ -55,12 +62,15 @@ class KvCacheAppend(Op):
         return {"ends": Spec((batch,), t.lengths.dtype)}
 
     def forward(self, p: Plan, t: Arrays) -> None:
+        table, tokens = t.page_table, t.k.shape[1]
+        checked = table and pages.checked_lengths(p, table, t.k_cache, t.lengths, tokens, _FULL)
         p.launch(
             _kernel("kv_cache_grow"),
             min(t.lengths.size, 1),
             _THREADS,
             shared=2 * _THREADS,
             lengths=t.lengths,
+            checked=checked,
             ends=t.ends,
             flag=p.error_flag(_FULL),
             tokens=t.k.shape[1],
@@ -79,20 +89,34 @@ class KvCacheAppend(Op):
             INDEX="u32" if count < 2**31 else "u64",
             ends=t.ends.read_only(),
             count=count,
+            pages=table,
             **arrays,
         )
 
     def forward_numpy(self, t: Arrays) -> None:
         batch, tokens = t.k.shape[:2]
-        if (bad := t.lengths[(t.lengths < 0) | (t.lengths > t.k_cache.shape[1] - tokens)]).size:
+        size, table = t.k_cache.shape[1], t.page_table
+        capacity = size * (1 if table is None else table.shape[1])
+        if (bad := t.lengths[(t.lengths < 0) | (t.lengths > capacity - tokens)]).size:
             raise OutOfBoundsError(_FULL.format(bad[0]))
         slots = np.arange(batch)[:, None], t.lengths[:, None] + np.arange(tokens)
+        if table is not None:
+            table = pages.host_pages(table, t.k_cache, t.lengths + tokens)
+            slots = table[slots[0], slots[1] // size], slots[1] % size
         t.k_cache[slots], t.v_cache[slots] = t.k, t.v
         t.lengths += tokens
         t.ends[...] = t.lengths
 
 
-def kv_cache_append(k: Array, v: Array, k_cache: Array, v_cache: Array, lengths: Array) -> Array:
+def kv_cache_append(
+    k: Array,
+    v: Array,
+    k_cache: Array,
+    v_cache: Array,
+    lengths: Array,
+    *,
+    page_table: Array | None = None,
+) -> Array:
     """Write new keys and values after those that each sequence has, and advance `lengths`.
 
     It works in place, on arrays that the caller owns; `KVCache` owns them for you. If any
@@ -103,6 +127,7 @@ def kv_cache_append(k: Array, v: Array, k_cache: Array, v_cache: Array, lengths:
         k, v: Shape (batch, tokens, kv_heads, dim).
         k_cache, v_cache: Shape (batch, capacity, kv_heads, dim).
         lengths: Shape (batch,), integers: the tokens that each sequence has.
+        page_table: As in `attention`. The caches are then pools of pages.
 
     Returns:
         A copy of the new lengths, for `attention`; or -1s, which it turns into NaN, if there was
@@ -114,7 +139,7 @@ def kv_cache_append(k: Array, v: Array, k_cache: Array, v_cache: Array, lengths:
         >>> kv_cache_append(new, new, k_cache, v_cache, np.int32([1])), k_cache.ravel()
         (array([2], dtype=int32), array([0., 7., 0.], dtype=float32))
     """
-    return call(KvCacheAppend, (k, v, k_cache, v_cache, lengths))[0]
+    return call(KvCacheAppend, (k, v, k_cache, v_cache, lengths, page_table))[0]
 
 
 @dataclass(frozen=True)
@@ -246,7 +271,7 @@ class KVCache:
     def _attend(
         self, q: Array, ends: Array, /, mask: Array = None, sinks: Array = None, **options: Any
     ) -> Any:
-        return attend((q, self.k, self.v, mask, ends, None, None, sinks), True, **options)
+        return attend((q, self.k, self.v, mask, ends, None, None, sinks, None), True, **options)
 
     def _append(self, k: Array, v: Array) -> Array:
         tokens = _tokens(k)

@@ -61,8 +61,8 @@ KERNEL(attention_decode) {
   const auto fetch = [&](int stage, int at) {
     if (at < end) {
       const int live = queries.length - at;
-      ring[stage].k.template fetch<32, A::WHOLE>(a.k, queries.batch, at, head, live);
-      ring[stage].v.template fetch<32, A::WHOLE>(a.v, queries.batch, at, head, live);
+      ring[stage].k.template fetch_keys<32>(a, a.k, queries.batch, at, head, live);
+      ring[stage].v.template fetch_keys<32>(a, a.v, queries.batch, at, head, live);
     }
     commit_copies();
   };

@@ -63,9 +63,12 @@ def launch(p: Plan, t: Arrays, rules: Rules, splits: int | None) -> None:
     arguments.update(VECTORS=t.out.aligned and t.out.shape[3] % 8 == 0)
     rows, pairs = t.q.shape[1] * arguments["group"], t.k.shape[0] * t.k.shape[2]
     whole = arguments["DIM"] + arguments["V_DIM"] == t.q.shape[3] + t.v.shape[3]
+    arguments.update(pages=t.page_table, PAGE=t.page_size if t.page_table else 0)
+    if t.page_table:  # whose check has reported a bad length already
+        arguments["flag"] = p.empty((2,), "int64")
     if rows <= DECODE_ROWS and t.cu_seqlens is None:
         _launch_decode(p, rows, pairs, splits, arguments | {"WHOLE": whole})
-    elif suits_hopper(p, arguments):
+    elif suits_hopper(p, arguments) and not t.page_table:
         _launch_hopper(p, t, arguments)
     else:
         _launch_prefill(p, t, pairs, arguments | {"WHOLE": whole})

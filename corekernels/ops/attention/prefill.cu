@@ -27,8 +27,8 @@ KERNEL(attention_prefill) {
   const Range range = queries.range(row, A::ROWS);
   const auto fetch = [&](auto& tile, const auto& array, int key) {
     if (key < range.end)
-      tile.template fetch<A::THREADS, A::WHOLE>(array, queries.batch, queries.first_key + key, head,
-                                                queries.length - key);
+      tile.template fetch_keys<A::THREADS>(a, array, queries.batch, queries.first_key + key, head,
+                                           queries.length - key);
     commit_copies();
   };
 

@@ -41,6 +41,23 @@ struct Tile {
     const T* from = array.at(batch, token, head);
     fetch<THREADS, WHOLE>(live, array.shape[3], [&](int i) { return from + i * array.stride[1]; });
   }
+
+  // The same for keys or values, which may lie in pages.
+  template <int THREADS, class A, class Source>
+  DEVICE void fetch_keys(const A& a, const Source& array, int batch, int token, int head, int live) {
+    if constexpr (A::PAGE == 0) {
+      fetch<THREADS, A::WHOLE>(array, batch, token, head, live);
+    } else {
+      constexpr int EACH = A::PAGE % 16 ? THREADS / 8 : larger(THREADS / 8, 16);  // rows to a look-up
+      const auto own = [&](int i) { return u32(token + smaller(i, live - 1)); };
+      ITEM(a.pages) pages[(ROWS + EACH - 1) / EACH];
+      const int first = threadIdx.x % THREADS / 8;
+      UNROLL for (int i = 0; i < ROWS; i += EACH) pages[i / EACH] = *a.pages.at(batch, own(first + i) / A::PAGE);
+      fetch<THREADS, A::WHOLE>(live, array.shape[3], [&](int i) {
+        return array.at(pages[(i - first) / EACH], own(i) % A::PAGE, head);
+      });
+    }
+  }
 };
 
 template <class T, int M, int N>

@@ -1,4 +1,4 @@
-"""A residual add, for plans and chains."""
+"""A residual add, for plans, chains and our own models."""
 
 from __future__ import annotations
 
@@ -6,10 +6,12 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from corekernels.runtime.backend import call
+from corekernels.runtime.gradients import explicit
 from corekernels.runtime.op import Arrays, Op, Outputs
 from corekernels.runtime.plan import Plan
 from corekernels.runtime.source import kernels
-from corekernels.runtime.views import View
+from corekernels.runtime.views import Array, View
 
 from .host import f32, put, rounded
 from .rows import launch_elements
@@ -25,10 +27,12 @@ def add(p: Plan, x: View | None, branch: View, y: View, scale: float = 1.0) -> N
 
 @dataclass(frozen=True)
 class Add(Op):
-    """Only a step of chains, so it has no name and no function. `x` has the result's dtype."""
+    """`x` has the result's dtype."""
 
     scale: float = 1.0
 
+    name = "_add"
+    in_place = {"y": ("x",)}
     inputs = differentiable = ("x", "branch")
     results = ("y",)
     addend = "x"
@@ -40,6 +44,8 @@ class Add(Op):
         add(p, t.x, t.branch, t.y, self.scale)
 
     def backward(self, p: Plan, t: Arrays) -> None:
+        if t.dx:
+            add(p, None, t.dy, t.dx)
         if t.dbranch:
             add(p, None, t.dy, t.dbranch, self.scale)
 
@@ -47,4 +53,12 @@ class Add(Op):
         put(t.y, f32(t.x) + rounded(f32(t.branch) * np.float32(self.scale), t.branch.dtype))
 
     def backward_numpy(self, t: Arrays) -> None:
+        put(t.dx, t.dy)
         put(t.dbranch, f32(t.dy) * np.float32(self.scale))
+
+
+def _add(x: Array, branch: Array, *, scale: float = 1.0, out: Array | None = None) -> Array:
+    return call(Add, (x, branch), (scale,), out)[0]
+
+
+_add_forward, _add_backward = explicit(Add, _add)

@@ -1,0 +1,187 @@
+"""Generation for a batch of prompts. On a GPU each token is one replay of a CUDA graph."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Iterator, Mapping, Sequence
+from types import SimpleNamespace
+from typing import Any, NamedTuple
+
+import numpy as np
+
+import corekernels as ck
+from corekernels.runtime.views import Array
+
+from ._arrays import on_host, place, zeros
+from ._checkpoint import Config, rotary_table
+
+
+class Sampling(NamedTuple):
+    """The settings of `corekernels.sample`. The default is greedy."""
+
+    temperature: float = 0.0
+    top_k: int = 0
+    top_p: float = 1.0
+    min_p: float = 0.0
+    seed: int = 0
+
+
+GREEDY = Sampling()
+
+
+class Decoder:
+    """A model with room for `batch` sequences of `capacity` tokens each.
+
+    Args:
+        weights: NumPy or `xp` arrays, by their names in the checkpoint.
+        xp: The module cupy or numpy.
+
+    Attributes:
+        logits: Those from which the first sequence's last token was chosen.
+    """
+
+    def __init__(
+        self,
+        config: Config,
+        weights: Mapping[str, Array],
+        xp: Any,
+        dtype: str,
+        capacity: int,
+        batch: int = 1,
+    ) -> None:
+        if capacity > config.max_positions:
+            raise ValueError(
+                f"{capacity} tokens exceed max_position_embeddings = {config.max_positions}"
+            )
+        self.config, self.xp, self.capacity = config, xp, capacity
+
+        def load(*names: str) -> Array:
+            return place(xp, dtype, *(weights[n] for n in names)) if names[0] in weights else None
+
+        def layer(prefix: str) -> SimpleNamespace:
+            def product(*names: str) -> list[Array]:
+                return [load(*(f"{prefix}{n}_proj.{p}" for n in names)) for p in ("weight", "bias")]
+
+            return SimpleNamespace(
+                attention_norm=load(prefix + "input_layernorm.weight"),
+                qkv=product("self_attn.q", "self_attn.k", "self_attn.v"),
+                qk_norms=[load(f"{prefix}self_attn.{n}_norm.weight") for n in "qk"],
+                cache=zeros(xp, (2, batch, capacity, config.kv_heads, config.head_dim), dtype),
+                o=product("self_attn.o"),
+                mlp_norm=load(prefix + "post_attention_layernorm.weight"),
+                gate_up=product("mlp.gate", "mlp.up"),
+                down=product("mlp.down"),
+            )
+
+        self._layers = [layer(f"model.layers.{i}.") for i in range(config.layers)]
+        self._embedding, self._norm = load("model.embed_tokens.weight"), load("model.norm.weight")
+        self._head = load("lm_head.weight") if "lm_head.weight" in weights else self._embedding
+        self._rotary = xp.asarray(rotary_table(config, capacity).reshape(capacity, -1))
+        self._lengths, self._tokens = (
+            xp.zeros((config.layers, batch), "int32"),
+            xp.zeros(batch, "int64"),
+        )
+        self._logits, self._seeds = (
+            zeros(xp, (batch, config.vocabulary), dtype),
+            xp.zeros(batch, "int64"),
+        )
+        self.logits = self._logits[0]
+        self._graph: Any = None
+        self._captured_for: Any = None
+        self._stream = contextlib.nullcontext() if xp is np else xp.cuda.Stream()
+
+    def _attend(self, index: int, x: Array, rotary: Array, rows: slice) -> Array:
+        config, layer = self.config, self._layers[index]
+        heads, kv_heads, eps, dim = config.heads, config.kv_heads, config.eps, config.head_dim
+        qkv = ck.linear(x, *layer.qkv).reshape(*x.shape[:2], -1, dim)
+        q, k, v = qkv[:, :, :heads], qkv[:, :, heads:-kv_heads], qkv[:, :, -kv_heads:]
+        cos, sin = rotary[..., :dim], rotary[..., dim:]
+        q, k = ck.qk_norm_rope(q, k, cos, sin, *layer.qk_norms, q_eps=eps, k_eps=eps)
+        keys, values = layer.cache[0, rows], layer.cache[1, rows]
+        ends = ck.kv_cache_append(k, v, keys, values, self._lengths[index, rows])
+        mixed = ck.attention(q, keys, values, lengths=ends, window=config.window)
+        return ck.linear(mixed.reshape(*x.shape[:2], -1), *layer.o)
+
+    def _forward(self, tokens: Array, positions: Array, rows: slice, sampling: Sampling) -> None:
+        """Add tokens to these sequences and choose the next. The host reads nothing."""
+        norm: dict[str, Any] = {"eps": self.config.eps, "round_before_weight": True}
+        residual, rotary = (
+            ck.embedding(tokens, self._embedding),
+            ck.embedding(positions, self._rotary),
+        )
+        x = ck.rms_norm(residual, self._layers[0].attention_norm, **norm)
+        next_norms = [layer.attention_norm for layer in self._layers[1:]] + [self._norm]
+        for index, layer in enumerate(self._layers):
+            x = self._attend(index, x, rotary, rows)
+            x, residual = ck.fused_add_rms_norm(x, residual, layer.mlp_norm, **norm)
+            x = ck.linear(ck.silu_and_mul(ck.linear(x, *layer.gate_up)), *layer.down)
+            x, residual = ck.fused_add_rms_norm(x, residual, next_norms[index], **norm)
+        logits = ck.linear(x[:, -1], self._head, out=self._logits[rows])
+        settings = sampling._asdict() | {"seed": self._seeds[rows], "step": self._lengths[0, rows]}
+        ck.sample(logits, **settings, out=self._tokens[rows])
+
+    def _step(self, rows: slice, sampling: Sampling) -> None:
+        if self._captured_for == (rows, sampling[:-1]):
+            self._graph.launch()
+            return
+        arguments = (self._tokens[rows][:, None], self._lengths[0, rows][:, None], rows, sampling)
+        self._forward(*arguments)  # on a GPU this also compiles every kernel
+        if self.xp is not np:
+            # Each replay writes to the arrays made here, so they come from a pool of their own.
+            self._pool, stream = self.xp.cuda.MemoryPool(), self.xp.cuda.get_current_stream()
+            self._captured_for = None
+            with self.xp.cuda.using_allocator(self._pool.malloc):
+                stream.begin_capture()
+                try:
+                    self._forward(*arguments)
+                finally:
+                    graph = stream.end_capture()
+            self._graph, self._captured_for = graph, (rows, sampling[:-1])
+
+    def _begin(self, prompts: Sequence[Sequence[int]], sampling: Sampling) -> None:
+        self._lengths.fill(0)
+        self._seeds[...] = self.xp.asarray(np.arange(len(self._seeds)) + sampling.seed)
+        for row, prompt in enumerate(prompts):
+            arrays = (
+                self.xp.asarray(np.array([each], np.int32)) for each in (prompt, range(len(prompt)))
+            )
+            self._forward(next(arrays), next(arrays), slice(row, row + 1), sampling)
+
+    def generate_batch(
+        self, prompts: Sequence[Sequence[int]], count: int, sampling: Sampling = GREEDY
+    ) -> Iterator[list[int]]:
+        """Start new sequences, and yield their next tokens `count` times.
+
+        The prompts may differ in length. The n-th draws with the seed `sampling.seed + n`.
+        """
+        if not 0 < len(prompts) <= len(self._tokens):
+            raise ValueError(f"there must be 1 to {len(self._tokens)} prompts, got {len(prompts)}")
+        for prompt in prompts:
+            if not len(prompt) or not all(0 <= token < self.config.vocabulary for token in prompt):
+                raise ValueError(
+                    f"the prompt must be one or more tokens below {self.config.vocabulary}"
+                )
+            if len(prompt) + count > self.capacity:
+                raise ValueError(
+                    f"{len(prompt)} + {count} tokens exceed the capacity {self.capacity}"
+                )
+        rows = slice(len(prompts))
+        for done in range(count):
+            try:
+                with self._stream:
+                    self._step(rows, sampling) if done else self._begin(prompts, sampling)
+                    tokens = on_host(self._tokens)[rows].tolist()
+                if min(tokens) < 0:
+                    ck.check_errors()
+            except ck.OutOfBoundsError:
+                raise ValueError(
+                    f"the logits of new token {done + 1} are not finite: a weight is NaN or "
+                    f"infinite, or {self.logits.dtype} has overflowed"
+                ) from None
+            yield tokens
+
+    def generate(
+        self, prompt: Sequence[int], count: int, sampling: Sampling = GREEDY
+    ) -> Iterator[int]:
+        """The same for one prompt."""
+        return (tokens[0] for tokens in self.generate_batch([prompt], count, sampling))

@@ -1,0 +1,69 @@
+"""From a model's name to its config and weights."""
+
+from __future__ import annotations
+
+from pathlib import Path
+
+import numpy as np
+
+from ._checkpoint import (
+    CheckpointError,
+    Config,
+    Weights,
+    locate,
+    read_json,
+    read_tensors,
+    read_weights,
+)
+
+ADAPTER_CONFIG, ADAPTER, ADAPTER_PREFIX = (
+    "adapter_config.json",
+    "adapter_model.safetensors",
+    "base_model.model.",
+)
+_PLAIN_LORA = (
+    "use_dora",
+    "use_rslora",
+    "alpha_pattern",
+    "fan_in_fan_out",
+    "alora_invocation_tokens",
+)
+
+
+def home_of(name: str) -> tuple[Path, Path | None]:
+    """The folder of the model, and that of a LoRA adapter on it if `name` is one."""
+    folder = locate(name)
+    if not (folder / ADAPTER_CONFIG).exists():
+        return folder, None
+    return locate(str(read_json(folder / ADAPTER_CONFIG).get("base_model_name_or_path"))), folder
+
+
+def _merge(weights: Weights, folder: Path) -> None:
+    settings, factors = read_json(folder / ADAPTER_CONFIG), read_tensors(folder / ADAPTER)[0]
+    for key in filter(settings.get, _PLAIN_LORA):
+        raise CheckpointError(f"{folder / ADAPTER_CONFIG}: {key} is not supported")
+    for name in [name for name in factors if name.endswith("lora_A.weight")]:
+        own = name.removeprefix(ADAPTER_PREFIX).replace("lora_A.", "")
+        try:
+            a, b = (
+                factors.pop(n).astype(np.float32) for n in (name, name.replace("lora_A", "lora_B"))
+            )
+            weights[own] = weights[own].astype(np.float32) + settings["lora_alpha"] / len(a) * b @ a
+        except (KeyError, ValueError):
+            raise CheckpointError(f"{folder / ADAPTER}: {name} does not fit the model") from None
+    for name in factors:
+        raise CheckpointError(f"{folder / ADAPTER} holds {name}, which is no plain LoRA factor")
+
+
+def load(name: str) -> tuple[Config, Weights]:
+    """A checkpoint in a folder or on the hub, as NumPy arrays. A LoRA adapter comes merged.
+
+    Raises:
+        CheckpointError: If it is damaged, or needs something that we don't implement.
+    """
+    folder, adapter = home_of(str(name))
+    config = Config.parse(read_json(folder / "config.json"))
+    weights = read_weights(folder, config)
+    if adapter:
+        _merge(weights, adapter)
+    return config, weights

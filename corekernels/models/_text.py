@@ -1,0 +1,88 @@
+"""Tokenizers and chat templates."""
+
+from __future__ import annotations
+
+import datetime
+import functools
+import json
+import re
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any
+
+from ._checkpoint import CheckpointError, read_json
+
+
+def read_tokenizer(folder: Path) -> Any:
+    from tokenizers import Tokenizer
+
+    try:
+        tokenizer: Any = Tokenizer.from_file(str(folder / "tokenizer.json"))
+    except Exception as error:  # tokenizers raises nothing narrower
+        raise CheckpointError(f"can't read {folder / 'tokenizer.json'}: {error}") from None
+    if hasattr(tokenizer, "compile"):  # tokenizers 1, which transformers 5 does not accept yet
+        tokenizer.truncation = tokenizer.padding = None
+        return tokenizer.compile()
+    tokenizer.no_truncation()
+    tokenizer.no_padding()
+    return tokenizer
+
+
+def text_stream(tokenizer: Any, prompt: list[int]) -> Callable[[int], str | None]:
+    """A function from each token after the prompt to the text that it completes."""
+    from tokenizers.decoders import DecodeStream
+
+    if hasattr(tokenizer, "decode_stream"):
+        return tokenizer.decode_stream(prompt, skip_special_tokens=True).step
+    return functools.partial(DecodeStream(prompt, skip_special_tokens=True).step, tokenizer)
+
+
+def special_tokens(folder: Path) -> dict[str, Any]:
+    path = folder / "tokenizer_config.json"
+    return {
+        name: value["content"] if isinstance(value, dict) else value
+        for name, value in (read_json(path) if path.exists() else {}).items()
+        if name.endswith("_token") and value is not None
+    }
+
+
+def _refuse(message: str) -> None:
+    raise ValueError(f"the chat template refuses this: {message}")
+
+
+def chat_template(folder: Path) -> Callable[[Sequence[Any], bool], str]:
+    """A function of messages, and of whether an answer is to follow them."""
+    from jinja2 import TemplateError
+    from jinja2.sandbox import ImmutableSandboxedEnvironment
+
+    settings, file = read_json(folder / "tokenizer_config.json"), folder / "chat_template.jinja"
+    source = file.read_text("utf-8-sig") if file.exists() else settings.get("chat_template")
+    if not isinstance(source, str):
+        raise CheckpointError(
+            "the checkpoint has no single chat_template, so it takes only plain text"
+        )
+    jinja = ImmutableSandboxedEnvironment(
+        trim_blocks=True, lstrip_blocks=True, extensions=["jinja2.ext.loopcontrols"]
+    )
+    jinja.filters["tojson"] = functools.partial(json.dumps, ensure_ascii=False)
+    # transformers' tag for the assistant's part of a chat
+    source = re.sub(r"(\{%[-+]?\s*(end)?)generation\b", r"\1with", source)
+    known = {
+        "strftime_now": datetime.datetime.now().strftime,
+        "raise_exception": _refuse,
+        "tools": None,
+    }
+    template = functools.cache(lambda: jinja.from_string(source, known | special_tokens(folder)))
+
+    def render(messages: Sequence[Any], prompting: bool) -> str:
+        try:
+            return template().render(messages=messages, add_generation_prompt=prompting)
+        except TemplateError as error:
+            raise CheckpointError(f"the checkpoint's chat template is damaged: {error}") from None
+
+    return render
+
+
+def as_chat(folder: Path, message: str) -> str:
+    """A user's message in the checkpoint's chat template."""
+    return chat_template(folder)([{"role": "user", "content": message}], True)
