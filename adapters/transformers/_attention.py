@@ -74,7 +74,7 @@ def _attend(
     """Takes (batch, heads, tokens, dim) and gives (batch, tokens, heads, dim), as all do."""
     arrays = [x.transpose(1, 2) for x in (query, key, value)]
     if seen.store:
-        seen.store(*arrays[1:], module.layer_idx)
+        seen.store(arrays[1], arrays[2], module.layer_idx)
     if torch.is_autocast_enabled(device := query.device.type):
         arrays = [x.to(torch.get_autocast_dtype(device)) for x in arrays]
     batch, _, tokens, _ = query.shape

@@ -183,7 +183,8 @@ class Blocks:
         whole: Whole = fusion.detail.whole
         norm, x = self._before(layer, half, "x")
         wires, eps = self._head_norms(attention, whole)
-        scales, dtype = [], NAMES[self._autocast or self._dtype]
+        scales: list[float] = []
+        dtype = NAMES[self._autocast or self._dtype]
         for name, prefix in zip(fusion.detail.inputs, ("q_", "k_", "v_"), strict=True):
             linear, own = self._linear(getattr(attention, name), prefix, prefix)
             _require(len(linear.base.weight) % whole.head_dim == 0)
@@ -205,7 +206,9 @@ class Blocks:
         fusion: Any = plain_mlp(mlp := getattr(layer, half.main))
         _require(fusion and len(fusion.detail.inputs) == 2)
         self._watch += fusion.detail.gate.watch
-        (norm, x), wires, linears = self._before(layer, half, "middle"), {}, []
+        norm, x = self._before(layer, half, "middle")
+        wires: dict[str, Any] = {}
+        linears: list[Linear] = []
         names = (*fusion.detail.inputs, fusion.detail.output)
         for name, prefix in zip(names, ("gate_", "up_", "down_"), strict=True):
             linear, own = self._linear(getattr(mlp, name), prefix, prefix)
@@ -222,7 +225,9 @@ class Blocks:
     ) -> Sequence[Tensor]:
         if (op := self._chains.get(key)) is None:
             op = self._chains[key] = chain(tuple(steps()), results)
-        arrays = {wire: owner.get(name) for wire, (owner, name) in self._sources.items()} | given
+        arrays: Any = {
+            wire: owner.get(name) for wire, (owner, name) in self._sources.items()
+        } | given
         for wire, offset in self._shifts.items():
             if wire in op.inputs:
                 arrays[wire] = offset + arrays[wire].float()

@@ -98,14 +98,12 @@ class Router(NamedTuple):
 
 def _router_forward(fusion: Fusion, self: Any, *args: Any, **kwargs: Any) -> Any:
     form: Router = fusion.detail
-    bias, steering = (
-        self.bias if form.biased else None,
-        form.steering and getattr(self, form.steering),
-    )
+    bias = self.bias if form.biased else None
+    steering = getattr(self, form.steering) if form.steering else None
     usual = len(args) == 1 and not kwargs and supported(*args, self.weight, bias, steering)
     if not usual or (form.biased and args[0].ndim != 2):
         return fusion.stock(self, *args, **kwargs)
-    arrays = (args[0].reshape(-1, args[0].shape[-1]), self.weight, bias)
+    arrays: Any = (args[0].reshape(-1, args[0].shape[-1]), self.weight, bias)
     logits = F.linear(*(t.float() if form.wide_logits and t is not None else t for t in arrays))
     steering = steering if steering is None else steering.detach()
     weights, ids = ck.moe_route(logits, bias=steering, **form.options)
@@ -128,7 +126,7 @@ def recognise_router(probe: Probe) -> Fusion:
     x, spy = numbers(64, hidden).flip(0) * 3 * hidden**-0.5, probe.spy()
     with Operators():
         stock = probe.bare(spy, x)
-    (steering,) = probe.tensors.keys() - {"weight", "bias"} or {None}
+    steering = min(probe.tensors.keys() - {"weight", "bias"}, default=None)
 
     def fusion(form: Router) -> Fusion:
         return probe.fusion("routers", _router_forward, form, settings=probe.settings())

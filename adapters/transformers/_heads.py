@@ -158,7 +158,12 @@ def _check_attention(run: _Run, eager: Any) -> None:
 
 def _whole(probe: Probe, form: Form, name: str, plain: _Run) -> Whole:
     rope, dim, stored = form.ropes[name], plain.heads[0].shape[-1], []
-    cache = SimpleNamespace(update=lambda k, v, at, *_, **__: stored.append((k, v, at)) or (k, v))
+
+    def update(k: Tensor, v: Tensor, layer: int, *args: Any, **kwargs: Any) -> Any:
+        stored.append((k, v, layer))
+        return k, v
+
+    cache = SimpleNamespace(update=update)
     keyword = "cache" if "cache" in probe.bare.__code__.co_varnames else "past_key_values"
     x, tables = numbers(1, 3, 8), rope.tables(dim)
     run = _Run(probe, {name: rope.stock}, x, position_embeddings=tables, **{keyword: cache})

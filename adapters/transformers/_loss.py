@@ -48,7 +48,7 @@ class Settings(NamedTuple):
     """As given to `patch`."""
     labels_at: int
     """The place of `labels` among the forward's arguments."""
-    bending: dict[str, float]
+    bending: dict[str, Any]
     """The `logit_scale` and `softcap` between the head and the loss."""
     resting_on: Expected
     """The attributes from which those come."""
@@ -114,7 +114,7 @@ def _call_sharded(head: Any, x: Tensor, loss: Forward) -> Any:
 class _Loss:
     """Stands in for `lm_head` and `loss_function` during one call of the model."""
 
-    def __init__(self, model: Any, bending: dict[str, float], options: dict[str, bool]) -> None:
+    def __init__(self, model: Any, bending: dict[str, Any], options: dict[str, bool]) -> None:
         self.model, self.bending, self.options = model, bending, options
         self.hidden: Any = None
         self.tied_weight: Tensor | None = None
@@ -293,7 +293,7 @@ def recognise(probe: Probe, logits: str) -> Fusion:
         ("vocab_size", "config__vocab_size", "config__text_config__vocab_size"), 5
     )
     parts |= {"config__output_router_logits": False, "loss_function": ForCausalLMLoss}
-    given = {"labels": torch.tensor([[0, 4, 1], [2, -100, 3]]), "num_items_in_batch": 7}
+    given: Any = {"labels": torch.tensor([[0, 4, 1], [2, -100, 3]]), "num_items_in_batch": 7}
     given["input_ids"] = torch.ones(2, 3, dtype=torch.int64)
 
     def head(x: Tensor) -> Tensor:

@@ -113,7 +113,7 @@ def pack(real: Flags, needed: Flags, furthest: int, window: int | None, device: 
     blind.flat[furthest] = not kept.flat[furthest]
     ends = np.concatenate([[0], kept.sum(1).cumsum()])
     places = np.concatenate([np.flatnonzero(kept), np.flatnonzero(blind)])
-    parts = [places, [*ends, len(places), len(places)], [*ends, ends[-1], len(places)]]
+    parts: Any = [places, [*ends, len(places), len(places)], [*ends, ends[-1], len(places)]]
     # Each part starts on 16 bytes, so that all packings need the same kernels.
     joined = np.concatenate([np.resize(part, len(part) + len(part) % 2) for part in parts])
     sent = torch.from_numpy(joined).to(device).split([len(p) + len(p) % 2 for p in parts])

@@ -176,7 +176,7 @@ class Spy:
         path = (*path, name)
         if (key := "__".join(path)) in replaced:
             return replaced[key]
-        value = getattr(target, name, MISSING)
+        value: Any = getattr(target, name, MISSING)
         if name == "get_text_config":
             return lambda **_: self if value() is target else self.text_config
         if isinstance(value, types.MethodType) and target is probe.module:

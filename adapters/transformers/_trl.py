@@ -82,7 +82,7 @@ def head_of(model: Any) -> Any:
 def _needed(model: Any, kwargs: dict[str, Any]) -> Tensor | None:
     """The positions that the head reads, if the stack may drop the other padded ones."""
     mask, labels, shifted = map(kwargs.get, ("attention_mask", "labels", "shift_labels"))
-    given = labels if shifted is None else shifted
+    given: Any = labels if shifted is None else shifted
     if not fusion_of(model.base_model, "masks") or getattr(mask, "shape", 0) != getattr(
         given, "shape", 1
     ):
@@ -106,7 +106,8 @@ def _around(theirs: Forward, ours: Forward) -> Forward:
 
 
 def fuse_head(model: Any) -> None:
-    theirs, own = head_of(model), vars(model)["forward"]
+    theirs: Any = head_of(model)
+    own = vars(model)["forward"]
     if not any(getattr(each, "__globals__", None) is globals() for each in layers_of(own)):
         if getattr(own, "__func__", None) is not theirs:
             raise Unrecognised(

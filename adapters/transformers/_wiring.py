@@ -43,7 +43,8 @@ class Wiring(NamedTuple):
 
 def _half(probe: Probe, calls: list[Any], x: Tensor) -> tuple[Half, Tensor]:
     """Takes a half's calls off the list. Returns its result too."""
-    names, y, scale = [], x, None
+    names: list[str] = []
+    y, scale = x, None
     while calls[0][0].startswith("."):
         name, given, made = calls.pop(0)
         assert given[0] is y
@@ -64,7 +65,8 @@ def _follow(
     probe: Probe, tupled: Any, given: dict[str, Any], training: bool
 ) -> tuple[Half, Half, Any]:
     """`tupled` says whether the mixer and the MLP return tuples."""
-    operators, mixers, returns = Operators(), [], iter(tupled)
+    operators, returns = Operators(), iter(tupled)
+    mixers: list[dict[str, Any]] = []
 
     def stand_in(name: str, child: Any) -> Forward:
         def run(*args: Any, **kwargs: Any) -> Any:

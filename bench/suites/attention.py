@@ -118,7 +118,7 @@ def _training(
         arrays = {"q": randn(*shape)} | {n: randn(batch, tokens, kv_heads, dim) for n in "kv"}
         return arrays | ({"cu_seqlens": torch.tensor(_OFFSETS).int()} if packed else {})
 
-    peers = {
+    peers: Any = {
         _FLASH_4: _flash_4,
         _FLASH_4_SAME_BITS: functools.partial(_flash_4, deterministic=True),
         _CUDNN: functools.partial(_sdpa, SDPBackend.CUDNN_ATTENTION),

@@ -188,7 +188,8 @@ class Model:
                 that it holds.
             divisor: The number of targets, if several batches make up a step.
         """
-        self._gradients, xp, kept = gradients, self.xp, []
+        self._gradients, xp = gradients, self.xp
+        kept: list[Any] = []
         places, targets = self._places(batch), xp.asarray(batch.targets[None])
         names = {"weight": "model.embed_tokens.weight"}
         x, embedding = self._forward("embedding", names, [], ids=xp.asarray(batch.tokens[None]))

@@ -30,7 +30,7 @@ class Attention(OpModule):
         *,
         mask: Tensor | None = None,
         cache: ck.KVCache | None = None,
-        **arrays: Tensor | None,
+        **arrays: Any,
     ) -> Any:
         attend = ck.attention if cache is None else cache.attend
         return attend(q, k, v, mask=mask, **arrays, **self.options)

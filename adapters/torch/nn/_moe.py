@@ -14,7 +14,7 @@ __all__ = ["MoE"]
 
 
 class MoE(OpModule):
-    """A router and its experts, for inference: `linear`, `moe_route` and `moe`."""
+    """A router and its experts: `linear`, `moe_route` and `moe`."""
 
     def __init__(
         self,

@@ -35,11 +35,12 @@ class GatedMlp(Autocasting):
     compute_dtype: str | None
 
     name = "gated_mlp"
-    inputs = differentiable = ("x", *_WEIGHTS, "residual")
-    optional = ("residual",)
+    inputs: ClassVar[tuple[str, ...]] = ("x", *_WEIGHTS, "residual")
+    differentiable: ClassVar[tuple[str, ...]] = inputs
+    optional: ClassVar[tuple[str, ...]] = ("residual",)
     results = ("y",)
-    extras = ("gate", "up")
-    saves = ("x", *_WEIGHTS, *extras)
+    extras: ClassVar[tuple[str, ...]] = ("gate", "up")
+    saves: ClassVar[tuple[str, ...]] = ("x", *_WEIGHTS, *extras)
     row_wise = ("x", "residual")
     accumulates: ClassVar[tuple[str, ...]] = _WEIGHTS
     addend = "residual"

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, ClassVar
 
 import numpy as np
 
@@ -43,13 +43,13 @@ class QkvProjection(Autocasting):
     compute_dtype: str | None
 
     name = "qkv_projection"
-    inputs = ("x", *_WEIGHTS, "cos", "sin", *_BIASES, *_NORMS)
-    optional = (*_BIASES, *_NORMS)
+    inputs: ClassVar[tuple[str, ...]] = ("x", *_WEIGHTS, "cos", "sin", *_BIASES, *_NORMS)
+    optional: ClassVar[tuple[str, ...]] = (*_BIASES, *_NORMS)
     results = ("q", "k", "v")
-    extras = ("raw_q", "raw_k")
-    saves = ("x", *_WEIGHTS, "cos", "sin", *_NORMS, *extras)
-    accumulates = (*_WEIGHTS, *_BIASES, *_NORMS)
-    differentiable = ("x", *accumulates)
+    extras: ClassVar[tuple[str, ...]] = ("raw_q", "raw_k")
+    saves: ClassVar[tuple[str, ...]] = ("x", *_WEIGHTS, "cos", "sin", *_NORMS, *extras)
+    accumulates: ClassVar[tuple[str, ...]] = (*_WEIGHTS, *_BIASES, *_NORMS)
+    differentiable: ClassVar[tuple[str, ...]] = ("x", *accumulates)
     row_wise = ("x",)
 
     def cut_with(self, name: str, shape: Sequence[int], rows: Sequence[int]) -> Cuts:

@@ -8,7 +8,7 @@ from corekernels.ops.shared.copy import aligned
 from corekernels.runtime.op import Arrays
 from corekernels.runtime.plan import Plan
 from corekernels.runtime.source import kernels
-from corekernels.runtime.views import Spec, View, ceil_div, next_power_of_two
+from corekernels.runtime.views import Spec, ceil_div, next_power_of_two
 
 from .sequences import Sequences
 
@@ -130,7 +130,7 @@ def plan_chunked_backward(
     t: Arrays,
     sequences: Sequences,
     rule: dict[str, Any],
-    outs: dict[str, View | None],
+    outs: dict[str, Any],
     stages: int,
 ) -> None:
     common, dy = _plan_within(p, t, sequences, rule), aligned(p, t.dy).read_only()

@@ -119,7 +119,7 @@ class FusedLinearLogProbs(FusedLinear):
         chunks = even_pieces(x.shape[0], max(room, 1) if fuses else self._chunk_rows(t, False))
         height = chunks[0].stop if chunks else 0
         stored = None if fuses else padded(p, (height, classes), x.dtype)
-        summaries = {
+        summaries: Any = {
             "summaries": p.empty((height, tiles, 4), "float32"),
             "plain_sums": p.empty((height, tiles), "float32") if self.return_metrics else None,
             "at_target": p.empty((height, 2), "float32"),

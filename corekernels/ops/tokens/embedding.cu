@@ -57,7 +57,7 @@ KERNEL(embedding_places) {
 }
 
 KERNEL(embedding_backward) {
-  constexpr int AHEAD = 8, BATCH = sizeof(ITEM(a.dy)) == 4 ? 2 : 4;
+  constexpr int AHEAD = 8, BATCH = sizeof(ITEM(a.dy)) == 4 ? 1 : 2;
   const Stretch own(a);
   if (own.row >= a.dweight.shape[0]) return;
   const auto places = *reinterpret_cast<const Words<2>*>(a.places.at(own.row));

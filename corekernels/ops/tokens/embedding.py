@@ -69,7 +69,7 @@ class Embedding(Op):
             _kernel("embedding_places"), ceil_div(t.ids.size, 256), 256, padding=padding, **common
         )
         arrays = {"dy": t.dy.merged(keep=1), "dweight": out, "ADDS": bool(t.onto_weight)}
-        _launch(p, "embedding_backward", *out.shape, **arrays, **common)
+        _launch(p, "embedding_backward", out.shape[0], out.shape[1], **arrays, **common)
 
     def forward_numpy(self, t: Arrays) -> None:
         if (bad := t.ids[(t.ids < 0) | (t.ids >= len(t.weight))]).size:
