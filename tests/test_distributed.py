@@ -16,7 +16,9 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from corekernels.adapters.torch.optim import AdamW
 from corekernels.adapters.transformers import patch
 from examples import fine_tune
+from tests.families import tiny
 from tests.models import assert_same, batch, build, recorded_ops, step
+from tests.test_lora import lora_twins
 
 FUSED_LOSS, SHARDED_LOSS = "fused_linear_cross_entropy", "_head_shard"
 
@@ -38,7 +40,8 @@ def compare(model, stock, mesh, split, tolerance=2e-5, **options):
         found["loss"] /= mesh.size()
     whole = {n: t.full_tensor() if isinstance(t, DTensor) else t for n, t in found.items()}
     assert_same({n.removeprefix("module."): t for n, t in whole.items()}, expected, tolerance)
-    assert {"rope", "qkv_projection"} & set(ran) and {"swiglu", "gated_mlp"} & set(ran)
+    fused = {name.removeprefix("lora_") for name in ran}
+    assert {"rope", "qkv_projection"} & fused and {"swiglu", "gated_mlp"} & fused
     return ran
 
 
@@ -57,6 +60,24 @@ def fsdp_after_the_patch(mesh, folder):
         fully_shard(module, mesh=mesh)
     ran = compare(model, stock, mesh, split=True)
     assert FUSED_LOSS in ran and {"_gated_replay", "_rms_norm_replay"} <= set(ran)
+
+
+def fsdp_with_experts_and_the_delta_rule_checkpointed(mesh, folder):
+    model, stock = (tiny("qwen3_next", mesh.device_type) for _ in range(2))
+    patch(model)
+    model.gradient_checkpointing_enable()
+    for module in (*model.model.layers, model):
+        fully_shard(module, mesh=mesh)
+    ran = compare(model, stock, mesh, split=True, tolerance=1e-4)
+    assert {"moe_backward", "moe_route_backward", "linear_attention_backward"} <= set(ran)
+
+
+def fsdp_with_lora(mesh, folder):
+    model, stock = lora_twins("qwen3", mesh.device_type)
+    for module in (*model.base_model.model.model.layers, model):
+        fully_shard(module, mesh=mesh)
+    for _ in range(2):
+        assert "lora_gated_mlp_backward" in compare(model, stock, mesh, split=True)
 
 
 def fsdp_before_the_patch_with_a_head_of_its_own(mesh, folder):
@@ -161,6 +182,8 @@ def the_example_learns_alike_in_every_mode(mesh, folder):
 
 
 DATA_PARALLEL = [
+    fsdp_with_experts_and_the_delta_rule_checkpointed,
+    fsdp_with_lora,
     ddp,
     our_optimizer_steps_and_clips_shards,
     fsdp_after_the_patch,

@@ -213,7 +213,12 @@ def test_only_answers_count(base, tmp_path):
 def test_files_as_people_save_them(name, base, tmp_path):
     clean = '{"text": "a é"}\n{"text": "b c"}\n' if "JSON" in name else "a é\nb c\n"
     expected = read(base, tmp_path / name, clean)
-    for saved in ("\ufeff" + clean, clean.replace("\n", "\r\n\r\n"), clean.rstrip()):
+    for saved in (
+        "\ufeff" + clean,
+        clean.replace("\n", "\r\n\r\n"),
+        clean.rstrip(),
+        clean.replace("é", "e\u0301"),
+    ):
         assert read(base, tmp_path / name, saved) == expected
     for encoding in ("utf-16", "utf-16-le", "cp1252"):
         with pytest.raises(ValueError, match="line 1: this is not UTF-8"):

@@ -8,6 +8,7 @@ import pytest
 import torch
 
 import corekernels as ck
+from corekernels.adapters.fla import chunk_gated_delta_rule
 from corekernels.adapters.torch import nn
 from corekernels.runtime.views import numpy_dtype
 from tests.cases import linear_attention as cases
@@ -242,3 +243,23 @@ def test_many_chunks_agree_with_the_recurrence(kind, batch, dk):
     for got, want in zip(found, expected, strict=True):
         got, want = got.float().cpu().numpy(), want.cpu().numpy()
         assert_close(got, want, slack=(cases.CHUNKED_SLACK + 1) * STEP[BF16])
+
+
+def test_flas_signature(device):
+    q, k, v = torch.randn(3, 1, 7, 2, 8, device=device)
+    (g, beta), state = (
+        torch.randn(2, 1, 7, 2, device=device),
+        torch.randn(2, 2, 8, 8, device=device),
+    )
+    offsets, logs = torch.tensor([0, 3, 7], device=device), torch.tensor([0.5, -1], device=device)
+    gate = -logs.exp() * torch.nn.functional.softplus(g)
+    options = {"state": state.mT, "cu_seqlens": offsets, "qk_l2norm": True, "scale": 0.3}
+    y, final = ck.linear_attention(q, k, v, gate, 2 * beta.sigmoid(), **options)
+    flags = [True] * 5
+    found = chunk_gated_delta_rule(
+        q, k, v, g, beta, 0.3, state, *flags, offsets, use_gate_in_kernel=True, A_log=logs
+    )
+    torch.testing.assert_close(found, (y, final.mT))
+    assert chunk_gated_delta_rule(q, k, v, gate, beta)[1] is None
+    with pytest.raises(NotImplementedError, match="cp_context"):
+        chunk_gated_delta_rule(q, k, v, gate, beta, cp_context=object())

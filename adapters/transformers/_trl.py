@@ -6,6 +6,7 @@ Those come from a private function of TRL's, so a probe checks it first.
 from __future__ import annotations
 
 import functools
+import inspect
 import types
 from collections.abc import Sequence
 from typing import Any
@@ -106,10 +107,10 @@ def _around(theirs: Forward, ours: Forward) -> Forward:
 
 
 def fuse_head(model: Any) -> None:
-    theirs: Any = head_of(model)
     own = vars(model)["forward"]
+    theirs: Any = head_of(model)
     if not any(getattr(each, "__globals__", None) is globals() for each in layers_of(own)):
-        if getattr(own, "__func__", None) is not theirs:
+        if getattr(own, "__func__", own) != theirs or not inspect.ismethod(own):
             raise Unrecognised(
                 "something has wrapped TRL's forward; patch the trainer before it trains"
             )

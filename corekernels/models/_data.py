@@ -8,6 +8,7 @@ import hashlib
 import itertools
 import json
 import re
+import unicodedata
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
@@ -32,7 +33,7 @@ def _lines(path: Path, most: int = -1) -> Iterator[tuple[int, str]]:
             for line in iter(functools.partial(file.readline, most), ""):
                 if "\0" in line or line != line.encode(errors="replace").decode():
                     raise ValueError(
-                        f"{path}, line {number}: this is not UTF-8; save the file as UTF-8"
+                        f"{path}, line {number}: this is not UTF-8, or holds NUL; save it as UTF-8"
                     )
                 yield number, line
                 number += line.endswith("\n")
@@ -72,6 +73,7 @@ class _Encoder:
         return chat_template(self.folder)
 
     def encode(self, text: str, special: bool) -> list[int]:
+        text = unicodedata.normalize("NFC", text)
         return list(self.tokenizer.encode(text, add_special_tokens=special).ids)
 
     def _ended(self, text: str) -> list[int]:
@@ -189,7 +191,7 @@ class Data:
                 block = ""
             block += line
         if block.strip():
-            self._stored.extend(encoder.encode(block.rstrip("\n"), not self._stored))
+            self._stored.extend(encoder.encode(block.rstrip(), not self._stored))
         self._add_cut(0)
 
     def _read_examples(self, path: Path, encoder: _Encoder, config: Config) -> None:

@@ -108,6 +108,7 @@ def product(
     **arguments: Any,
 ) -> None:
     """One grouped product with w[experts, columns, terms], as grouped.cuh describes it."""
+    arguments = dict.fromkeys(("bias", "up_bias", "kept_gate", "kept_up")) | arguments
     matrices, tiles = 1 if up is None else 2, groups.tiles.shape[0]
     flip = bool(then) or (up is None and not w.dense_rows)
     if groups.height == MAX_ROWS:
@@ -142,7 +143,7 @@ def product(
         FLIP=flip,
         **groups.arguments,
         **settings,
-        **dict.fromkeys(("bias", "up_bias", "kept_gate", "kept_up")) | arguments,
+        **arguments,
     )
 
 
