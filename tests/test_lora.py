@@ -7,7 +7,9 @@ import pytest
 import torch
 
 from corekernels.adapters.transformers import patch
+from tests.emulator.for_torch import emulating_torch
 from tests.models import assert_same, batch, build, compare, recorded_ops, step
+from tests.targets import NEEDS_X86
 
 peft = pytest.importorskip("peft")
 
@@ -80,6 +82,14 @@ def test_float32_adapters_on_a_bfloat16_model(autocast, device):
         assert found[name].dtype == torch.float32
         ours, theirs = ((t[name] - want).norm() for t in (found, expected))
         assert ours <= 2.5 * theirs + 2**-8 * want.norm(), name
+
+
+@NEEDS_X86
+@pytest.mark.parametrize("family", ["qwen3", "gemma2"])
+def test_a_blocks_kernels_on_the_emulator(family):
+    patched, stock = lora_twins(family)
+    with emulating_torch():
+        assert compare(patched, stock, batch()).count("block_backward") == 2
 
 
 def test_switching_merging_and_unmerging():

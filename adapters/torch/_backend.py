@@ -25,6 +25,8 @@ def name_of(dtype: torch.dtype) -> str:
 
 
 class TorchBackend(Backend):
+    pools_scratch = True
+
     def fingerprint(self, arrays: Sequence[Array], key: list[Hashable]) -> list[int]:
         addresses = []
         for t in arrays:

@@ -35,6 +35,8 @@ class OtherKind(Exception):
 class Backend:
     """An array library. `index` is a CUDA device's number, or HOST."""
 
+    pools_scratch = False
+    """Whether a plan's small buffers share an allocation, which saves host time."""
     strides_in_bytes = False
 
     def fingerprint(self, arrays: Sequence[Array], key: list[Hashable]) -> list[int]:

@@ -22,6 +22,7 @@ _TYPES = {"float32": 0, "float16": 2, "bfloat16": 14}
 _COMPUTE_FLOAT32, _COMPUTE_TF32, _DEFAULT_ALGORITHM, _FLOAT32_REDUCTIONS = 68, 77, -1, 16
 
 _lock = threading.Lock()  # a handle holds the stream and workspace of one product at a time
+_current: dict[Any, tuple[int, int]] = {}
 
 
 @functools.cache
@@ -71,8 +72,12 @@ def multiplier(handle: c_void_p, product: Product) -> Multiplier:
         a, b, out = (c_void_p(addresses[slot] + offset) for slot, offset in places)
         compute = _COMPUTE_TF32 if may_round and tf32 else _COMPUTE_FLOAT32
         with _lock:
-            _cublas("cublasSetStream_v2", handle, c_void_p(stream))
-            _cublas("cublasSetWorkspace_v2", handle, c_void_p(workspace), c_size_t(WORKSPACE_BYTES))
+            if _current.get(handle.value) != (stream, workspace):
+                _current.pop(handle.value, None)
+                room = c_void_p(workspace), c_size_t(WORKSPACE_BYTES)
+                _cublas("cublasSetStream_v2", handle, c_void_p(stream))
+                _cublas("cublasSetWorkspace_v2", handle, *room)
+                _current[handle.value] = stream, workspace
             # cuBLAS stores by columns, so ask for the transposed product.
             sizes, operands = (flip_b, flip_a, n, m, k), (b, kind, ldb, a, kind, lda)
             result = (out, out_kind, ldc, compute, _DEFAULT_ALGORITHM)

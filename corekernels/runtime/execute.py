@@ -97,7 +97,7 @@ def _new_program(key: Key, arrays: Sequence[Array], addresses: Sequence[int]) ->
         if (program := template.bind(key)) is not None:
             if at:
                 _templates[owner] = (template, *earlier[:at], *earlier[at + 1 :])
-            if not stage.op.lists and _recurs(key):  # a list's key is large
+            if stage.op.recurs or (not stage.op.lists and _recurs(key)):  # a list's key is large
                 remember(key, program)
             return program
     with stage.named_errors():

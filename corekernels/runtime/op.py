@@ -60,6 +60,8 @@ class Op:
     """For each result, the inputs that its `out` array may be."""
     reads_indices: ClassVar[bool] = False
     """Whether the kernels can report a bad index or number (`Plan.error_flag`)."""
+    recurs: ClassVar[bool] = False
+    """Whether a new signature is sure to come again, so that its program is kept at once."""
     autocast: ClassVar[str | None] = None
     """The option that torch's autocast sets to its dtype."""
     row_wise: ClassVar[tuple[str, ...]] = ()

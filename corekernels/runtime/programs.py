@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import functools
 import logging
+import math
 import os
 import time
 from collections.abc import Callable, Sequence
@@ -21,7 +22,7 @@ from .op import Op, Stage
 from .plan import Launch, Plan, Product
 from .shortcuts import OneLaunch, Run
 from .tracing import Later, example, now
-from .views import Array, Spec, View
+from .views import Array, Spec, View, itemsize, round_up
 
 _log = logging.getLogger("corekernels")
 _LOGGING = os.environ.get("COREKERNELS_LOG", "0") not in ("", "0")
@@ -29,6 +30,8 @@ if _LOGGING:
     _log.setLevel(logging.INFO)
     if not _log.hasHandlers():
         _log.addHandler(logging.StreamHandler())
+
+_FEW_BUFFERS, _SMALL_BYTES = 8, 8 << 20
 
 _Guard = Callable[[Sequence[int]], None] | None
 _Allocations = Sequence[tuple[int, Allocator, tuple[int, ...], tuple[int, ...]]]
@@ -121,6 +124,21 @@ def _allocations(backend: Backend, specs: dict[int, Spec], index: int) -> _Alloc
     ]
 
 
+def _pooled(
+    allocations: _Allocations, itemsizes: dict[int, int], allocate: Allocator
+) -> tuple[_Allocations, Sequence[tuple[int, int]]]:
+    """Join the small scratch buffers into one, under the first's slot. Also gives their offsets."""
+    others, offsets, total = [], [], 0
+    for each in allocations:
+        size = math.prod(each[2]) * itemsizes.get(each[0], 0)
+        if 0 < size <= _SMALL_BYTES:
+            offsets.append((each[0], total))
+            total += round_up(size, 512)
+        else:
+            others.append(each)
+    return others + [(slot, allocate, (total,), (1,)) for slot, _ in offsets[:1]], offsets
+
+
 def _ints(sizes: Sequence[int]) -> tuple[int, ...]:
     return tuple(n if type(example(n)) is int else int(n) for n in sizes)
 
@@ -202,7 +220,14 @@ def _on_device(
         }
         return OneLaunch(backend, index, passed, range(count, slots), allocators, bind, run)
 
+    itemsizes = {slot: itemsize(spec.dtype) for slot, spec in scratch.items()}
+    allocate_bytes = backend.allocator("uint8", None, index)
+
     def assemble(guard: _Guard, allocations: _Allocations, steps: Sequence[Any]) -> Program:
+        offsets: Sequence[tuple[int, int]] = ()
+        if backend.pools_scratch and len(scratch) > _FEW_BUFFERS:
+            allocations, offsets = _pooled(allocations, itemsizes, allocate_bytes)
+
         def run(arrays: Sequence[Array], addresses: list[int]) -> list[Array]:
             if guard:
                 guard(addresses)
@@ -216,6 +241,8 @@ def _on_device(
                 for slot, allocate, shape, strides in allocations:
                     buffers[slot] = buffer = allocate(shape, strides)
                     addresses[slot] = address(buffer)
+                for slot, offset in offsets:
+                    addresses[slot] = addresses[offsets[0][0]] + offset
                 if products:
                     workspace = backend.workspace(index, stream)
                     more = address(workspace), stream, rounds and backend.allows_tf32()

@@ -26,8 +26,7 @@ _kernel = kernels(__file__, "convolution.cu")
 
 MAX_TAPS = 32
 TILE, BACKWARD_TILE, THREADS = 32, 64, 128
-AHEAD = 8
-_TUNE = [8, 1]
+AHEAD, BACKWARD_AHEAD = 8, 6
 """Tokens that a thread loads before it uses the first."""
 
 
@@ -74,8 +73,8 @@ class _Convolution(Op):
             TAPS=taps,
             TILE=tile,
             VEC=vector,
-            occupancy=_TUNE[1] if "dx" in outputs else 1,
-            AHEAD=(_TUNE[0] if "dx" in outputs else AHEAD) if sequences.longest > 1 else 1,
+            occupancy=4 if "dx" in outputs and taps <= 4 else 1,
+            AHEAD=(BACKWARD_AHEAD if "dx" in outputs else AHEAD) if sequences.longest > 1 else 1,
             WHOLE=channels % vector == 0,
             SILU=self.activation == "silu",
         )

@@ -79,6 +79,7 @@ class Chain(Op):
     """Made by `chain`. Its steps' options are part of it, so it has none of its own."""
 
     steps: ClassVar[Sequence[Step]]
+    recurs = True  # in the next layer
 
     def _specs(self, known: dict[str, Spec | None]) -> dict[str, Spec | None]:
         """Add those of all other arrays to the inputs'."""
