@@ -8,7 +8,7 @@ from typing import Any
 
 from ._binding import global_hooks
 from ._methods import STATE
-from ._watch import Watch, changed
+from ._watch import Watch, changed, unmet
 
 _IRRELEVANT = re.compile(r"_parameters|_buffers|.*state_dict.*|.*hooks_(with_kwargs|always_called)")
 
@@ -36,6 +36,13 @@ class Snapshot:
         self._kinds = list(map(type, self.modules))
         self._watch: Watch = tuple({(id(item[0]), item[1]): item for item in watched}.values())
         self._hooked = global_hooks()
+        # Settings that lie in a config are not among the attributes.
+        fused = ((module, vars(module)[STATE]) for module in self.modules if STATE in vars(module))
+        self._settings = [
+            (module, fusion.settings, unmet(module, fusion.settings))
+            for module, fusion in fused
+            if any(len(path) > 1 for path, _ in fusion.settings)
+        ]
 
     def holds(self, layer: Any) -> bool:
         try:
@@ -43,4 +50,5 @@ class Snapshot:
         except (RuntimeError, ValueError):  # an array has been replaced, and was compared
             return False
         same = same and self._kinds == list(map(type, self.modules))
+        same = same and all(unmet(module, own) == was for module, own, was in self._settings)
         return same and self._hooked == global_hooks() and not changed(self._watch)
