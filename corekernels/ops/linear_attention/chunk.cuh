@@ -271,7 +271,7 @@ DEVICE void solve_back(Operand<T> (&dv)[BLOCKS], Block (&du)[BLOCKS], const Oper
     UNROLL for (int j = t; j < BLOCKS; ++j) du[t].add(dy[j], record.scores.transposed(j, t, RIGHT));
     dv[t] = rounded[t] = du[t].template to<T>();
     if constexpr (A::DELTA) {
-      Block solved{};
+      [[maybe_unused]] Block solved{};  // NVRTC 12.1 misses its use
       UNROLL for (int j = t; j < BLOCKS; ++j) solved.add(rounded[j], record.solve.transposed(j, t, RIGHT));
       dv[t] = solved.to<T>();
     }

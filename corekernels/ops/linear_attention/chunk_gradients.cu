@@ -92,7 +92,8 @@ struct Gradients {
     UNROLL for (int t = 0; t < BLOCKS; ++t) {
       u[t] = stage.v.transposed(t, warp, LEFT);
       if constexpr (A::DELTA) {
-        Block k_in = Block::by_column(m.record.k_in + 16 * t), values{}, earlier{};
+        [[maybe_unused]] Block values{};  // NVRTC 12.1 misses its use
+        Block k_in = Block::by_column(m.record.k_in + 16 * t), earlier{};
         UNROLL for (int i = 0; i < 8; ++i) errors[t][i] = fmaf(-k_in[i], errors[t][i], u[t][i]);
         rounded[t] = errors[t].template to<T>();
         UNROLL for (int j = 0; j <= t; ++j) values.add(rounded[j], m.record.solve.block(t, j, RIGHT));
