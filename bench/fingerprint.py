@@ -20,11 +20,12 @@ from unittest import mock
 import numpy as np
 
 from corekernels.adapters.torch import _dispatch
+from corekernels.ops.shared.chain import Chain, Step, chain
 from corekernels.runtime import execute
 from corekernels.runtime.backend import HOST
 from corekernels.runtime.index_errors import FLAG_WORDS, ErrorFlags
 from corekernels.runtime.lists import stage_for
-from corekernels.runtime.op import OPS, Stage
+from corekernels.runtime.op import OPS, Op, Stage
 from corekernels.runtime.plan import Device, Launch, Launcher, Multiplier, Plan, Product
 from corekernels.runtime.programs import described
 from corekernels.runtime.source import Variant
@@ -42,7 +43,10 @@ def _describe(
     given = zip(names, views, strict=False)
     arrays = {name: [v.dtype, v.shape, v.strides, v.phase] for name, v in given if v}
     named = vars(stage.op.with_options(options))
-    return json.dumps([stage.op.name, stage.backward, arch, arrays, named, wants])
+    op: Any = stage.op.name
+    if issubclass(stage.op, Chain):
+        op = [[[s.op.name, vars(s.op), *s[1:]] for s in stage.op.steps], stage.op.results]
+    return json.dumps([op, stage.backward, arch, arrays, named, wants])
 
 
 @contextmanager
@@ -89,9 +93,17 @@ def _tuples(value: Any) -> Any:
     return tuple(map(_tuples, value)) if isinstance(value, list) else value
 
 
+def _op(name: Any, options: dict[str, Any]) -> Op:
+    """A chain has its steps and results in place of a name."""
+    if isinstance(name, str):
+        return OPS[name](**{option: _tuples(value) for option, value in options.items()})
+    steps = (Step(_op(*each[:2]), *_tuples(each[2:])) for each in name[0])
+    return chain(tuple(steps), tuple(name[1]))()
+
+
 def _plan(line: str) -> Plan:
     name, backward, arch, arrays, options, wants = json.loads(line)
-    op = OPS[name](**{option: _tuples(value) for option, value in options.items()})
+    op = _op(name, options)
     stage = op.backward_stage if backward else op.forward_stage
     if op.lists:
         counts = collections.Counter(name.partition("[")[0] for name in arrays)
@@ -104,7 +116,7 @@ def _plan(line: str) -> Plan:
         (dtype, shape, strides, phase), slot = _tuples(layout), names.index(array)
         views[slot] = View(shape, dtype, strides, slot, phase=phase)
     views, _ = described(stage, op, views, wants)
-    plan = Plan(_StandIn(arch), name, len(names))
+    plan = Plan(_StandIn(arch), op.name, len(names))
     (op.backward if backward else op.forward)(plan, stage.names(views, wants))
     return plan
 

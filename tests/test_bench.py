@@ -7,10 +7,11 @@ import sys
 
 import pytest
 
-from bench import benchmark, report, timing
+from bench import benchmark, fingerprint, report, timing
 from bench.benchmark import RESULTS
 from bench.suites import BENCHMARKS
 from bench.workers import _measure, _stamp
+from tests.models import batch, step, twins
 
 
 def test_the_page_is_up_to_date():
@@ -102,3 +103,11 @@ def test_the_command_stores_what_its_workers_measure_and_fails_if_one_does(tmp_p
     assert stored == {"toy_a": {benchmark.OURS: 0.5}, "toy_b": {benchmark.OURS: 2}}, done.stderr
     assert "toy_broken FAILED" in done.stdout and "reported" in done.stdout
     assert done.returncode == 1
+
+
+def test_the_calls_of_a_patched_model_can_be_planned_again():
+    patched = twins("qwen3")[0]
+    with fingerprint.recording() as calls:
+        step(patched, batch())
+    plans = [fingerprint._plan(line) for line in calls]
+    assert max(len(plan.steps) for plan in plans) > 15  # a whole layer's

@@ -71,14 +71,14 @@ def test_hopper_and_portable_kernels_agree(monkeypatch, forget_programs, dim, dt
         pytest.skip("needs a Hopper GPU")
     with torch.device("cuda"):  # several tasks for each block, and ragged ends
         q, k, v = (torch.randn(3, *s, dim, dtype=dtype) for s in [(1100, 20), *[(1500, 4)] * 2])
-        k *= torch.linspace(0.5, 5, 1500)[:, None, None]  # the peaks keep rising
+        k *= torch.linspace(0.5, 5, 1500, device="cuda")[:, None, None]  # the peaks keep rising
         makers = {"lengths": torch.tensor, "mask": torch.randn}
         options = {n: makers[n](x) if n in makers else x for n, x in options.items()}
     dout = torch.randn_like(q)
 
     def results():
         (out, lse), saved = ck.attention_forward(q, k, v, return_lse=True, **options)
-        return out, lse, *ck.attention_backward(saved, dout)[:3]
+        return out, lse, *ck.attention_backward(saved, dout, None)[:3]
 
     found, again, unsuited = results(), results(), Mock(return_value=False)
     for module in (launch, launch_backward):

@@ -136,10 +136,12 @@ def test_a_wrapper_subclass_gets_the_same_results(name, device):
 @trainable_ops
 def test_func_transforms_are_right_or_raise(name, device):
     call = Call(name, device, grad=False)
-    first, *rest = call.tensors()
+    tensors = call.tensors()
+    at = next(at for at, t in enumerate(tensors) if t.is_floating_point() or name != "embedding")
+    first = tensors[at]
 
     def of_first(x):
-        return call.function(x, *rest)[0]
+        return call.function(*tensors[:at], x, *tensors[at + 1 :])[0]
 
     torch.testing.assert_close(
         torch.vmap(of_first)(first[None])[0], of_first(first), rtol=0, atol=0
@@ -161,9 +163,10 @@ def test_a_second_derivative_raises(name, device):
     call = Call(name, device)
     tensors = call.tensors()
     y = call.function(*tensors)[0]
-    (gradient,) = torch.autograd.grad(y.float().square().sum(), tensors[0], create_graph=True)
+    first = next(t for t in tensors if t.requires_grad)
+    (gradient,) = torch.autograd.grad(y.float().square().sum(), first, create_graph=True)
     with pytest.raises(NotImplementedError, match="second derivative"):
-        (gradient.sum() + tensors[0].sum()).backward()
+        (gradient.sum() + first.sum()).backward()
 
 
 @inference_ops

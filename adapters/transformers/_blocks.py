@@ -19,6 +19,7 @@ from corekernels.adapters.torch import _eager
 from corekernels.adapters.torch._backend import NAMES
 from corekernels.ops.attention.attention import Attention
 from corekernels.ops.linear.lora import LoraGatedMlp, LoraLinear, LoraQkvProjection
+from corekernels.ops.norms.rms_norm import RmsNorm
 from corekernels.ops.shared.add import Add
 from corekernels.ops.shared.chain import Step, chain, step
 from corekernels.runtime.op import Op
@@ -141,7 +142,13 @@ class Blocks:
         weight, norm = self._wire(module, "weight"), plain_norm(module, (self._hidden,))
         if norm is None or not norm.keeps(dtype):
             raise Unrecognised
-        return step(norm.op, y, x=x, weight=weight, recomputed=recomputed)
+        return step(
+            RmsNorm.with_options([*norm.options.values()]),
+            y,
+            x=x,
+            weight=weight,
+            recomputed=recomputed,
+        )
 
     def _before(self, layer: Any, half: Half, x: str) -> tuple[list[Step], str]:
         if half.before is None:
@@ -168,12 +175,12 @@ class Blocks:
         modules = [getattr(attention, name) for name in whole.norms]
         wires: Any = [self._wire(module, "weight") for module in modules]
         q, k = (plain_norm(module, (whole.head_dim,)) for module in modules)
-        if not (q and k and q.op == k.op):
+        if not (q and k and q.options == k.options):
             raise Unrecognised
         _require(self._autocast or (q.keeps(self._dtype) and k.keeps(self._dtype)))
-        if q.op.offset:
-            self._shifts |= dict.fromkeys(wires, q.op.offset)
-        return {"q_norm": wires[0], "k_norm": wires[1]}, q.op.eps
+        if offset := q.options["offset"]:
+            self._shifts |= dict.fromkeys(wires, offset)
+        return {"q_norm": wires[0], "k_norm": wires[1]}, float(q.options["eps"])
 
     def _attending(self, layer: Any) -> _Attending:
         half = self._wiring.mixing

@@ -44,11 +44,11 @@ def _enter(
     if norm is None:
         return x, x if module is None else module(x), ()
     if norm.keeps(x.dtype) and worthwhile(linears):
-        x, y, *projected = normalise_and_project(x, branch, norm.weight, vars(norm.op), linears)
+        x, y, *projected = normalise_and_project(x, branch, norm.weight, norm.options, linears)
         return x, y, projected
     if branch is None:
         return x, norm(x), ()
-    y, x = ck.fused_add_rms_norm(x, branch, norm.weight, **vars(norm.op))
+    y, x = ck.fused_add_rms_norm(x, branch, norm.weight, **norm.options)
     return x, y, ()
 
 

@@ -9,7 +9,6 @@ import torch
 from torch import Tensor
 
 import corekernels as ck
-from corekernels.ops.norms.rms_norm import RmsNorm
 
 from ._binding import Fusion, fusion_of, supported
 from ._probes import Operators, Probe, first_form, numbers, require_same
@@ -33,7 +32,8 @@ class Norm(NamedTuple):
     """A norm as it is at this call."""
 
     weight: Any
-    op: RmsNorm
+    options: dict[str, Any]
+    """Those of `rms_norm`."""
     widens: bool
 
     def keeps(self, dtype: torch.dtype) -> bool:
@@ -41,8 +41,8 @@ class Norm(NamedTuple):
 
     def __call__(self, x: Tensor) -> Tensor:
         if self.keeps(x.dtype):
-            return ck.rms_norm(x, self.weight, **vars(self.op))
-        return self.weight * ck.rms_norm(x, **vars(self.op))
+            return ck.rms_norm(x, self.weight, **self.options)
+        return self.weight * ck.rms_norm(x, **self.options)
 
 
 def _now(form: Form, module: Any, row: Sequence[int] | None) -> Norm | None:
@@ -52,7 +52,8 @@ def _now(form: Form, module: Any, row: Sequence[int] | None) -> Norm | None:
         return None
     if not isinstance(eps, (float, int)) or eps < 0:
         return None
-    return Norm(weight, RmsNorm(float(eps), form.offset, form.round_first), form.widens)
+    options = {"eps": eps, "offset": form.offset, "round_before_weight": form.round_first}
+    return Norm(weight, options, form.widens)
 
 
 def plain_norm(module: Any, row: Sequence[int] | None) -> Norm | None:
@@ -76,7 +77,7 @@ def _forward(fusion: Fusion, self: Any, *args: Any, **kwargs: Any) -> Tensor:
                 return norm(*args)
             if args[0].shape == args[1].shape:
                 return ck.gated_rms_norm(
-                    args[0], args[1], norm.weight, eps=norm.op.eps, activation=gate
+                    args[0], args[1], norm.weight, eps=norm.options["eps"], activation=gate
                 )
     return fusion.stock(self, *args, **kwargs)
 

@@ -187,7 +187,8 @@ KERNEL(log_probs_of_summaries) {
   *a.log_probs.element(token) = live ? z - all.peak - log_sum : 0.0f;
   if constexpr (PRESENT(a.entropy)) *a.entropy.element(token) = live ? entropy : 0.0f;
   if constexpr (PRESENT(a.stats))
-    Pack<float, 4>::of({all.peak, log_sum, entropy, rest / all.sum}).store(a.stats.at(token));
+    (live ? Pack<float, 4>::of({all.peak, log_sum, entropy, rest / all.sum}) : Pack<float, 4>{})
+        .store(a.stats.at(token));
   if constexpr (A::METRICS) {
     *a.mean_logit.element(token) = live ? all.plain / a.width : 0.0f;
     *a.log_sum_squares.element(token) = live ? logf(all.squares) - 2 * log_sum : 0.0f;

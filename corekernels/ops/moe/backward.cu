@@ -25,6 +25,13 @@ KERNEL(moe_activate) {
   }
 }
 
+// Padding slots have no position, so no product writes the last rows of what forward keeps.
+KERNEL(moe_clear_unplaced) {
+  for (i64 row = *a.placed.data + blockIdx.x; row < a.kept.shape[0]; row += gridDim.x)
+    for (i64 column = threadIdx.x; column < a.kept.shape[1]; column += A::THREADS)
+      store_float(a.kept.at(row, column), 0.0f);
+}
+
 // A warp takes a padded row. It finds dh in `h`, and leaves w h there.
 //
 // Bytes  dh, gate and up in; h, dgate and dup out.

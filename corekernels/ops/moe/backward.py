@@ -26,6 +26,11 @@ def activate(p: Plan, groups: Groups, gate: View, up: View, h: View, gating: str
     p.launch(_kernel("moe_activate"), blocks, 32 * _WARPS, GATE=gating, **arrays)
 
 
+def clear_unplaced(p: Plan, groups: Groups, kept: View) -> None:
+    blocks = p.device.multiprocessors
+    p.launch(_kernel("moe_clear_unplaced"), blocks, 512, kept=kept, placed=groups.placed)
+
+
 def _weight_gradient(
     p: Plan, groups: Groups, tokens: View, rows: View, out: View, tokens_left: bool
 ) -> None:

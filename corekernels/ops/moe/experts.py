@@ -15,7 +15,7 @@ from corekernels.runtime.plan import Plan
 from corekernels.runtime.views import INDICES, Array, Spec, round_up
 
 from . import host
-from .backward import activate, launch_backward
+from .backward import activate, clear_unplaced, launch_backward
 from .grouped import POSITION, SLOT, TOKEN, combine, group, product
 from .route import MAX_EXPERTS
 from .weights import Layout
@@ -99,6 +99,8 @@ class Moe(Op):
             p, t.expert_ids, experts, tiled=bool(kept) or self.transposed, stable=bool(kept)
         )
         h, parts = (padded(p, (slots, width), t.x.dtype) for width in (inner, hidden))
+        if kept:
+            clear_unplaced(p, groups, kept)
         if self.transposed:  # a tile's columns can't be paired
             both = kept[:, : 2 * inner] if kept else padded(p, (slots, 2 * inner), t.x.dtype)
             product(p, groups, t.x, layout.plain(t.w_gate), both, TOKEN, POSITION, bias=t.gate_bias)
