@@ -240,6 +240,9 @@ struct Pass {
         UNROLL for (int k = 0; k < TILE / 16; ++k) as_operand<T>(ds[k], s, k);
         start_mixing(dx, ds, x);
       }
+#if __CUDACC_VER_MAJOR__ == 12 && __CUDACC_VER_MINOR__ < 4
+      wait_products<0>();  // with some in flight across steps, these would run all one at a time
+#endif
       if (++which == heads) which = 0, other += BY_KEYS ? -TILE : TILE;
     }
     __syncwarp();
