@@ -40,7 +40,7 @@ def main() -> int:
         return 0
     worked = True
     if names and not args.report:
-        if not torch.cuda.is_available():
+        if not torch.cuda.is_available() and any(BENCHMARKS[n].needs_gpu for n in names):
             parser.error("measuring needs a CUDA GPU")
         jobs = {n: b for n in names if isinstance(b := BENCHMARKS[n], Job)}
         if ops := [n for n in names if n not in jobs]:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import json
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import Any, ClassVar
 
 from . import fingerprint
 
@@ -41,6 +41,7 @@ class Benchmark:
     shape: str
     """The sizes, for a reader."""
     section: str = "Bound by memory"
+    needs_gpu: ClassVar[bool] = True
 
     def prepare(self) -> None:
         """Compile and tune, beside other benchmarks. The calls of ours that it makes are those by

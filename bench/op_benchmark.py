@@ -33,7 +33,7 @@ def _tensors(found: Any) -> list[torch.Tensor]:
 
 def _error(found: list[torch.Tensor], expected: list[torch.Tensor]) -> float:
     pairs = zip(found, expected, strict=False)
-    errors = [(a.float().reshape(b.shape) - b).norm() / b.norm() for a, b in pairs]
+    errors = [(a.float().reshape(b.shape) - b.float()).norm() / b.float().norm() for a, b in pairs]
     return torch.stack(errors).max().item()
 
 
@@ -60,6 +60,7 @@ class OpBenchmark(Benchmark):
     beat_peers: bool = True
     scratch_mib: float | None = None
     """The most memory that ours may hold beyond its gradients."""
+    tolerance: float = TOLERANCE
     calls: int = 10
     hot: bool = False
     """As in `timing.gpu_ms`."""
@@ -120,7 +121,7 @@ class OpBenchmark(Benchmark):
                     self._step(function, self._make(), [g.clone() for g in grads]), expected
                 )
                 working[name] = function
-                if name == OURS and not errors[name] <= TOLERANCE:
+                if name == OURS and not errors[name] <= self.tolerance:
                     raise ArithmeticError(f"relative error {errors[name]:.2g}")
             except Exception as error:
                 if name == OURS:

@@ -16,7 +16,7 @@ from .suites import BENCHMARKS
 DOCS = Path(__file__).parent.parent / "docs"
 FIGURES = "<!-- `python -m bench --report` writes from here to the heading Method. -->\n"
 METHOD = "\n## Method\n"
-_TABLED = ("Bound by memory", "Bound by arithmetic", "Generating text")
+_TABLED = ("Bound by memory", "Bound by arithmetic", "Generating text", "FP8")
 """The sections whose benchmarks have a row in the table of ops."""
 
 Stored = dict[str, Any]

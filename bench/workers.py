@@ -11,6 +11,7 @@ import gc
 import json
 import multiprocessing
 import os
+import platform
 import subprocess
 import time
 import traceback
@@ -38,6 +39,7 @@ _PACKAGES = (
     "cut-cross-entropy",
     "transformers",
     "peft",
+    "torchao",
 )
 _SOME_FAILED = 3
 """The exit code of a worker that did all its work, though a benchmark failed."""
@@ -46,6 +48,8 @@ _SOME_FAILED = 3
 def _environment() -> dict[str, Any]:
     query = ["nvidia-smi", "--query-gpu=driver_version", "--format=csv,noheader"]
     versions = {p: metadata.version(p) for p in _PACKAGES if any(metadata.distributions(name=p))}
+    if not torch.cuda.is_available():
+        return {"card": f"{platform.machine()} CPU", "versions": versions}
     driver = subprocess.check_output(query, text=True).split()[0]
     return {
         "card": torch.cuda.get_device_name(),

@@ -11,6 +11,7 @@ names have no leading underscore.
 from ._warming import warm_up
 from .ops.activations import *
 from .ops.attention import *
+from .ops.fp8 import *
 from .ops.linear import *
 from .ops.linear_attention import *
 from .ops.local_attention import *
@@ -45,6 +46,7 @@ __all__ = [
     "cross_entropy",
     "cross_entropy_backward",
     "cross_entropy_forward",
+    "dequantize_fp8",
     "dequantize_nvfp4",
     "dyt",
     "dyt_backward",
@@ -101,6 +103,7 @@ __all__ = [
     "linear_attention_forward",
     "linear_backward",
     "linear_forward",
+    "linear_fp8",
     "lora_gated_mlp",
     "lora_gated_mlp_backward",
     "lora_gated_mlp_forward",
@@ -140,12 +143,14 @@ __all__ = [
     "qkv_projection",
     "qkv_projection_backward",
     "qkv_projection_forward",
+    "quantize_fp8",
     "qwen2vl_mrope",
     "qwen2vl_mrope_backward",
     "qwen2vl_mrope_forward",
     "rms_norm",
     "rms_norm_backward",
     "rms_norm_forward",
+    "rms_norm_fp8",
     "rope",
     "rope_backward",
     "rope_forward",
@@ -154,6 +159,7 @@ __all__ = [
     "silu_and_mul",
     "silu_and_mul_backward",
     "silu_and_mul_forward",
+    "silu_and_mul_fp8",
     "silu_and_mul_nvfp4",
     "softmax",
     "softmax_backward",

@@ -157,6 +157,7 @@ def assert_close(got, expected, name="", slack=0.0):
     )
     assert got.shape == expected.shape, f"{name} has shape {got.shape}, not {expected.shape}"
     if got.dtype.name not in STEP:
+        got = got.view(np.uint8) if got.dtype.name.startswith("float8") else got  # as in CuPy
         return np.testing.assert_array_equal(got, expected, name)
     finite = expected[np.isfinite(expected)].astype(np.float64)
     typical = np.sqrt(np.mean(finite**2)) if finite.size else 0

@@ -56,6 +56,8 @@ def case_variants(arch=None):
     """For each kernel, its variants in the sweep: on `arch`, or as each case is emulated."""
     variants, devices = {}, []
     for case in CASES:
+        if case.options.get("fp8") and arch not in (None, 90):
+            continue
         for dtype in case.dtypes[::-1]:
             devices.append(device := Recorder(arch or case.arch))
             arrays = {

@@ -20,6 +20,7 @@ SIZED_BY_THE_CARD = [
 ]
 LEFT_OUT = {
     "linear": "its exceptions have their own test",
+    "linear_fp8": "linear's exceptions",
     "gated_mlp": "linear's exceptions",
     "qkv_projection": "linear's exceptions",
     **dict.fromkeys(

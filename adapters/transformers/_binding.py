@@ -46,7 +46,8 @@ class Fusion:
     detail: Any = None
     """What else `forward` needs."""
     skip: frozenset[str] = frozenset()
-    """As given to `patch`."""
+    fp8: bool = False
+    """These two are as given to `patch`."""
 
     def __deepcopy__(self, memo: Any) -> Fusion:
         return self

@@ -196,13 +196,17 @@ class Blocks:
             linear, own = self._linear(getattr(attention, name), prefix, prefix)
             _require(len(linear.base.weight) % whole.head_dim == 0)
             wires, scales = wires | own, [*scales, linear.scale]
-        op = LoraQkvProjection(whole.head_dim, eps, None, dtype, *scales)
+        op = LoraQkvProjection.with_options(
+            (whole.head_dim, eps, None, dtype, *scales, self.fusion.fp8)
+        )
         projection = step(op, "q", "k", "v", x=x, cos="cos", sin="sin", **wires)
 
         def rest() -> list[Step]:
             _require(inserted_by(hooks(attention), CAPTURING))
             linear, own = self._linear(getattr(attention, whole.output), "", "lora_")
-            last = step(LoraLinear(linear.scale, dtype), x="attended", heads="x", **own)
+            last = step(
+                LoraLinear(linear.scale, dtype, self.fusion.fp8), x="attended", heads="x", **own
+            )
             self._sinks = whole.sinks and self._wire(attention, whole.sinks)
             return self._ending(layer, half, last, "x", "middle")
 
@@ -224,7 +228,8 @@ class Blocks:
         gate, up, down = (each.base.weight.shape for each in linears)
         _require(gate == up and down[0] == self._hidden)  # the stock code would broadcast
         dtype = NAMES[self._autocast or self._dtype]
-        op = LoraGatedMlp(fusion.detail.gate.activation, dtype, *(each.scale for each in linears))
+        options = (fusion.detail.gate.activation, dtype, *(each.scale for each in linears))
+        op = LoraGatedMlp.with_options((*options, self.fusion.fp8))
         return norm + self._ending(layer, half, step(op, x=x, **wires), "middle", "y")
 
     def _call(

@@ -10,7 +10,7 @@ from torch import Tensor
 import corekernels as ck
 
 from ._binding import Fusion, Overlay, supported
-from ._linears import adapted_children
+from ._linears import linear_children
 from ._probes import Probe, numbers, require_same
 from ._watch import (
     Forward,
@@ -70,7 +70,7 @@ def _rule(stock: Forward) -> Forward:
 
 
 def _forward(fusion: Fusion, self: Any, *args: Any, **kwargs: Any) -> Any:
-    known = adapted_children(self, fusion.skip)
+    known = linear_children(self, fusion)
     return fusion.detail(Overlay(self, known) if known else self, *args, **kwargs)
 
 

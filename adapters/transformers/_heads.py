@@ -17,7 +17,7 @@ from corekernels.ops.attention.attention import MAX_DIM
 
 from ._attention import Visibility, choosing_ours
 from ._binding import Fusion, Overlay
-from ._linears import adapted_children
+from ._linears import linear_children
 from ._probes import Operators, Probe, Submodules, numbers, require_same, trial
 from ._rotary import Rope, rope_for
 from ._watch import (
@@ -98,7 +98,7 @@ def _forward(
 ) -> Any:
     """It may get its input and that one's projections, or even the finished `_heads`."""
     form: Form = fusion.detail
-    forward, known = form.forward, adapted_children(self, fusion.skip)
+    forward, known = form.forward, linear_children(self, fusion)
     if known and not takes_overlay(self, form):
         known = {}
     if any(type(each) is Visibility for each in (*args, *kwargs.values())):

@@ -13,7 +13,7 @@ from torch import Tensor, nn
 
 import corekernels as ck
 
-from ._binding import CalledOverlay, Overlay, bare, supported
+from ._binding import CalledOverlay, Fusion, Overlay, bare, supported
 from ._probes import numbers, passes, require_same
 from ._watch import Watch, changed, originals
 
@@ -128,13 +128,21 @@ def linear_of(module: Any, skip: frozenset[str]) -> Linear | None:
     return found if isinstance(found, Linear) else None
 
 
-def run_linear(module: Any, skip: frozenset[str], x: Tensor) -> Tensor:
-    """`module(x)`, as one op if it has a LoRA adapter."""
-    if torch.compiler.is_compiling() or not is_adapted(module) or not supported(x):
+def _takes(module: Any, fusion: Fusion) -> bool:
+    """Whether `run_linear` may do more than call it."""
+    if fusion.fp8 and type(module) is nn.Linear:
+        return True
+    return not torch.compiler.is_compiling() and is_adapted(module)
+
+
+def run_linear(module: Any, fusion: Fusion, x: Tensor) -> Tensor:
+    """`module(x)`, as one op if it has a LoRA adapter or is to run in FP8."""
+    layer = linear_of(module, fusion.skip) if _takes(module, fusion) and supported(x) else None
+    if layer is None or not layer.dtype(x.dtype, autocast_dtype(x)):
         return module(x)
-    layer = linear_of(module, skip)
-    if layer is None or layer.a is None or not layer.dtype(x.dtype, autocast_dtype(x)):
-        return module(x)
+    if layer.a is None:
+        arrays = x, layer.base.weight, None, None, layer.base.bias
+        return ck.lora_linear(*arrays, fp8=True) if fusion.fp8 else module(x)
     bias, dropped = layer.base.bias, None
     if layer.b.bias is not None:
         own = layer.scale * layer.b.bias
@@ -143,12 +151,13 @@ def run_linear(module: Any, skip: frozenset[str], x: Tensor) -> Tensor:
         dropped = layer.dropout(module._cast_input_dtype(x, layer.a.weight.dtype))
         dropped = dropped.to(autocast_dtype(x) or x.dtype)
     factors = layer.a.weight, layer.b.weight
-    return ck.lora_linear(x, layer.base.weight, *factors, bias, None, dropped, scale=layer.scale)
+    options: Any = {"scale": layer.scale, "fp8": fusion.fp8}
+    return ck.lora_linear(x, layer.base.weight, *factors, bias, None, dropped, **options)
 
 
-def adapted_children(module: Any, skip: frozenset[str]) -> dict[str, Any]:
+def linear_children(module: Any, fusion: Fusion) -> dict[str, Any]:
     """The attributes of an `Overlay` whose forward calls `run_linear`."""
-    if torch.compiler.is_compiling() or _PEFT not in sys.modules:
+    if not fusion.fp8 and (torch.compiler.is_compiling() or _PEFT not in sys.modules):
         return {}
-    adapted = ((name, child) for name, child in module._modules.items() if is_adapted(child))
-    return {n: CalledOverlay(c, functools.partial(run_linear, c, skip)) for n, c in adapted}
+    taken = ((name, child) for name, child in module._modules.items() if _takes(child, fusion))
+    return {n: CalledOverlay(c, functools.partial(run_linear, c, fusion)) for n, c in taken}

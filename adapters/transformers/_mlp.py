@@ -41,16 +41,16 @@ def finish(fusion: Fusion, mlp: Any, projected: Sequence[Tensor]) -> Tensor:
     down = getattr(mlp, form.output)
     if not (supported(gate, up) and gate.dtype == up.dtype and gate.shape == up.shape):
         return down(getattr(mlp, form.activation)(gate) * up)
-    if "recomputed inputs" not in fusion.skip and worthwhile([down]):
+    if "recomputed inputs" not in fusion.skip and not fusion.fp8 and worthwhile([down]):
         return gate_and_project(form.gate.op, gate, up, down)
-    return run_linear(down, fusion.skip, form.gate.op(gate, up))
+    return run_linear(down, fusion, form.gate.op(gate, up))
 
 
 def _forward(fusion: Fusion, self: Any, *args: Any, **kwargs: Any) -> Tensor:
     if len(args) != 1 or kwargs or not fusion.detail.fits(self):
         return fusion.stock(self, *args, **kwargs)
     inputs = (getattr(self, name) for name in fusion.detail.inputs)
-    return finish(fusion, self, [run_linear(linear, fusion.skip, *args) for linear in inputs])
+    return finish(fusion, self, [run_linear(linear, fusion, *args) for linear in inputs])
 
 
 def recognise(probe: Probe) -> Fusion:

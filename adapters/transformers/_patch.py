@@ -117,10 +117,10 @@ def _likeness(module: nn.Module) -> tuple[Any, ...]:
 
 class _Patcher:
     def __init__(
-        self, model: nn.Module, logits: str, unpad: bool | None, skip: frozenset[str]
+        self, model: nn.Module, logits: str, unpad: bool | None, skip: frozenset[str], fp8: bool
     ) -> None:
         self.logits, self.unpad, self.skip, self.report = logits, unpad, skip, Report()
-        self.modules = dict(model.named_modules())
+        self.fp8, self.modules = fp8, dict(model.named_modules())
         self.towers = tuple(name + "." for name in self.modules if _TOWER.fullmatch(name))
         self.fusions: dict[Any, list[Fusion]] = collections.defaultdict(list)
 
@@ -161,6 +161,8 @@ class _Patcher:
         for name, module in self.modules.items():
             if is_adapted(module):
                 self.note("LoRA", name, self.lora_obstacle(name))
+            if self.fp8 and self.multiplies(name):
+                self.note("FP8", name, self.fp8_obstacle(name))
             if _trl.head_of(module):
                 self.note("log-probabilities", name, self.fuse_head(module))
         for name in self.towers:
@@ -183,7 +185,7 @@ class _Patcher:
         fusion = next((each for each in known if _suits(each, module)), None)
         if fusion is None:
             with trial():
-                known.append(fusion := recognise(Probe(module, kind, self.skip), *more))
+                known.append(fusion := recognise(Probe(module, kind, self.skip, self.fp8), *more))
         if name := fusion.obstacle(module):
             raise Unrecognised(f"something else has replaced {name}")
         bind(module, fusion)
@@ -237,11 +239,28 @@ class _Patcher:
 
     def lora_obstacle(self, name: str) -> str | None:
         found = lora_of(self.modules[name], _supported_later)
-        if isinstance(found, str):
-            return found
+        return found if isinstance(found, str) else self.reach_obstacle(name)
+
+    def reach_obstacle(self, name: str) -> str | None:
         fusion = vars(self.modules[name.rpartition(".")[0]]).get(STATE)
         in_reach = fusion and fusion.part in ("RoPE", "MLP", "linear attention")
         return None if in_reach else "it is not in a fused attention or MLP"
+
+    def multiplies(self, name: str) -> bool:
+        """Whether a module is a linear layer or experts, and no part of one of PEFT's."""
+        path, module = name.split("."), self.modules[name]
+        if any(is_adapted(self.modules[".".join(path[:at])]) for at in range(len(path))):
+            return False
+        return isinstance(module, nn.Linear) or is_adapted(module) or path[-1] == "experts"
+
+    def fp8_obstacle(self, name: str) -> str | None:
+        module = self.modules[name]
+        if name.endswith("experts"):
+            return "experts multiply in their own dtype"
+        if is_adapted(module):
+            return "LoRA is in skip" if "LoRA" in self.skip else self.lora_obstacle(name)
+        plain = plain_linear(module, _supported_later)
+        return self.reach_obstacle(name) if plain else "it is not a plain Linear"
 
     def fuse_head(self, model: Any) -> str | None:
         try:
@@ -297,6 +316,14 @@ def _joins(linear: Any, skip: frozenset[str]) -> bool:
     return plain_linear(linear, _supported_later)
 
 
+def _require_fp8(model: nn.Module) -> None:
+    for device in {p.device for p in model.parameters() if p.is_cuda}:
+        if torch.cuda.get_device_capability(device) != (9, 0):
+            raise ValueError(
+                f"patch: fp8 needs a Hopper GPU, got {torch.cuda.get_device_name(device)}"
+            )
+
+
 def _models(function: str, given: Any) -> list[nn.Module]:
     """A model, or a trainer's model and its reference."""
     trainer = getattr(sys.modules.get("transformers.trainer"), "Trainer", ())
@@ -308,7 +335,12 @@ def _models(function: str, given: Any) -> list[nn.Module]:
 
 
 def patch(
-    model: Any, *, logits: str = "on_request", unpad: bool | None = None, skip: Collection[str] = ()
+    model: Any,
+    *,
+    logits: str = "on_request",
+    unpad: bool | None = None,
+    skip: Collection[str] = (),
+    fp8: bool = False,
 ) -> Report:
     """Fuse the parts of this model, and of no other, wherever they compute a form that we have.
 
@@ -330,6 +362,9 @@ def patch(
         skip: Parts to leave, with whatever builds on them: "norms", "RoPE", "MLP", "residual adds",
             "recomputed inputs", "masks", "attention", "padding", "loss", "LoRA",
             "log-probabilities", "experts", "routers", "expert blocks" and "linear attention".
+        fp8: Round the operands of the attention's and the MLP's linear layers to FP8, forward and
+            backward. This changes the results. The weights, the head and routed experts stay as
+            they are. Of the GPUs only Hopper can.
 
     Returns:
         What was fused, what was left, and why. If nothing was fused, there is also a warning.
@@ -344,11 +379,15 @@ def patch(
         raise ValueError(
             f"patch: skip must name parts among {PARTS}, got {min(unknown, key=str)!r}"
         )
+    if not isinstance(fp8, bool):
+        raise TypeError(f"patch: fp8 must be True or False, got {fp8!r}")
+    for each in models if fp8 else ():
+        _require_fp8(each)
     for each in models:
         for module in each.modules():
             vars(module).pop(TRL, None)
     with leaving_no_cycles():
-        report, *others = (_Patcher(each, logits, unpad, parts).run() for each in models)
+        report, *others = (_Patcher(each, logits, unpad, parts, fp8).run() for each in models)
     for reference in others:
         for part, names in reference.fused.items():
             report.fused.setdefault(part, []).extend(f"ref_model.{name}" for name in names)

@@ -132,8 +132,8 @@ class Operators(TorchDispatchMode):
 class Probe:
     """Runs a class's forward for one module, and remembers what that has read."""
 
-    def __init__(self, module: Any, kind: Any, skip: frozenset[str]) -> None:
-        self.module, self.kind, self.skip = module, kind, skip
+    def __init__(self, module: Any, kind: Any, skip: frozenset[str], fp8: bool) -> None:
+        self.module, self.kind, self.skip, self.fp8 = module, kind, skip, fp8
         self.bare: Forward = inspect.unwrap(kind.forward)
         self.reads: dict[tuple[str, ...], Any] = {}
         self.methods: set[str] = set()
@@ -159,7 +159,8 @@ class Probe:
         watch += tuple((type(self.module), *item[1:]) for item in originals(self.kind, *methods))
         if name := changed(watch):
             raise Unrecognised(f"something else has replaced {name}")
-        return Fusion(part, self.kind.forward, ours, watch, methods, settings, detail, self.skip)
+        given = self.skip, self.fp8
+        return Fusion(part, self.kind.forward, ours, watch, methods, settings, detail, *given)
 
 
 class Spy:

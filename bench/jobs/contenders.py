@@ -75,7 +75,7 @@ class Ours(Stock):
             importlib.import_module("cupy")
 
     def change(self, model: Any) -> None:
-        self.adapter.patch(model)
+        self.adapter.patch(model, fp8=self.workload.fp8)
 
     def optimizer(self, parameters: Iterable[torch.Tensor]) -> torch.optim.Optimizer:
         return self.optim.AdamW(parameters, lr=LEARNING_RATE)

@@ -54,6 +54,8 @@ class Workload:
     attention: str = "sdpa"
     cudnn: bool = True
     """cuDNN is SDPA's fastest back end, but plans anew for each shape."""
+    fp8: bool = False
+    """Whether we patch the model so."""
 
     def cut(self) -> Workload:
         """The first few layers, which need the same kernels as the whole model."""

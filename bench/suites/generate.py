@@ -21,6 +21,7 @@ from .linear import copy_bandwidth
 _PROMPT, _NEW = list(range(1000, 1128)), 128
 _PEER, _QUANTITY = "transformers, static cache and torch.compile", "ms a token"
 _TOLERANCE = 0.1  # relative error of the logits between two bfloat16 runs of 16 layers
+_FP8_TOLERANCE = 0.5  # random layers amplify each weight's 2.6%; unrelated logits are 1.4 apart
 
 
 def _ms_a_token(generate: Callable[[], Iterator[int]]) -> float:
@@ -42,6 +43,9 @@ class _Decoding(Benchmark):
 
     @functools.cached_property
     def decoder(self) -> Decoder:
+        return self._decoder()
+
+    def _decoder(self, fp8: bool = False) -> Decoder:
         import cupy
 
         weights = {
@@ -49,7 +53,7 @@ class _Decoding(Benchmark):
             for name, weight in self.model.named_parameters()
         }
         config = Config.parse(self.model.config.to_dict())
-        return Decoder(config, weights, cupy, "bfloat16", len(_PROMPT) + _NEW)
+        return Decoder(config, weights, cupy, "bfloat16", len(_PROMPT) + _NEW, fp8=fp8)
 
     @functools.cached_property
     def _compiled(self) -> tuple[Any, Callable[..., torch.Tensor]]:
@@ -108,10 +112,36 @@ class _Decoding(Benchmark):
         return result
 
 
+class _Fp8Decoding(_Decoding):
+    def prepare(self) -> None:
+        for fp8 in (True, False):
+            list(self._decoder(fp8).generate(_PROMPT, 3))
+        del self.model
+
+    def measure(self) -> Result:
+        plain, result = "ours in bfloat16", Result({_QUANTITY: {}})
+        logits = []
+        for name, decoder in {OURS: self._decoder(True), plain: self._decoder()}.items():
+            list(decoder.generate(_PROMPT, 1))
+            logits.append(torch.from_numpy(decoder.logits.get().astype("float32")))
+            generate = functools.partial(decoder.generate, _PROMPT, _NEW)
+            result.figures[_QUANTITY][name] = _ms_a_token(generate)
+        error = result.details["relative error"] = float(
+            (logits[0] - logits[1]).norm() / logits[1].norm()
+        )
+        if not error <= _FP8_TOLERANCE:
+            raise ArithmeticError(f"relative error {error:.2g}")
+        result.against(_QUANTITY, plain, 1 / 1.5)
+        return result
+
+
 BENCHMARKS = [
     _Decoding(
         name="generate",
         shape=f"Llama 3.2 1B, batch 1, {len(_PROMPT)} + {_NEW} tokens",
         section="Generating text",
-    )
+    ),
+    _Fp8Decoding(
+        name="generate_fp8", shape="The same, with FP8 weights", section="Generating text"
+    ),
 ]

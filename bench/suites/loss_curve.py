@@ -69,7 +69,7 @@ def _losses(
         weight.data = weight.data.to(dtype)
     model = workload.with_adapters(model)
     if patched:
-        patch(model)
+        patch(model, fp8=workload.fp8)
     text = bytearray("".join(topics.values()).encode())
     windows = torch.frombuffer(text, dtype=torch.uint8).cuda().long().unfold(0, 256, 1)
     starts = torch.randint(len(windows), (steps, 16), generator=torch.Generator().manual_seed(0))
@@ -106,26 +106,38 @@ class _LossCurve(Benchmark):
         return result
 
 
-class _Rounding(Benchmark):
+def _rounding(steps: int) -> dict[str, list[float]]:
     """The rate is so low that most updates are under half of a bfloat16 weight's last place."""
+    plain = functools.partial(AdamW, lr=1e-5)
+    stochastic = functools.partial(plain, stochastic_rounding=True)
+    return {
+        OURS: _losses(True, steps, stochastic, torch.bfloat16),
+        "float32 weights": _losses(True, steps, functools.partial(torch.optim.AdamW, lr=1e-5)),
+        "rounded to nearest": _losses(True, steps, plain, torch.bfloat16),
+    }
 
-    def _curves(self, steps: int) -> dict[str, list[float]]:
-        plain = functools.partial(AdamW, lr=1e-5)
-        stochastic = functools.partial(plain, stochastic_rounding=True)
-        return {
-            OURS: _losses(True, steps, stochastic, torch.bfloat16),
-            "float32 weights": _losses(True, steps, functools.partial(torch.optim.AdamW, lr=1e-5)),
-            "rounded to nearest": _losses(True, steps, plain, torch.bfloat16),
-        }
+
+def _fp8(steps: int) -> dict[str, list[float]]:
+    coded = replace(_LLAMA, fp8=True)
+    return {OURS: _losses(True, steps, workload=coded), "ours in bfloat16": _losses(True, steps)}
+
+
+@dataclass(kw_only=True)
+class _FinalLoss(Benchmark):
+    curves: Callable[[int], dict[str, list[float]]]
+    """The second is the one to match."""
+    steps: int
+    limit: float
+    section: str = "Loss curves"
 
     def prepare(self) -> None:
-        self._curves(2)
+        self.curves(2)
 
     def measure(self) -> Result:
-        curves, quantity = self._curves(200), "mean loss of the last 20 steps"
+        curves, quantity = self.curves(self.steps), "mean loss of the last 20 steps"
         last = {name: statistics.mean(curve[-20:]) for name, curve in curves.items()}
         result = Result({quantity: last}, details={"loss curves": curves})
-        result.against(quantity, "float32 weights", 1.01)
+        result.against(quantity, list(curves)[1], self.limit)
         return result
 
 
@@ -148,9 +160,18 @@ BENCHMARKS = [
             ),
         )
     ),
-    _Rounding(
+    _FinalLoss(
         name="loss_curve_stochastic_rounding",
         shape="The same at a rate of 1e-5, with bfloat16 weights and moments",
-        section="Loss curves",
+        curves=_rounding,
+        steps=200,
+        limit=1.01,
+    ),
+    _FinalLoss(
+        name="loss_curve_fp8",
+        shape="500 steps of the first, with the layers in FP8",
+        curves=_fp8,
+        steps=500,
+        limit=1.005,
     ),
 ]

@@ -1,7 +1,7 @@
 // The matrix product under every fused one: left[rows, terms] right[terms, columns], in tiles.
 // This file has what its two forms share. docs/product.md shows how to write an op with them.
 //
-//   product_hopper.cuh     16-bit operands of either layout, by box copies and wgmma
+//   product_hopper.cuh     16-bit operands of either layout, or FP8, by box copies and wgmma
 //   product_portable.cuh   operands of either layout, by cp.async and mma, float32 too
 //
 // Both take a Schedule, which turns a number into a Job and says where its operands lie, and an

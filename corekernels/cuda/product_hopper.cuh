@@ -69,6 +69,10 @@ struct NoGatherer {
   template <class Schedule> DEVICE NoGatherer(const Schedule&, const Job&) {}
 };
 
+// Whether a schedule's operands are in FP8. It then has `each_step`, as in product_fp8.cuh.
+template <class Schedule> constexpr bool HAS_SCALES = false;
+struct StepScales { float rows[2], halves[2]; };
+
 // A Schedule has these constants, a constructor from `a`, and
 //
 //   job(number)                         the Job
@@ -98,6 +102,7 @@ struct HopperProduct {
     static_assert(sizeof(HopperProduct) <= A::SHARED, "the launch must give this much memory");
     static_assert(A::THREADS == 384, "one warpgroup loads and two multiply");
     static_assert(!(STAGED && S::GATHERED), "gathering takes the spare warps");
+    static_assert(!(STAGED && HAS_SCALES<S>), "staging takes the registers for a step's sums");
     auto& s = *shared_memory<HopperProduct>();
     if (threadIdx.x == 0) {
       s.ring.init(1 + 128 * S::GATHERED, 8 * S::CLUSTER);
@@ -170,20 +175,21 @@ struct HopperProduct {
     else if (threadIdx.x % 32 < 2) arrive_in_block(ring.empty[turn % STAGES], threadIdx.x % 32);
   }
 
+  // For a warpgroup that has none of a job's rows.
+  DEVICE void pass_over(const Job& job, u32& turn) {
+    for (int step = 0; step < job.steps; ++step, ++turn) {
+      ring.wait(turn);
+      __syncwarp();  // no lane may still wait when the buffer is filled again
+      release(turn);
+    }
+  }
+
   // A warpgroup's sums of a job, for the 64 rows from `top`. It calls `during` beside the products
   // of the step `when`, and `late` beside the last ones.
   template <class During, class Late>
   DEVICE void add_up(Strip<32>& sums, const Job& job, int top, u32& turn, int when, During during,
                      Late late) {
-    if (job.rows <= top) {
-      during();
-      for (int step = 0; step < job.steps; ++step, ++turn) {
-        ring.wait(turn);
-        __syncwarp();  // no lane may still wait when the buffer is filled again
-        release(turn);
-      }
-      return;
-    }
+    if (job.rows <= top) return during(), pass_over(job, turn);
     for (int step = 0; step < job.steps; ++step, ++turn) {
       const auto& from = operands[turn % STAGES];
       ring.wait(turn);
@@ -204,14 +210,42 @@ struct HopperProduct {
     release(turn - 1);
   }
 
+  // Sums of FP8 keep few bits, so each step starts its own, which are scaled and added in float32.
+  // There are registers for half a tile's. While one warpgroup adds, the other multiplies.
+  DEVICE void add_up_scaled(const A& a, Strip<32>& sums, const Job& job, int top, int row, u32& turn) {
+    if (job.rows <= top) return pass_over(job, turn);
+    UNROLL for (int i = 0; i < 128; ++i) sums[i / 4][i % 4] = 0.0f;
+    Strip<16> own = {};
+    S(a).each_step(job, job.row + row, [&](auto type, StepScales scales) {
+      const auto& from = operands[turn % STAGES];
+      ring.wait(turn);
+      UNROLL for (int half = 0; half < 2; ++half) {
+        pin(own);
+        begin_products();
+        UNROLL for (int k = 0; k < TERMS; k += 16)
+          wgmma(type, own, from.left.operand(top, k), from.right.operand(PAIRED_COLUMNS * half, k), k > 0);
+        commit_products();
+        wait_products<0>();
+        pin(own);
+        if (half) release(turn++);
+        UNROLL for (int i = 0; i < 64; ++i) {
+          float& sum = sums[16 * half + i / 4][i % 4];
+          sum = fmaf(own[i / 4][i % 4], scales.rows[i % 4 / 2] * scales.halves[half], sum);
+        }
+      }
+    });
+  }
+
   DEVICE void multiply_and_finish(const A& a, int warp) {
     const int top = warp / 4 * 64;
     Strip<32> sums = {};
     for (u32 count = 0, turn = 0;; ++count) {
       const Job job = take(count);
       if (job.steps == 0) return;
-      Epilogue epilogue(a, job, 16 * warp + threadIdx.x % 32 / 4);
-      add_up(sums, job, top, turn, 0, [&] { epilogue.early(); }, [&] { epilogue.late(); });
+      const int row = 16 * warp + threadIdx.x % 32 / 4;
+      Epilogue epilogue(a, job, row);
+      if constexpr (HAS_SCALES<S>) add_up_scaled(a, sums, job, top, row, turn), epilogue.early(), epilogue.late();
+      else add_up(sums, job, top, turn, 0, [&] { epilogue.early(); }, [&] { epilogue.late(); });
       if (job.rows > top) epilogue.finish(sums, job.column);
     }
   }

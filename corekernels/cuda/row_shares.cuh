@@ -3,7 +3,7 @@
 // Each warp takes one stretch of the current window, and its lanes take that stretch's vectors in
 // turn, whatever the row's address. That fixes the order of every sum. A row that is not aligned is
 // read in words, which L1 merges, and written in aligned 16-byte pieces, which it would not.
-#include "pack.cuh"
+#include "fp8.cuh"
 #include "reduce.cuh"
 
 // The part of a row that a block works on at a time.
@@ -152,6 +152,32 @@ struct Output : Tile {
     else if (last > 0) piece.store_part(to - A::VEC, first, last);
     if (k == A::ITEMS - 1 && lane == GROUP - 1 && left > head)
       P::splice(pack, pack, bytes).store_part(to, 0, smaller(left, A::VEC) - head);
+  }
+};
+
+// An output in FP8, of values rounded to A::Y. The lanes that hold 128 columns find their scale.
+template <class A, class Target>
+struct CodedOutput : Tile {
+  static constexpr int SHARING = FP8_BLOCK / A::VEC;
+  static_assert(Window<A>::GROUP == 32, "a block of columns must lie in one warp");
+
+  const Target& array;
+  u8* row;
+  float* scales;
+  i64 scales_step;
+  float values[A::VEC];
+
+  DEVICE float& at(int, int j) { return values[j]; }
+
+  DEVICE void close(const Window<A>& window, int k) {
+    const int left = window.count - window.offset(k);
+    const auto value = [&](int j) { return j < left ? rounded<typename A::Y>(values[j]) : 0.0f; };
+    float peak = 0.0f;
+    UNROLL for (int j = 0; j < A::VEC; ++j) peak = raised_peak(peak, value(j));
+    const float scale = scale_for(warp_reduce<SHARING>(peak, Max()));
+    if (left > 0 && threadIdx.x % SHARING == 0)
+      scales[u64(window.start + window.offset(k)) / FP8_BLOCK * scales_step] = scale;
+    Codes<A::VEC>::of(value, scale).store(array, window.address(row, array.step(Target::rank - 1), k), left);
   }
 };
 

@@ -3,11 +3,12 @@
 // Weights go from global memory straight into the registers of a tensor core's A operand, 16 bytes
 // a load. That permutes the summed axis, and x is read with the same permutation. The warps of a
 // block share the summed axis, and their sums are added in a fixed order, so a row's result does
-// not depend on the other rows. float32 uses plain multiply-adds.
+// not depend on the other rows. float32 uses plain multiply-adds. Weights in FP8 are scaled and
+// rounded to x's type on the way.
 //
 // The launch (ops/linear/skinny.py) gives THREADS, HEIGHT (8 or 16 rows of x), STEPS (loads in
 // flight for each row) and WHOLE (rows hold whole vectors).
-#include "pack.cuh"
+#include "fp8.cuh"
 #include "ptx/mma.cuh"
 #include "ptx/stream.cuh"
 #include "reduce.cuh"
@@ -15,10 +16,9 @@
 constexpr int BAND = 16;
 
 // A row in global memory, read in vectors that are zero past its end.
-template <class A, class Source, bool ONCE>
+template <class A, class Source, bool ONCE, int VEC>
 struct Vectors {
   using T = typename Source::Item;
-  static constexpr int VEC = 16 / sizeof(T);
   using P = Pack<T, VEC>;
 
   const T* row;
@@ -37,9 +37,53 @@ struct Vectors {
   }
 };
 
-template <class A, class T, int MATRICES>
+// An FP8 matrix. A block of `height` x `width` shares a scale, and no vector straddles two.
+template <class Source, class Scales>
+struct CodedMatrix : Source {
+  Scales scales;
+  u32 height, width;
+};
+
+struct CodedVector {
+  Codes<16> codes;
+  float scale;
+};
+
+template <class Matrix>
+struct CodedVectors {
+  const Matrix* matrix;
+  const u8* row;
+  const float* scales;
+
+  DEVICE CodedVector at(int column, int cols) const {
+    CodedVector vector{};
+    if (column >= cols) return vector;
+    if (Matrix::access == Access::aligned && column + 16 <= cols) load_once(vector.codes.raw.word, row + column);
+    else vector.codes = Codes<16>::load(*matrix, row + column * matrix->step(1), cols - column);
+    vector.scale = scales[column / matrix->width * matrix->scales.step(1)];
+    return vector;
+  }
+};
+
+template <class A, class W, class Start>
+DEVICE auto weight_row(const W& w, Start start, i64 row) {
+  const auto* from = start(w) + row * w.stride[W::rank - 2];
+  if constexpr (same<typename W::Item, u8>) return CodedVectors<W>{&w, from, w.scales.at(u32(row) / w.height)};
+  else return Vectors<A, W, true, 16 / sizeof(*from)>{from, w.step(W::rank - 1)};
+}
+
+template <class T, int N>
+DEVICE Pack<T, N> unpacked(const Pack<T, N>& pack) { return pack; }
+
+template <class T>
+DEVICE Pack<T, 16> unpacked(const CodedVector& vector) {
+  return vector.codes.scaled<T>([&](int) { return vector.scale; });
+}
+
+// VEC is the number of weights in 16 bytes.
+template <class A, class T, int MATRICES, int VEC = 16 / sizeof(T)>
 struct Skinny {
-  static constexpr int VEC = 16 / sizeof(T), WARPS = A::THREADS / 32;
+  static constexpr int WARPS = A::THREADS / 32;
   static constexpr int STEP = 4 * VEC, SPAN = A::STEPS * STEP;  // columns: of a load, of a turn
   using P = Pack<T, VEC>;
 
@@ -50,16 +94,14 @@ struct Skinny {
                 i64 first) {
     const int lane = threadIdx.x % 32, g = lane / 4, cols = w.shape[W::rank - 1];
     const auto band_row = [&](const auto& array, int half) {
-      const i64 row = smaller(first + 8 * half + g, array.shape[W::rank - 2] - 1);
-      return start(array) + row * array.stride[W::rank - 2];
+      return weight_row<A>(array, start, smaller(first + 8 * half + g, array.shape[W::rank - 2] - 1));
     };
-    Vectors<A, W, true> w_rows[2];
-    Vectors<A, Other, true> other_rows[2];
-    UNROLL for (int half = 0; half < 2; ++half) {
-      w_rows[half] = {band_row(w, half), w.step(W::rank - 1)};
-      other_rows[half] = {band_row(other, half), other.step(W::rank - 1)};
-    }
-    const auto fetch = [&](P (&weights)[A::STEPS][MATRICES][2], int column) {
+    decltype(band_row(w, 0)) w_rows[2];
+    decltype(band_row(other, 0)) other_rows[2];
+    UNROLL for (int half = 0; half < 2; ++half)
+      w_rows[half] = band_row(w, half), other_rows[half] = band_row(other, half);
+    using Raw = decltype(w_rows[0].at(0, 0));
+    const auto fetch = [&](Raw (&weights)[A::STEPS][MATRICES][2], int column) {
       UNROLL for (int s = 0; s < A::STEPS; ++s)
         UNROLL for (int half = 0; half < 2; ++half) {
           weights[s][0][half] = w_rows[half].at(column + s * STEP, cols);
@@ -68,10 +110,10 @@ struct Skinny {
         }
     };
     const auto x_at = [&](int i) {
-      return Vectors<A, X, false>{x_row(smaller(i, count - 1)), x.step(X::rank - 1)};
+      return Vectors<A, X, false, VEC>{x_row(smaller(i, count - 1)), x.step(X::rank - 1)};
     };
-    if constexpr (same<T, float>) by_multiply_adds(fetch, x_at, count, cols);
-    else by_tensor_cores(fetch, x_at, count, cols);
+    if constexpr (same<T, float>) by_multiply_adds<Raw>(fetch, x_at, count, cols);
+    else by_tensor_cores<Raw>(fetch, x_at, count, cols);
     __syncthreads();
   }
 
@@ -87,7 +129,7 @@ struct Skinny {
     return shared_memory<float>()[((warp * MATRICES + m) * A::HEIGHT + i) * BAND + j];
   }
 
-  template <class Fetch, class XAt>
+  template <class Raw, class Fetch, class XAt>
   static DEVICE void by_tensor_cores(Fetch fetch, XAt x_at, int count, int cols) {
     constexpr int TILES = A::HEIGHT / 8;
     const int warp = threadIdx.x / 32, g = threadIdx.x % 32 / 4, c = threadIdx.x % 4;
@@ -95,20 +137,22 @@ struct Skinny {
     UNROLL for (int t = 0; t < TILES; ++t) x_rows[t] = x_at(8 * t + g);
     float sums[MATRICES][TILES][4] = {};
     _Pragma("unroll 1") for (int start = warp * SPAN; start < cols; start += WARPS * SPAN) {
-      P weights[A::STEPS][MATRICES][2], x[A::STEPS][TILES];
+      Raw weights[A::STEPS][MATRICES][2];
+      P x[A::STEPS][TILES];
       fetch(weights, start + c * VEC);
       UNROLL for (int s = 0; s < A::STEPS; ++s)
         UNROLL for (int t = 0; t < TILES; ++t)
           x[s][t] = x_rows[t].at(start + c * VEC + s * STEP, 8 * t + g < count ? cols : 0);
       __syncwarp();  // keeps all loads ahead of the first use
       UNROLL for (int s = 0; s < A::STEPS; ++s)
-        UNROLL for (int m = 0; m < MATRICES; ++m)
-          UNROLL for (int w = 0; w < 4; w += 2) {
-            const u32 *low = weights[s][m][0].word + w, *high = weights[s][m][1].word + w;
-            const u32 operand[4] = {low[0], high[0], low[1], high[1]};
+        UNROLL for (int m = 0; m < MATRICES; ++m) {
+          const P low = unpacked<T>(weights[s][m][0]), high = unpacked<T>(weights[s][m][1]);
+          UNROLL for (int w = 0; w < P::WORDS; w += 2) {
+            const u32 operand[4] = {low.word[w], high.word[w], low.word[w + 1], high.word[w + 1]};
             UNROLL for (int t = 0; t < TILES; ++t)
               mma(T{}, sums[m][t], operand, x[s][t].word[w], x[s][t].word[w + 1]);
           }
+        }
     }
     UNROLL for (int m = 0; m < MATRICES; ++m)
       UNROLL for (int t = 0; t < TILES; ++t)
@@ -116,12 +160,12 @@ struct Skinny {
           part(warp, m, 8 * t + 2 * c + e % 2, g + e / 2 * 8) = sums[m][t][e];
   }
 
-  template <class Fetch, class XAt>
+  template <class Raw, class Fetch, class XAt>
   static DEVICE void by_multiply_adds(Fetch fetch, XAt x_at, int count, int cols) {
     const int warp = threadIdx.x / 32, g = threadIdx.x % 32 / 4, c = threadIdx.x % 4;
     float sums[A::HEIGHT][MATRICES][2] = {};
     _Pragma("unroll 1") for (int start = warp * SPAN; start < cols; start += WARPS * SPAN) {
-      P weights[A::STEPS][MATRICES][2];
+      Raw weights[A::STEPS][MATRICES][2];
       fetch(weights, start + c * VEC);
       UNROLL for (int i = 0; i < A::HEIGHT; ++i) {
         if (i >= count) break;
@@ -130,7 +174,7 @@ struct Skinny {
           const P x = x_row.at(start + c * VEC + s * STEP, cols);
           UNROLL for (int e = 0; e < MATRICES * 2 * VEC; ++e) {
             const int m = e / (2 * VEC), half = e / VEC % 2, k = e % VEC;
-            sums[i][m][half] = fmaf(weights[s][m][half][k], x[k], sums[i][m][half]);
+            sums[i][m][half] = fmaf(unpacked<T>(weights[s][m][half])[k], x[k], sums[i][m][half]);
           }
         }
       }

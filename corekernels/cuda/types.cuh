@@ -9,6 +9,7 @@ using i64 = long long;
 
 struct bf16 { u16 bits; };
 struct half { u16 bits; };
+struct e4m3 {};  // names the type of a product; arrays of codes are of u8
 
 #define DEVICE __device__ __forceinline__
 // The loop of one turn keeps the pragma from being the first token under `if constexpr`. There, when
@@ -66,6 +67,12 @@ struct Array {
   DEVICE T* row(i64 index) const { return unravel<N - 1>(index); }
   DEVICE T* element(i64 index) const { return unravel<N>(index); }
 };
+
+// The index-th of a stack of matrices.
+template <class T, int N, Access ACCESS>
+DEVICE T* matrix_of(const Array<T, N, ACCESS>& array, i64 index) {
+  return array.template unravel<N - 2>(index);
+}
 
 // About as many small blocks as a large card starts at once.
 constexpr u32 FIRST_BLOCKS = 1024;

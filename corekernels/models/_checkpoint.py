@@ -9,10 +9,15 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-import ml_dtypes  # noqa: F401  (teaches NumPy, and so safetensors, bfloat16)
+import ml_dtypes  # which also teaches NumPy, and so safetensors, bfloat16
 import numpy as np
 
+import corekernels as ck
+
 Weights = dict[str, np.ndarray[Any, Any]]
+
+SCALES = "_scale_inv"
+"""After the name of a weight in FP8, it names that one's scales."""
 
 # What transformers assumes where a config is silent.
 _DEFAULTS: dict[str, dict[str, Any]] = {
@@ -29,7 +34,6 @@ _DEFAULTS: dict[str, dict[str, Any]] = {
 _SUPPORTED: dict[str, tuple[Any, ...]] = {
     "hidden_act": ("silu", "swish"),
     "partial_rotary_factor": (1,),
-    "quantization_config": (),
     "rope_interleaved": (False,),
     "use_sliding_window": (False,),
 }
@@ -85,6 +89,21 @@ def _rope(raw: Mapping[str, Any]) -> dict[str, Any]:
     return {"theta": theta} | {key: _positive(given, key, whole=False) for key in _ROPE_KEYS[kind]}
 
 
+def _fp8_block(raw: Mapping[str, Any]) -> tuple[int, int] | None:
+    if (given := raw.get("quantization_config")) is None:
+        return None
+    if not isinstance(given, dict) or given.get("quant_method") != "fp8":
+        raise CheckpointError(
+            f"config.json: quantization_config = {given!r} is not supported; "
+            "only quant_method 'fp8'"
+        )
+    sides = given.get("weight_block_size", [128, 128])
+    if not isinstance(sides, list | tuple) or len(sides) != 2:
+        raise CheckpointError(f"config.json: weight_block_size must be two sizes, got {sides!r}")
+    height, width = (_positive({"weight_block_size": n}, "weight_block_size") for n in sides)
+    return height, width
+
+
 @dataclass(frozen=True)
 class Config:
     layers: int
@@ -104,6 +123,8 @@ class Config:
     qkv_bias: bool = False
     """Whether q, k and v have biases in any case."""
     window: int | None = None
+    fp8_block: tuple[int, int] | None = None
+    """The rows and columns that share a scale, if weights may be stored in FP8."""
 
     @classmethod
     def parse(cls, raw: Mapping[str, Any]) -> Config:
@@ -136,6 +157,7 @@ class Config:
             window=_positive(raw, "sliding_window") if slides else None,
             mlp_bias=_flag(raw, "mlp_bias") and raw["model_type"] == "llama",
             tied=_flag(raw, "tie_word_embeddings"),
+            fp8_block=_fp8_block(raw),
         )
         if heads % config.kv_heads:
             raise CheckpointError(
@@ -220,15 +242,23 @@ def _shards(folder: Path) -> dict[str, str]:
 
 
 def read_weights(folder: Path, config: Config) -> Weights:
-    from safetensors import SafetensorError, safe_open
+    from safetensors import SafetensorError, deserialize, safe_open
 
     homes = _shards(folder)
     shapes, weights = config.shapes(), {}
     allowed = shapes | {"lm_head.weight": (config.vocabulary, config.hidden)}
+    if block := config.fp8_block:
+        allowed |= {
+            name + SCALES: (-(-shape[0] // block[0]), -(-shape[1] // block[1]))
+            for name, shape in shapes.items()
+            if name.endswith("_proj.weight")
+        }
     for file in sorted(set(homes.values()) or ["model.safetensors"]):
         path = folder / file
         try:
             with safe_open(path, "numpy") as tensors:
+                # safetensors gives NumPy no FP8.
+                stored = dict(deserialize(path.read_bytes())) if block else {}
                 for name in tensors.keys():  # noqa: SIM118
                     if name.endswith("rotary_emb.inv_freq"):  # old checkpoints store this table
                         continue
@@ -240,12 +270,27 @@ def read_weights(folder: Path, config: Config) -> Weights:
                         )
                     part = tensors.get_slice(name)
                     _check_tensor(name, part.get_dtype(), tuple(part.get_shape()), allowed)
-                    weights[name] = tensors.get_tensor(name)
+                    if part.get_dtype() == "F8_E4M3":
+                        codes = np.frombuffer(stored[name]["data"], ml_dtypes.float8_e4m3fn)
+                        weights[name] = codes.reshape(shapes[name])
+                    else:
+                        weights[name] = tensors.get_tensor(name)
         except (OSError, SafetensorError) as error:
             raise CheckpointError(f"can't read {path}: {error}") from None
     if missing := [name for name in shapes if name not in weights]:
         raise CheckpointError(f"the checkpoint lacks {missing[0]}, which config.json calls for")
+    for name in shapes:
+        if (weights[name].itemsize == 1) != (name + SCALES in weights):
+            raise CheckpointError(f"{name} must be F8_E4M3 if and only if there is {name}{SCALES}")
     return weights
+
+
+def widened(weights: Mapping[str, Any], name: str, config: Config) -> Any:
+    """A weight as it is, or in float32 if it is stored in FP8."""
+    if name + SCALES not in weights:
+        return weights[name]
+    scales = weights[name + SCALES].astype(np.float32)
+    return ck.dequantize_fp8(weights[name], scales, block=config.fp8_block)
 
 
 def read_tensors(path: Path) -> tuple[Weights, dict[str, str]]:
@@ -262,7 +307,7 @@ def read_tensors(path: Path) -> tuple[Weights, dict[str, str]]:
 def _check_tensor(name: str, dtype: str, shape: tuple[int, ...], shapes: Mapping[str, Any]) -> None:
     if name not in shapes:
         raise CheckpointError(f"the checkpoint holds {name}, for which config.json has no place")
-    if dtype not in ("F32", "F16", "BF16"):
+    if dtype not in ("F32", "F16", "BF16") and not (dtype == "F8_E4M3" and name + SCALES in shapes):
         raise CheckpointError(f"{name} must be F32, F16 or BF16, got {dtype}")
     if shape != shapes[name]:
         raise CheckpointError(f"{name} must have shape {shapes[name]} by config.json, got {shape}")

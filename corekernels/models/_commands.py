@@ -47,6 +47,7 @@ def add_generate(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("prompt")
     add("--chat", action="store_true", help="use the model's chat template")
+    add("--fp8", action="store_true", help="keep the layers' weights in FP8")
     add("--max-new-tokens", type=int, default=128)
     add(
         "--temperature",
@@ -67,7 +68,7 @@ def _generate(args: argparse.Namespace) -> int:
     text, stops = as_chat(folder, args.prompt) if args.chat else args.prompt, stop_tokens(folder)
     prompt = tokenizer.encode(text, add_special_tokens=not args.chat).ids
     dtype = args.dtype or ("float32" if xp is np else "bfloat16")
-    decoder = Decoder(config, weights, xp, dtype, len(prompt) + args.max_new_tokens)
+    decoder = Decoder(config, weights, xp, dtype, len(prompt) + args.max_new_tokens, fp8=args.fp8)
     del weights
     cuts = (args.top_k, args.top_p, args.min_p)
     temperature = float(cuts != (0, 1, 0)) if args.temperature is None else args.temperature
@@ -83,6 +84,7 @@ def _generate(args: argparse.Namespace) -> int:
     print()
     # The first two tokens include the prompt, compiling and capture.
     rate = f", {(len(times) - 2) / (times[-1] - times[1]):.1f} a second" if len(times) > 2 else ""
+    dtype += ", with FP8 weights" * bool(args.fp8 or config.fp8_block)
     print(f"{len(times)} tokens{rate}, with {xp.__name__} in {dtype}", file=sys.stderr)
     return 0
 
@@ -108,6 +110,7 @@ def add_finetune(parser: argparse.ArgumentParser) -> None:
     add("--batch-tokens", type=count, help="default: 2048")
     add("--accumulate", type=count, metavar="BATCHES", help="in a step; default: 1")
     add("--seed", type=_number(int, 0, 2**62), help="default: 0")
+    add("--fp8", action="store_true", default=None, help="run the layers' products in FP8")
     add("--recompute", action="store_true", help="save memory by running each layer twice")
     add("--save-every", type=count, default=100, metavar="STEPS", help="default: 100")
     existing = parser.add_mutually_exclusive_group().add_argument

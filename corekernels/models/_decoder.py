@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 from collections.abc import Iterator, Mapping, Sequence
 from types import SimpleNamespace
 from typing import Any, NamedTuple
@@ -10,10 +11,11 @@ from typing import Any, NamedTuple
 import numpy as np
 
 import corekernels as ck
+from corekernels.ops.shared.fp8 import STRIP
 from corekernels.runtime.views import Array
 
 from ._arrays import on_host, place, zeros
-from ._checkpoint import Config, rotary_table
+from ._checkpoint import SCALES, Config, rotary_table, widened
 
 
 class Sampling(NamedTuple):
@@ -29,12 +31,40 @@ class Sampling(NamedTuple):
 GREEDY = Sampling()
 
 
+def _linear(
+    config: Config,
+    weights: Mapping[str, Array],
+    xp: Any,
+    dtype: str,
+    fp8: bool,
+    prefixes: Sequence[str],
+) -> Any:
+    """The function of these layers, with their results side by side."""
+    names, biases = ([f"{n}.{part}" for n in prefixes] for part in ("weight", "bias"))
+    bias = place(xp, dtype, *(weights[n] for n in biases)) if biases[0] in weights else None
+    block = STRIP
+    if config.fp8_block and all(name + SCALES in weights for name in names):
+        # Each row gets its own scales, since a weight may end inside a block.
+        height, block = config.fp8_block[0], (1, config.fp8_block[1])
+        rows = (weights[n + SCALES].repeat(height, 0)[: len(weights[n])] for n in names)
+        codes = place(xp, "uint8", *(weights[name].view(np.uint8) for name in names))
+        scales = place(xp, "float32", *rows)
+    else:
+        weight = place(xp, dtype, *(widened(weights, name, config) for name in names))
+        if not fp8:
+            return functools.partial(ck.linear, weight=weight, bias=bias)
+        codes, scales = ck.quantize_fp8(weight, block=block)
+    arrays = {"weight": codes, "weight_scales": scales, "bias": bias}
+    return functools.partial(ck.linear_fp8, **arrays, block=block)
+
+
 class Decoder:
     """A model with room for `batch` sequences of `capacity` tokens each.
 
     Args:
         weights: NumPy or `xp` arrays, by their names in the checkpoint.
         xp: The module cupy or numpy.
+        fp8: Whether the layers' weights are rounded to FP8. Those stored so stay so in any case.
 
     Attributes:
         logits: Those from which the first sequence's last token was chosen.
@@ -48,6 +78,8 @@ class Decoder:
         dtype: str,
         capacity: int,
         batch: int = 1,
+        *,
+        fp8: bool = False,
     ) -> None:
         if capacity > config.max_positions:
             raise ValueError(
@@ -55,12 +87,14 @@ class Decoder:
             )
         self.config, self.xp, self.capacity = config, xp, capacity
 
-        def load(*names: str) -> Array:
-            return place(xp, dtype, *(weights[n] for n in names)) if names[0] in weights else None
+        def load(name: str) -> Array:
+            return place(xp, dtype, weights[name]) if name in weights else None
 
         def layer(prefix: str) -> SimpleNamespace:
-            def product(*names: str) -> list[Array]:
-                return [load(*(f"{prefix}{n}_proj.{p}" for n in names)) for p in ("weight", "bias")]
+            def product(*names: str) -> Any:
+                return _linear(
+                    config, weights, xp, dtype, fp8, [f"{prefix}{n}_proj" for n in names]
+                )
 
             return SimpleNamespace(
                 attention_norm=load(prefix + "input_layernorm.weight"),
@@ -93,14 +127,14 @@ class Decoder:
     def _attend(self, index: int, x: Array, rotary: Array, rows: slice) -> Array:
         config, layer = self.config, self._layers[index]
         heads, kv_heads, eps, dim = config.heads, config.kv_heads, config.eps, config.head_dim
-        qkv = ck.linear(x, *layer.qkv).reshape(*x.shape[:2], -1, dim)
+        qkv = layer.qkv(x).reshape(*x.shape[:2], -1, dim)
         q, k, v = qkv[:, :, :heads], qkv[:, :, heads:-kv_heads], qkv[:, :, -kv_heads:]
         cos, sin = rotary[..., :dim], rotary[..., dim:]
         q, k = ck.qk_norm_rope(q, k, cos, sin, *layer.qk_norms, q_eps=eps, k_eps=eps)
         keys, values = layer.cache[0, rows], layer.cache[1, rows]
         ends = ck.kv_cache_append(k, v, keys, values, self._lengths[index, rows])
         mixed = ck.attention(q, keys, values, lengths=ends, window=config.window)
-        return ck.linear(mixed.reshape(*x.shape[:2], -1), *layer.o)
+        return layer.o(mixed.reshape(*x.shape[:2], -1))
 
     def _forward(self, tokens: Array, positions: Array, rows: slice, sampling: Sampling) -> None:
         """Add tokens to these sequences and choose the next. The host reads nothing."""
@@ -114,7 +148,7 @@ class Decoder:
         for index, layer in enumerate(self._layers):
             x = self._attend(index, x, rotary, rows)
             x, residual = ck.fused_add_rms_norm(x, residual, layer.mlp_norm, **norm)
-            x = ck.linear(ck.silu_and_mul(ck.linear(x, *layer.gate_up)), *layer.down)
+            x = layer.down(ck.silu_and_mul(layer.gate_up(x)))
             x, residual = ck.fused_add_rms_norm(x, residual, next_norms[index], **norm)
         logits = ck.linear(x[:, -1], self._head, out=self._logits[rows])
         settings = sampling._asdict() | {"seed": self._seeds[rows], "step": self._lengths[0, rows]}

@@ -7,6 +7,7 @@ from pathlib import Path
 import numpy as np
 
 from ._checkpoint import (
+    SCALES,
     CheckpointError,
     Config,
     Weights,
@@ -14,6 +15,7 @@ from ._checkpoint import (
     read_json,
     read_tensors,
     read_weights,
+    widened,
 )
 
 ADAPTER_CONFIG, ADAPTER, ADAPTER_PREFIX = (
@@ -38,7 +40,7 @@ def home_of(name: str) -> tuple[Path, Path | None]:
     return locate(str(read_json(folder / ADAPTER_CONFIG).get("base_model_name_or_path"))), folder
 
 
-def _merge(weights: Weights, folder: Path) -> None:
+def _merge(config: Config, weights: Weights, folder: Path) -> None:
     settings, factors = read_json(folder / ADAPTER_CONFIG), read_tensors(folder / ADAPTER)[0]
     for key in filter(settings.get, _PLAIN_LORA):
         raise CheckpointError(f"{folder / ADAPTER_CONFIG}: {key} is not supported")
@@ -48,7 +50,9 @@ def _merge(weights: Weights, folder: Path) -> None:
             a, b = (
                 factors.pop(n).astype(np.float32) for n in (name, name.replace("lora_A", "lora_B"))
             )
-            weights[own] = weights[own].astype(np.float32) + settings["lora_alpha"] / len(a) * b @ a
+            base = widened(weights, own, config).astype(np.float32)
+            weights[own] = base + settings["lora_alpha"] / len(a) * b @ a
+            weights.pop(own + SCALES, None)
         except (KeyError, ValueError):
             raise CheckpointError(f"{folder / ADAPTER}: {name} does not fit the model") from None
     for name in factors:
@@ -65,5 +69,5 @@ def load(name: str) -> tuple[Config, Weights]:
     config = Config.parse(read_json(folder / "config.json"))
     weights = read_weights(folder, config)
     if adapter:
-        _merge(weights, adapter)
+        _merge(config, weights, adapter)
     return config, weights

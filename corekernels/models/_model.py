@@ -48,6 +48,7 @@ class Model:
             them, only those are trained. Arrays that need no move or cast are used, not copied.
         xp: The module cupy or numpy.
         recompute: Whether backward runs each layer again, in place of keeping its activations.
+        fp8: Whether the layers' products are in FP8, as in `corekernels.lora_linear`.
 
     Attributes:
         weights: On the device. LoRA's factors are float32.
@@ -62,10 +63,12 @@ class Model:
         dtype: str,
         *,
         recompute: bool = False,
+        fp8: bool = False,
     ) -> None:
-        if config.mlp_bias:
-            raise ValueError("a model with mlp_bias can generate, but not be trained")
-        self.config, self.xp, self.recompute = config, xp, recompute
+        if config.mlp_bias or config.fp8_block:
+            what = "FP8 weights" if config.fp8_block else "mlp_bias"
+            raise ValueError(f"a model with {what} can generate, but not be trained")
+        self.config, self.xp, self.recompute, self.fp8 = config, xp, recompute, fp8
         self.weights = {
             n: place(xp, "float32" if ".lora_" in n else dtype, w) for n, w in weights.items()
         }
@@ -82,6 +85,7 @@ class Model:
         names = {own: name for own, name in names.items() if name in self.weights}
         learning = {own: name for own, name in names.items() if name in self._trained}
         given |= {own: self.weights[name] for own, name in names.items()}
+        given |= {"fp8": self.fp8} if op.startswith("lora_") else {}
         if self._gradients is None:
             return getattr(ck, op)(**given), None
         found, saved = getattr(ck, op + "_forward")(**given, wrt=(*flowing, *learning))

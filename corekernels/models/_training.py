@@ -45,6 +45,7 @@ class Settings:
     batch_tokens: int = 2048
     accumulate: int = 1
     seed: int = 0
+    fp8: bool = False
 
     def rate(self, step: int) -> float:
         peak = self.learning_rate or (2e-4 if self.lora else 2e-5)
@@ -152,7 +153,8 @@ class Run:
         if adapter or self.base.resolve() == self.out.resolve():
             raise ValueError("MODEL must be a whole model, and another folder than --out")
         stored, state = _saving.read_state(self.out) if resume else ({}, {})
-        known = state.get("settings", {"dtype": "float32" if self.xp is np else "bfloat16"})
+        known = asdict(Settings("float32" if self.xp is np else "bfloat16"))
+        known |= state.get("settings", {})
         for key in (key for key, value in self.given.items() if resume and value != known[key]):
             raise ValueError(f"--{key.replace('_', '-')} was {known[key]} in the run to resume")
         self.settings = settings = Settings(**known | self.given)
@@ -168,7 +170,9 @@ class Run:
         weights |= {
             n.removeprefix("weight/"): w for n, w in stored.items() if n.startswith("weight/")
         }
-        model = Model(config, weights, self.xp, settings.dtype, recompute=self.recompute)
+        model = Model(
+            config, weights, self.xp, settings.dtype, recompute=self.recompute, fp8=settings.fp8
+        )
         self.trainer, self.seen = (
             Trainer(model, settings, stored, state.get("step", 0)),
             state.get("seen", 0),

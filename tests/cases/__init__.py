@@ -5,7 +5,8 @@ import pkgutil
 
 CASES = [
     case
-    for module in pkgutil.iter_modules(__path__)
+    # Those of FP8 come last, so that none is the first of an op that also has others.
+    for module in sorted(pkgutil.iter_modules(__path__), key=lambda module: module.name == "fp8")
     for case in importlib.import_module(f"{__name__}.{module.name}").CASES
 ]
 

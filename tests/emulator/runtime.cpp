@@ -31,7 +31,8 @@ struct Barrier {
   void settle() { if (arrived && arrived >= members) arrived = 0, ++phase; }
 };
 struct Copy { void* to; const void* from; int bytes, group; };
-struct Product { float* d; int columns; bool is_half; int transposed; bool add; unsigned long long a, b; unsigned held[2][8]; int group; };
+enum Kind { BFLOAT16, HALF, E4M3 };
+struct Product { float* d; int columns; Kind kind; int transposed; bool add; unsigned long long a, b; unsigned held[2][8]; int group; };
 struct Warp { Barrier barrier{32}; unsigned char offers[2][32][64]; };
 struct Fiber {
   void* stack;
@@ -116,26 +117,34 @@ float widen(bool is_half, unsigned word, int which) {
   return is_half ? float(__builtin_bit_cast(_Float16, bits)) : __uint_as_float(unsigned(bits) << 16);
 }
 
+extern "C" float emu_e4m3(unsigned char code) {
+  const int exponent = code >> 3 & 15, fraction = code & 7;
+  const float size = code % 128 == 127 ? __builtin_nanf("") : (exponent ? (8 + fraction) << (exponent - 1) : fraction) / 512.0f;
+  return code & 128 ? -size : size;
+}
+
 // Element (row, k) of the operand that a wgmma descriptor names, in the 128-byte swizzle.
-float operand_at(bool is_half, unsigned long long descriptor, bool transposed, int row, int k) {
+float operand_at(Kind kind, unsigned long long descriptor, bool transposed, int row, int k) {
   const auto field = [&](int at) { return unsigned(descriptor >> at & 0x3fff) * 16; };
   unsigned at = field(0) + (transposed ? row / 64 * field(16) + row % 64 * 2 + k / 8 * field(32) + k % 8 * 128
-                                       : row / 8 * field(32) + row % 8 * 128 + k * 2);
+                                       : row / 8 * field(32) + row % 8 * 128 + k * (kind == E4M3 ? 1 : 2));
   at ^= (at >> 7 & 7) << 4;
-  return widen(is_half, *(const unsigned short*)(emu_shared(-1) + at), 0);
+  if (kind == E4M3) return emu_e4m3(emu_shared(-1)[at]);
+  return widen(kind == HALF, *(const unsigned short*)(emu_shared(-1) + at), 0);
 }
 
 void multiply(const Product& p) {
   const int row = self->thread % 128 / 32 * 16 + self->thread % 32 / 4, column = self->thread % 4 * 2;
-  float a[2][16];
+  const int terms = p.kind == E4M3 ? 32 : 16;
+  float a[2][32];
   for (int r = 0; r < 2; ++r)
-    for (int k = 0; k < 16; ++k)
-      a[r][k] = p.a ? operand_at(p.is_half, p.a, p.transposed & 2, row + 8 * r, k) : widen(p.is_half, p.held[r][k / 2], k % 2);
+    for (int k = 0; k < terms; ++k)
+      a[r][k] = p.a ? operand_at(p.kind, p.a, p.transposed & 2, row + 8 * r, k) : widen(p.kind == HALF, p.held[r][k / 2], k % 2);
   for (int j = 0; j < p.columns / 4; ++j) {
     float* d = p.d + j / 2 * 4 + j % 2;
     if (!p.add) d[0] = d[2] = 0;
-    for (int k = 0; k < 16; ++k) {
-      const float b = operand_at(p.is_half, p.b, p.transposed & 1, j / 2 * 8 + column + j % 2, k);
+    for (int k = 0; k < terms; ++k) {
+      const float b = operand_at(p.kind, p.b, p.transposed & 1, j / 2 * 8 + column + j % 2, k);
       d[0] += a[0][k] * b, d[2] += a[1][k] * b;
     }
   }
@@ -212,9 +221,9 @@ void emu_numbered_barrier(int number, int threads, bool wait) {
 
 // The left operand is the descriptor `a`, or else the warp's `registers`. Shared memory is read,
 // and d written, only when the product's group is waited for. `transposed`: 1 for b, 2 for a.
-void emu_product(float* d, int columns, bool is_half, int transposed, bool add, unsigned long long a,
+void emu_product(float* d, int columns, int kind, int transposed, bool add, unsigned long long a,
                  const unsigned* registers, unsigned long long b) {
-  Product product{d, columns, is_half, transposed, add, a, b, {}, self->product_groups};
+  Product product{d, columns, Kind(kind), transposed, add, a, b, {}, self->product_groups};
   if (registers) {
     const auto* offers = (const unsigned(*)[16])emu_exchange(registers, 16);
     for (int i = 0; i < 16; ++i) product.held[i / 8][i % 8] = offers[self->thread % 32 / 4 * 4 + i % 4][i / 8 + i % 8 / 4 * 2];

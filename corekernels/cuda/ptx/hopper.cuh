@@ -170,3 +170,12 @@ DEVICE void pin(float (&d)[N][4]) {
   CK_WGMMA(Type, name, 32, 256, 128, 129, 130, 131, 132, 133, 134)
 CK_WGMMAS(bf16, "bf16")
 CK_WGMMAS(half, "f16")
+
+// The same for 32 terms in E4M3 and an N of 16. Neither operand can be transposed, and the sums
+// keep only about 14 bits.
+DEVICE void wgmma(e4m3, float (&d)[16][4], u64 a, u64 b, bool add = true) {
+  asm volatile("{ .reg .pred p; setp.ne.b32 p, %66, 0;"
+               "wgmma.mma_async.sync.aligned.m64n128k32.f32.e4m3.e4m3 {" CK_NAMES_16
+               "}, %64, %65, p, 1, 1; }"
+               : CK_SUMS_16(0) : "l"(a), "l"(b), "r"(int(add)));
+}

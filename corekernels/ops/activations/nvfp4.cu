@@ -10,12 +10,11 @@
 // Bytes  For each live element: two inputs, half a byte of code and 1/16 of a scale.
 // Work   A thread quantises one group at a time, so nothing is shuffled. An expert's blocks stride
 //        over its live rows, whose number only the device knows.
+#include "fp8.cuh"
 #include "gates.cuh"
-#include "pack.cuh"
 #include "ptx/fp4.cuh"
 
 constexpr int GROUP = 16, TILE_ROWS = 128;
-constexpr u32 E4M3_NAN = 0x7f;
 
 // Eight codes, the first in the low bits.
 DEVICE u32 to_e2m1(const float* values) {
@@ -39,19 +38,6 @@ DEVICE u32 to_e2m1(const float* values) {
 DEVICE float from_e2m1(u32 code) {
   const u32 doubled = 0xc8643210u >> 4 * (code & 7) & 15;
   return __uint_as_float(__float_as_uint(0.5f * doubled) | (code & 8) << 28);
-}
-
-// For x >= 0. Adding 2^20 times its power of two leaves three bits after the point, rounded.
-DEVICE u32 to_e4m3(float x) {
-  x = fminf(fmaxf(x, 0.0f), 448.0f);
-  const u32 exponent = larger(__float_as_uint(x) >> 23 & 255, 121u), shift = (exponent + 20) << 23;
-  return __float_as_uint(x + __uint_as_float(shift)) - shift + 8 * (exponent - 121);
-}
-
-DEVICE float from_e4m3(u32 byte) {
-  const u32 bits = byte & 0x7f;
-  const float m = bits < 8 ? bits * 0x1p-9f : __uint_as_float((bits + 120 * 8) << 20);
-  return bits == E4M3_NAN ? not_a_number() : byte & 0x80 ? -m : m;
 }
 
 template <class A>

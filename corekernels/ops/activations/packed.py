@@ -52,8 +52,8 @@ class Packed(Op):
         if gate.size:
             launch_rows(p, kernel, gate, mode="split", held=_HELD, fixed_width=True, **arguments)
 
-    def forward(self, p: Plan, t: Arrays) -> None:
-        self._launch(p, _kernel("gated_forward"), t, y=t.y, ROUND_GATE=False)
+    def forward(self, p: Plan, t: Arrays, **coded: Any) -> None:
+        self._launch(p, _kernel("gated_forward"), t, y=t.y, ROUND_GATE=False, **coded)
 
     def backward(self, p: Plan, t: Arrays) -> None:
         dgate, dup = halves(t.dx)

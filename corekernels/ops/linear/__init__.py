@@ -1,7 +1,7 @@
 """Dense layers: matrix products with the work around them."""
 
 from .gated_mlp import gated_mlp, gated_mlp_backward, gated_mlp_forward
-from .linear import linear, linear_backward, linear_forward
+from .linear import linear, linear_backward, linear_forward, linear_fp8
 from .lora import (
     lora_gated_mlp,
     lora_gated_mlp_backward,
@@ -22,6 +22,7 @@ __all__ = [
     "linear",
     "linear_backward",
     "linear_forward",
+    "linear_fp8",
     "lora_gated_mlp",
     "lora_gated_mlp_backward",
     "lora_gated_mlp_forward",

@@ -8,6 +8,7 @@ from typing import Any, ClassVar
 from corekernels.ops.activations.gated import GATES, launch_gated
 from corekernels.ops.activations.gated_replay import launch_replay, replay_numpy
 from corekernels.ops.shared.copy import copy
+from corekernels.ops.shared.fp8 import empty_coded
 from corekernels.ops.shared.host import f32, put, rounded
 from corekernels.ops.shared.product import launch_product
 from corekernels.runtime import checks
@@ -67,31 +68,38 @@ class GatedMlp(Autocasting):
         x, *weights, down = (matrix(p, getattr(t, name), dtype) for name in ("x", *_WEIGHTS))
         shape, rights = (x.shape[0], down.shape[1]), [weight.T for weight in weights]
         h, gate, up = p.empty(shape, dtype), *(v and v.reshape(*shape) for v in (t.gate, t.up))
-        factors, many = LowRank(self, p, t), shape[0] > MAX_ROWS and takes_tiles(h)
+        factors, many = LowRank(self, p, t), shape[0] > MAX_ROWS and takes_tiles(h) and not self.fp8
         term = factors.term("inner_ranks", x)
         if many and worth_fusing(p, [x], rights, 2 * shape[1], SHARE_IF_FUSED, term):
             arrays: Any = {"h": h, "gate": gate, "up": up, "GATE": gating, "term": term}
             launch_product(p, _kernel("gate_and_up"), [x], rights, join="paired", **arrays)
         else:
-            gate, up = gate or h, up or p.empty(shape, dtype)
+            gate, up, left = gate or h, up or p.empty(shape, dtype), self.left(p, x)
             for at, out in enumerate((gate, up)):
-                project(p, x, weights[at], None, out, dtype, term=term and term.of(at))
-            launch_gated(p, gating, gate.read_only(), up.read_only(), h)
+                project(p, left, weights[at], None, out, dtype, term=term and term.of(at))
+            direct = self.fp8 and shape[1] % 16 == 0 and not factors.layers.get("outer_ranks")
+            y = empty_coded(p, *shape, dtype) if direct else h
+            launch_gated(p, gating, gate.read_only(), up.read_only(), y)
+            if direct:
+                project(p, y, down, t.residual, t.y, dtype)
+                return
         h = h.read_only()
-        project(p, h, down, t.residual, t.y, dtype, term=factors.term("outer_ranks", h))
+        term = factors.term("outer_ranks", h)
+        project(p, self.left(p, h), down, t.residual, t.y, dtype, term=term)
 
     def backward(self, p: Plan, t: Arrays) -> None:
         dtype, gating = self.product_dtype(t), ACTIVATIONS[self.activation]
         dy, down, gate, up = (matrix(p, v, dtype) for v in (t.dy, t.down_weight, t.gate, t.up))
         h, dgate, dup = (p.empty(gate.shape, dtype) for _ in range(3))
         factors, tiled = LowRank(self, p, t, backward=True), takes_tiles(h, gate, up)
+        tiled = tiled and not self.fp8
         term = factors.term_back("outer_ranks", [dy])
         if tiled and worth_fusing(p, [dy], [down], h.shape[1], SHARE_IF_FUSED, term):
             arrays: Any = {"gate": gate, "up": up, "h": h, "dgate": dgate, "dup": dup}
             kernel = _kernel("gate_and_up_gradients")
             launch_product(p, kernel, [dy], [down], term=term, GATE=gating, **arrays)
         else:
-            multiply(p, [dy], [down], h, term=term)
+            multiply(p, [self.left(p, dy)], [down], h, term=term)
             launch_replay(p, gating, gate, up, h.read_only(), h, dgate, dup)
         self.weight_gradient(p, t, "down_weight", dy, h)
         factors.take_input("outer_ranks", term, h)
@@ -99,13 +107,14 @@ class GatedMlp(Autocasting):
         trained = self.wants(t, "gate_weight") or self.wants(t, "up_weight")
         if trained or factors.needs_input("inner_ranks"):
             x: View = matrix(p, t.x, dtype)
-            self.weight_gradient(p, t, "gate_weight", dgate, x)
-            self.weight_gradient(p, t, "up_weight", dup, x)
+            right = self.right(p, x) if trained else x
+            self.weight_gradient(p, t, "gate_weight", dgate, right)
+            self.weight_gradient(p, t, "up_weight", dup, right)
             factors.take_input("inner_ranks", term, x)
         factors.finish()
         if t.dx:
             weights = [matrix(p, weight, dtype) for weight in (t.gate_weight, t.up_weight)]
-            multiply(p, [dgate, dup], weights, t.dx, term=term)
+            multiply(p, [self.left(p, dgate), self.left(p, dup)], weights, t.dx, term=term)
         if t.dresidual:
             copy(p, t.dy, t.dresidual)
 
@@ -113,9 +122,10 @@ class GatedMlp(Autocasting):
         dtype = numpy_dtype(self.product_dtype(t))
         x, *weights, down = (self.host_matrix(t, getattr(t, name)) for name in ("x", *_WEIGHTS))
         terms = host_terms(self, t, "inner_ranks", x, 2)
-        gate, up = (rounded(x @ w.T + term, dtype) for w, term in zip(weights, terms, strict=True))
+        pairs = zip(weights, terms, strict=True)
+        gate, up = (rounded(self.host_product(x, w.T) + term, dtype) for w, term in pairs)
         h = rounded(rounded(GATES[ACTIVATIONS[self.activation]](gate)[0], dtype) * up, dtype)
-        y = h @ down.T + host_terms(self, t, "outer_ranks", h)[0]
+        y = self.host_product(h, down.T) + host_terms(self, t, "outer_ranks", h)[0]
         put(t.y, y.reshape(t.y.shape) + f32(t.residual))
         if t.gate is not None:
             t.gate[...], t.up[...] = gate.reshape(t.gate.shape), up.reshape(t.up.shape)
@@ -127,14 +137,15 @@ class GatedMlp(Autocasting):
         )
         gating = ACTIVATIONS[self.activation]
         h = rounded(rounded(GATES[gating](gate)[0], dtype) * up, dtype)
-        dh = dy @ down + host_term_back(self, t, "outer_ranks", [dy], h)
+        dh = self.host_product(dy, down) + host_term_back(self, t, "outer_ranks", [dy], h)
         found = replay_numpy(gating, gate, up, rounded(dh, dtype), dtype)
         h, dgate, dup = (rounded(each, dtype) for each in found)
         term = host_term_back(self, t, "inner_ranks", [dgate, dup], x)
         for prefix, g, given in (("down_", dy, h), ("gate_", dgate, x), ("up_", dup, x)):
             self.put_layer_gradients(t, prefix, g, given)
         if t.dx is not None:
-            put(t.dx, (dgate @ weights[0] + dup @ weights[1] + term).reshape(t.dx.shape))
+            dx = self.host_product(dgate, weights[0]) + self.host_product(dup, weights[1])
+            put(t.dx, (dx + term).reshape(t.dx.shape))
         put(t.dresidual, f32(t.dy))
 
 

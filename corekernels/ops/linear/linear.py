@@ -4,19 +4,22 @@ from __future__ import annotations
 
 import math
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 
-from corekernels.ops.shared.host import Floats, put
+from corekernels.ops.shared import fp8
+from corekernels.ops.shared.fp8 import Coded
+from corekernels.ops.shared.host import Floats, put, rounded
 from corekernels.runtime import checks
 from corekernels.runtime.backend import call
 from corekernels.runtime.gradients import explicit
-from corekernels.runtime.op import Arrays, Outputs
+from corekernels.runtime.op import Arrays, Op, Outputs
 from corekernels.runtime.plan import Plan
 from corekernels.runtime.source import kernels
 from corekernels.runtime.views import Array, Spec, View, ceil_div
 
-from .matrices import Dense, Term, matrix, multiply
+from .matrices import Dense, Operand, Term, matrix, multiply
 from .skinny import BAND, MAX_ROWS, MAX_WIDTH, skinny_launch
 
 _kernel = kernels(__file__, "linear.cu")
@@ -32,7 +35,7 @@ def affine(x: Floats, weight: Floats, bias: Floats | None) -> Floats:
 
 def project(
     p: Plan,
-    x: View,
+    x: Operand,
     weight: View,
     bias: View | None,
     y: View,
@@ -41,7 +44,10 @@ def project(
     term: Term | None = None,
 ) -> None:
     """y = x weight^T + bias, with operands in `dtype`. `bias` may also be shaped like y."""
-    rows, (outs, ins) = math.prod(x.shape[:-1]), weight.shape
+    if isinstance(x, Coded):
+        multiply(p, [x], [matrix(p, weight, dtype).T], y, bias, term=term)
+        return
+    rows, ins = math.prod(x.shape[:-1]), weight.shape[1]
     plain = not term and (bias is None or bias.ndim == 1)
     if (
         rows > MAX_ROWS
@@ -51,10 +57,17 @@ def project(
         operands = [matrix(p, x, dtype)], [matrix(p, weight, dtype).T]
         multiply(p, *operands, y, bias, tf32=tf32, term=term)
         return
+    _project_few_rows(p, x, weight, bias, y)
+
+
+def _project_few_rows(
+    p: Plan, x: View, weight: View, bias: View | None, y: View, **coded: Any
+) -> None:
+    rows = math.prod(x.shape[:-1])
     threads, settings = skinny_launch(weight, 8 if rows <= 8 else MAX_ROWS)
     p.launch(
         _kernel("linear_few_rows"),
-        ceil_div(outs, BAND),
+        ceil_div(weight.shape[0], BAND),
         threads,
         x=x.merged(keep=1),
         weight=weight,
@@ -62,7 +75,7 @@ def project(
         y=y.merged(keep=1),
         rows=rows,
         ahead=_PREFETCHED_BYTES,
-        **settings,
+        **settings | coded,
     )
 
 
@@ -109,6 +122,39 @@ class Linear(Dense):
         self.put_layer_gradients(t, "", dy, self.host_matrix(t, t.x))
 
 
+@dataclass(frozen=True)
+class LinearFp8(Op):
+    block: tuple[int, ...] | None
+
+    name = "linear_fp8"
+    inputs = ("x", "weight", "weight_scales", "bias")
+    optional = ("bias",)
+    results = ("y",)
+    row_wise = ("x",)
+
+    def check(self, t: Arrays) -> Outputs:
+        found = Linear().check(
+            Arrays(x=t.x, weight=t.weight._replace(dtype=t.x.dtype), bias=t.bias)
+        )
+        fp8.check_coded(("weight", "weight_scales"), t.weight, t.weight_scales, self.block)
+        return found
+
+    def forward(self, p: Plan, t: Arrays) -> None:
+        height, width = map(min, self.block or (1, MAX_WIDTH), (MAX_WIDTH, MAX_WIDTH))
+        if 0 < math.prod(t.x.shape[:-1]) <= MAX_ROWS and t.weight.size and width % 16 == 0:
+            coded = {"scales": t.weight_scales, "height": height, "width": width}
+            _project_few_rows(p, t.x, t.weight, t.bias, t.y, **coded)
+            return
+        weight = p.empty(t.weight.shape, t.x.dtype)
+        fp8.dequantize(p, t.weight, t.weight_scales, weight, self.block)
+        project(p, t.x, weight.read_only(), t.bias, t.y, t.x.dtype, tf32=False)
+
+    def forward_numpy(self, t: Arrays) -> None:
+        weight = fp8.dequantize_numpy(t.weight, t.weight_scales, self.block)
+        weight = weight if t.x.dtype == np.float32 else rounded(weight, t.x.dtype)
+        Linear().forward_numpy(Arrays(x=t.x, weight=weight, bias=t.bias, y=t.y))
+
+
 def linear(
     x: Array, weight: Array, bias: Array | None = None, *, out: Array | None = None
 ) -> Array:
@@ -133,6 +179,32 @@ def linear(
         array([[ 1., 13.]], dtype=float32)
     """
     return call(Linear, (x, weight, bias), (), out)[0]
+
+
+def linear_fp8(
+    x: Array,
+    weight: Array,
+    weight_scales: Array,
+    bias: Array | None = None,
+    *,
+    block: tuple[int, int] | None = None,
+    out: Array | None = None,
+) -> Array:
+    """`linear` with a weight that is stored in FP8, for inference on any card.
+
+    The weight is rounded to x's dtype, as by `dequantize_fp8`, and `x` is used as it is. Up to 16
+    rows read only the codes, if the blocks are whole rows or a multiple of 16 wide. More rows
+    first make a copy of the weight in x's dtype.
+
+    Args:
+        x, bias, out: As in `linear`.
+        weight, weight_scales, block: As in `quantize_fp8`. The codes may be given as uint8.
+
+    Example:
+        >>> linear_fp8(np.float32([[1, 2]]), *quantize_fp8(np.float32([[448, 17]])))
+        array([[480.]], dtype=float32)
+    """
+    return call(LinearFp8, (x, weight, weight_scales, bias), (block,), out)[0]
 
 
 linear_forward, linear_backward = explicit(Linear, linear)

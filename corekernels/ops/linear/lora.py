@@ -27,6 +27,7 @@ from .skinny import MAX_WIDTH
 class LoraLinear(Autocasting):
     scale: float
     compute_dtype: str | None
+    fp8: bool = False
 
     name = "lora_linear"
     inputs = differentiable = ("x", "weight", "lora_a", "lora_b", "bias", "residual", "lora_input")
@@ -60,7 +61,7 @@ class LoraLinear(Autocasting):
         given = matrix(p, t.lora_input, dtype) if t.lora_input else x
         term = LowRank(self, p, t).term("ranks", given)
         addend = aligned(p, t.bias, dtype) if t.bias else t.residual
-        project(p, x, t.weight, addend, t.y, dtype, term=term)
+        project(p, self.left(p, x), t.weight, addend, t.y, dtype, term=term)
         if t.bias and t.residual:
             add(p, t.residual, t.y, t.y)
 
@@ -70,7 +71,7 @@ class LoraLinear(Autocasting):
         term = factors.term_back("ranks", [dy])
         if t.dx:
             own = None if t.lora_input else term
-            multiply(p, [dy], [matrix(p, t.weight, dtype)], t.dx, term=own)
+            multiply(p, [self.left(p, dy)], [matrix(p, t.weight, dtype)], t.dx, term=own)
         if t.dlora_input and term:
             multiply(p, [term.left], term.rights, t.dlora_input)
         if self.wants(t, "weight"):
@@ -88,7 +89,8 @@ class LoraLinear(Autocasting):
 
     def forward_numpy(self, t: Arrays) -> None:
         x, given = self._host_inputs(t)
-        y = x @ self.host_matrix(t, t.weight).T + host_terms(self, t, "ranks", given)[0]
+        y = self.host_product(x, self.host_matrix(t, t.weight).T)
+        y += host_terms(self, t, "ranks", given)[0]
         if t.bias is not None:
             y += self.host_matrix(t, t.bias)
         put(t.y, y.reshape(t.y.shape) + f32(t.residual))
@@ -97,7 +99,8 @@ class LoraLinear(Autocasting):
         (x, given), dy = self._host_inputs(t), self.host_matrix(t, t.dy)
         term = host_term_back(self, t, "ranks", [dy], given)
         if t.dx is not None:
-            dx = dy @ self.host_matrix(t, t.weight) + (term if t.lora_input is None else 0)
+            dx = self.host_product(dy, self.host_matrix(t, t.weight))
+            dx += term if t.lora_input is None else 0
             put(t.dx, dx.reshape(t.dx.shape))
         if t.dlora_input is not None:
             put(t.dlora_input, term.reshape(t.x.shape))
@@ -114,6 +117,7 @@ class LoraGatedMlp(GatedMlp):
     gate_scale: float
     up_scale: float
     down_scale: float
+    fp8: bool = False
 
     name = "lora_gated_mlp"
     inputs = differentiable = (*GatedMlp.inputs, *_MLP_FACTORS)
@@ -129,6 +133,7 @@ class LoraQkvProjection(QkvProjection):
     q_scale: float
     k_scale: float
     v_scale: float
+    fp8: bool = False
 
     name = "lora_qkv_projection"
     inputs = (*QkvProjection.inputs, *_QKV_FACTORS)
@@ -151,6 +156,7 @@ def lora_linear(
     *,
     scale: float = 1.0,
     compute_dtype: Any = None,
+    fp8: bool = False,
     out: Array | None = None,
 ) -> Array:
     """A linear layer with low-rank factors, as one product.
@@ -167,6 +173,8 @@ def lora_linear(
         lora_input: What `lora_a` takes in place of `x`, such as `x` after dropout.
         compute_dtype: The dtype of the products and the result. By default that of torch's
             autocast, or else that of `x`, which `weight` and `bias` must then have too.
+        fp8: Multiply by `weight`, and for its gradient, in FP8. The factors stay as they are.
+            Of the GPUs only Hopper can.
         out: Where to write the result.
 
     Returns:
@@ -177,7 +185,7 @@ def lora_linear(
         array([[17.]], dtype=float32)
     """
     arrays = (x, weight, lora_a, lora_b, bias, residual, lora_input)
-    return call(LoraLinear, arrays, (scale, dtype_name(compute_dtype)), out)[0]
+    return call(LoraLinear, arrays, (scale, dtype_name(compute_dtype), fp8), out)[0]
 
 
 def lora_gated_mlp(
@@ -198,9 +206,10 @@ def lora_gated_mlp(
     down_scale: float = 1.0,
     activation: str = "silu",
     compute_dtype: Any = None,
+    fp8: bool = False,
     out: Array | None = None,
 ) -> Array:
-    """`gated_mlp`, in which any projection has factors and a scale as in `lora_linear`.
+    """`gated_mlp`, with the factors, scales and `fp8` of `lora_linear` for each projection.
 
     Example:
         >>> gate, up, down, a, b = np.float32([[[2]], [[1]], [[0.5]], [[1]], [[2]]])
@@ -209,7 +218,7 @@ def lora_gated_mlp(
     """
     arrays = (x, gate_weight, up_weight, down_weight, residual)
     factors = (gate_a, gate_b, up_a, up_b, down_a, down_b)
-    options = (activation, dtype_name(compute_dtype), gate_scale, up_scale, down_scale)
+    options = (activation, dtype_name(compute_dtype), gate_scale, up_scale, down_scale, fp8)
     return call(LoraGatedMlp, arrays + factors, options, out)[0]
 
 
@@ -239,9 +248,10 @@ def lora_qkv_projection(
     eps: float = 1e-6,
     rotary_dim: int | None = None,
     compute_dtype: Any = None,
+    fp8: bool = False,
     out: tuple[Array, Array, Array] | None = None,
 ) -> tuple[Array, Array, Array]:
-    """`qkv_projection`, in which any projection has factors and a scale as in `lora_linear`.
+    """`qkv_projection`, with the factors, scales and `fp8` of `lora_linear` for each projection.
 
     Example:
         >>> x, w = np.float32([[[1, 7]]]), np.eye(2, dtype="float32")
@@ -251,7 +261,7 @@ def lora_qkv_projection(
     """
     arrays = (x, q_weight, k_weight, v_weight, cos, sin, q_bias, k_bias, v_bias, q_norm, k_norm)
     options = (head_dim, eps, rotary_dim, dtype_name(compute_dtype), q_scale, k_scale, v_scale)
-    found = call(LoraQkvProjection, (*arrays, q_a, q_b, k_a, k_b, v_a, v_b), options, out)
+    found = call(LoraQkvProjection, (*arrays, q_a, q_b, k_a, k_b, v_a, v_b), (*options, fp8), out)
     return found[0], found[1], found[2]
 
 

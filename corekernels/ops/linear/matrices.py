@@ -10,6 +10,7 @@ import numpy as np
 
 from corekernels.ops.shared import product
 from corekernels.ops.shared.copy import copy, operand
+from corekernels.ops.shared.fp8 import Coded, coded, product_numpy
 from corekernels.ops.shared.host import Floats, column_sum, f32, rounded
 from corekernels.ops.shared.product import SQUARE, TERMS
 from corekernels.ops.shared.product import Term as Term
@@ -18,9 +19,11 @@ from corekernels.runtime import checks
 from corekernels.runtime.op import Arrays, Op
 from corekernels.runtime.plan import Plan
 from corekernels.runtime.source import kernels
-from corekernels.runtime.views import FLOATS, Spec, View, ceil_div, numpy_dtype
+from corekernels.runtime.views import FLOATS, Spec, View, ceil_div, numpy_dtype, round_up
 
 _kernel = kernels(__file__, "matrices.cu")
+
+Operand = View | Coded
 
 # cuBLAS has tiles of many sizes and we have one. These say how many steps of 64 terms our last,
 # partly idle wave may waste: those that a launch costs, and a share of the useful ones.
@@ -74,10 +77,42 @@ def takes_tiles(*matrices: View) -> bool:
     return all(m.ndim == 2 and m.aligned and m.shape[1] % 8 == 0 for m in matrices)
 
 
+def _finish(p: Plan, sums: View, addend: View | None, y: View) -> None:
+    """y = the float32 matrix `sums` + `addend`."""
+    is_bias = addend is not None and addend.ndim < y.ndim
+    arrays: Any = {"sums": sums.split(0, *y.shape[:-1]).read_only(), "y": y}
+    arrays["addend"] = addend.read_only() if addend and not is_bias else None
+    bias = {"bias": addend if is_bias else None}
+    launch_rows(p, _kernel("linear_add_bias"), y, mode="split", parameters=bias, **arrays)
+
+
+def _multiply_fp8(
+    p: Plan, pairs: Sequence[Any], y: View, addend: View | None, term: Term | None
+) -> None:
+    lefts, flat = [left for left, _ in pairs], y.merged(keep=1)
+    rights = [r if isinstance(r, Coded) else coded(p, r, right=True) for _, r in pairs]
+    extra, dtype = addend and addend.broadcast_to(y.shape).merged(keep=1), lefts[0].dtype
+    late = term if dtype == "float32" else None
+    if y.dtype == "float32":
+        direct = addend is None or addend is y
+    else:
+        direct = y.dtype == dtype and (
+            extra is None or (extra.dtype == dtype and takes_tiles(extra))
+        )
+    if direct and takes_tiles(flat) and not late:
+        product.store_fp8_product(p, lefts, rights, flat, extra, term)
+        return
+    sums = p.empty((lefts[0].shape[0], round_up(y.shape[-1], 8)), "float32")[:, : y.shape[-1]]
+    product.store_fp8_product(p, lefts, rights, sums, term=None if late else term)
+    if late:
+        p.product(late.left, late.rights[0], sums, beta=1.0, tf32=True)
+    _finish(p, sums, addend, y)
+
+
 def multiply(
     p: Plan,
-    lefts: Sequence[View],
-    rights: Sequence[View],
+    lefts: Sequence[Any],
+    rights: Sequence[Any],
     y: View,
     addend: View | None = None,
     *,
@@ -86,7 +121,8 @@ def multiply(
 ) -> None:
     """y = the sum of each left @ right, plus `addend`: y itself, an array like it, or a bias.
 
-    The operands come from `matrix`. The leading axes of `y` are the rows.
+    The operands come from `matrix`. Where the left ones are `Coded`, the right ones may be, or
+    else are cast here. The leading axes of `y` are the rows.
     """
     pairs = [pair for pair in zip(lefts, rights, strict=True) if pair[0].shape[1]]
     count = len(pairs)
@@ -94,6 +130,9 @@ def multiply(
     if not (y.size and pairs):
         if addend is not y:
             copy(p, addend and addend.broadcast_to(y.shape), y)
+        return
+    if isinstance(pairs[0][0], Coded):
+        _multiply_fp8(p, pairs[:count], y, addend, term)
         return
     (lefts, rights), flat = zip(*pairs, strict=True), y.merged(keep=1)
     is_bias = addend is not None and addend.ndim < y.ndim
@@ -116,27 +155,36 @@ def multiply(
     for at, (left, right) in enumerate(pairs):
         p.product(left, right, sums, beta=float(at > 0 or (direct and bool(addend))), tf32=tf32)
     if not direct:
-        arrays: Any = {"sums": sums.reshape(*y.shape).read_only(), "y": y}
-        arrays["addend"] = addend.read_only() if addend and not is_bias else None
-        bias = {"bias": addend if is_bias else None}
-        launch_rows(p, _kernel("linear_add_bias"), y, mode="split", parameters=bias, **arrays)
+        _finish(p, sums, addend, y)
 
 
 class Dense(Op):
     """An op of linear layers on `x`. It lists their parameters in `accumulates`."""
 
     tf32 = True
+    fp8 = False
+    """Whether the products with the layers' weights, and for their gradients, are in FP8."""
     adapted: ClassVar[Mapping[str, tuple[str, ...]]] = {}
     """For each extra of low_rank.py, the prefixes of the layers that may have factors."""
 
     def product_dtype(self, t: Arrays) -> str:
         return str(t.x.dtype)
 
-    def weight_gradient(self, p: Plan, t: Arrays, name: str, dy: View, x: View) -> None:
+    def left(self, p: Plan, x: View) -> Operand:
+        return coded(p, x) if self.fp8 else x
+
+    def right(self, p: Plan, x: View) -> Operand:
+        """For an operand that several products share."""
+        return coded(p, x, right=True) if self.fp8 else x
+
+    def host_product(self, left: Floats, right: Floats) -> Floats:
+        return product_numpy(left, right) if self.fp8 else left @ right
+
+    def weight_gradient(self, p: Plan, t: Arrays, name: str, dy: View, x: Operand) -> None:
         """Of the layer that took the matrix `x`, if that gradient is wanted."""
         onto = getattr(t, "onto_" + name)
         if out := onto or getattr(t, "d" + name):
-            multiply(p, [dy.T], [x], out, onto, tf32=self.tf32)
+            multiply(p, [self.left(p, dy.T)], [x], out, onto, tf32=self.tf32)
 
     def bias_gradient(self, p: Plan, t: Arrays, name: str, dy: View) -> None:
         onto = getattr(t, "onto_" + name)
@@ -159,7 +207,7 @@ class Dense(Op):
 
     def put_layer_gradients(self, t: Arrays, prefix: str, dy: Floats, x: Floats) -> None:
         if self.wants(t, prefix + "weight"):
-            self.put_gradient(t, prefix + "weight", dy.T @ x)
+            self.put_gradient(t, prefix + "weight", self.host_product(dy.T, x))
         if prefix + "bias" in self.inputs and self.wants(t, prefix + "bias"):
             self.put_gradient(t, prefix + "bias", column_sum(dy))
 

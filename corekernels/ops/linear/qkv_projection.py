@@ -92,11 +92,11 @@ class QkvProjection(Autocasting):
         biases = [bias and aligned(p, bias, dtype) for bias in _each(t, _BIASES)]
         outs = [v if v.contiguous else p.empty(v.shape, dtype) for v in (t.q, t.k, t.v)]
         term = LowRank(self, p, t).term("ranks", x)
-        if not self._fused(p, t, x, weights, biases, outs, term):
-            raw = [t.raw_q or outs[0], t.raw_k or outs[1], outs[2]]
+        if self.fp8 or not self._fused(p, t, x, weights, biases, outs, term):
+            raw, left = [t.raw_q or outs[0], t.raw_k or outs[1], outs[2]], self.left(p, x)
             for at, weight in enumerate(weights):
                 y = raw[at].reshape(x.shape[0], weight.shape[0])
-                project(p, x, weight, biases[at], y, dtype, term=term and term.of(at))
+                project(p, left, weight, biases[at], y, dtype, term=term and term.of(at))
             arrays = {"q": raw[0].read_only(), "k": raw[1].read_only()}
             self._rotation.forward(p, self._rotated(t, **arrays, q_out=outs[0], k_out=outs[1]))
         for made, out in zip(outs, (t.q, t.k, t.v), strict=True):
@@ -167,21 +167,24 @@ class QkvProjection(Autocasting):
         grads = [matrix(p, grad, dtype, axes=2) for grad in (*grads, t.dv)]
         factors = LowRank(self, p, t, backward=True)
         term = factors.term_back("ranks", grads)
-        read = factors.needs_input("ranks") or any(self.wants(t, name) for name in _WEIGHTS)
-        x = matrix(p, t.x, dtype) if read else t.x
+        trained = any(self.wants(t, name) for name in _WEIGHTS)
+        x = matrix(p, t.x, dtype) if trained or factors.needs_input("ranks") else t.x
+        right = self.right(p, x) if trained else x
         factors.take_input("ranks", term, x)
         factors.finish()
         for weight, bias, grad in zip(_WEIGHTS, _BIASES, grads, strict=True):
-            self.weight_gradient(p, t, weight, grad, x)
+            self.weight_gradient(p, t, weight, grad, right)
             self.bias_gradient(p, t, bias, grad)
         if t.dx:
-            multiply(p, grads, [matrix(p, w, dtype) for w in _each(t, _WEIGHTS)], t.dx, term=term)
+            lefts = [self.left(p, grad) for grad in grads]
+            multiply(p, lefts, [matrix(p, w, dtype) for w in _each(t, _WEIGHTS)], t.dx, term=term)
 
     def forward_numpy(self, t: Arrays) -> None:
         dtype, x, raw = numpy_dtype(self.product_dtype(t)), self.host_matrix(t, t.x), []
         terms = host_terms(self, t, "ranks", x, 3)
         for weight, bias, term in zip(_each(t, _WEIGHTS), _each(t, _BIASES), terms, strict=True):
-            y = x @ self.host_matrix(t, weight).T + rounded(f32(bias), dtype) + term
+            y = self.host_product(x, self.host_matrix(t, weight).T)
+            y = y + rounded(f32(bias), dtype) + term
             raw.append(rounded(y, dtype).reshape(self._heads(t, weight)))
         for out, values in zip((t.raw_q, t.raw_k, t.v), raw, strict=True):
             put(out, values)
@@ -199,7 +202,7 @@ class QkvProjection(Autocasting):
             self.put_layer_gradients(t, name + "_", dy, x)
             dys.append(dy)
             if t.dx is not None:
-                dx = dx + dy @ self.host_matrix(t, weight)
+                dx = dx + self.host_product(dy, self.host_matrix(t, weight))
         dx = dx + host_term_back(self, t, "ranks", dys, x)
         if t.dx is not None:
             put(t.dx, dx.reshape(t.dx.shape))

@@ -49,8 +49,8 @@ class _RmsNorm(Op):
             "ROUND_FIRST": self.round_before_weight,
         }
 
-    def forward(self, p: Plan, t: Arrays) -> None:
-        arrays: Any = {name: getattr(t, name, None) for name in ("x", "residual", "y", "s")}
+    def forward(self, p: Plan, t: Arrays, **coded: Any) -> None:
+        arrays: Any = {name: getattr(t, name, None) for name in ("x", "residual", "y", "s")} | coded
         common: Any = self._common(t, t.x) | {"EXACT_SUM": self._exact_sum, "fixed_width": True}
         launch_rows(p, _kernel("rms_norm_forward"), t.x, eps=self.eps, **arrays, **common)
 

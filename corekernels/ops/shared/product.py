@@ -10,6 +10,9 @@ from corekernels.runtime.source import Kernel, kernels
 from corekernels.runtime.tensor_map import ROW_BYTES, TensorMap
 from corekernels.runtime.views import View, ceil_div
 
+from .copy import aligned
+from .fp8 import Coded
+
 _kernel = kernels(__file__, "product.cu")
 
 TILE_ROWS, TILE_COLUMNS, SQUARE = 128, 256, 256
@@ -56,7 +59,7 @@ def _maps(matrices: Sequence[View], flipped: bool) -> tuple[TensorMap, ...]:
     """Of matrices with a column for each term."""
     if flipped:
         return tuple(TensorMap(m.T, (TERMS, 64)) for m in matrices)
-    return tuple(TensorMap(m, (TILE_ROWS, TERMS)) for m in matrices)
+    return tuple(TensorMap(m, (TILE_ROWS, ROW_BYTES // m.itemsize)) for m in matrices)
 
 
 def launch_product(
@@ -82,7 +85,7 @@ def launch_product(
     rows = lefts[0].shape[0] if rows is None else rows
     if term and len(term.rights) == 1:
         lefts, rights, join, term = [*lefts, term.left], [*rights, *term.rights], "chained", None
-    steps = [ceil_div(left.shape[1], TERMS) for left in lefts]
+    steps = [ceil_div(left.shape[1], ROW_BYTES // left.itemsize) for left in lefts]
     width = TILE_COLUMNS // 2 if join == "paired" else TILE_COLUMNS
     across = [ceil_div(right.shape[1], width) for right in rights]
     sizes, tiles = (across, sum(across)) if join == "side by side" else (steps, across[0])
@@ -111,8 +114,7 @@ def launch_product(
         across=tiles,
         steps=sum(steps),
         band=_BAND,
-        **form,
-        **arguments,
+        **form | arguments,
     )
 
 
@@ -140,4 +142,30 @@ def store_product(
         y=y,
         addend=addend and addend.read_only(),
         **arguments,
+    )
+
+
+def store_fp8_product(
+    p: Plan,
+    lefts: Sequence[Coded],
+    rights: Sequence[Coded],
+    y: View,
+    addend: View | None = None,
+    term: Term | None = None,
+) -> None:
+    """`store_product` in FP8. A `term` stays in 16 bits, and a 16-bit y has their dtype."""
+    own = [aligned(p, view) for view in (term.left, term.rights[0].T)] if term else []
+    launch_product(
+        p,
+        _kernel("fp8_product"),
+        [left.codes for left in lefts] + own[:1],
+        [view.T for view in [right.codes for right in rights] + own[1:]],
+        join="chained",
+        staged=False,
+        y=y,
+        addend=addend and addend.read_only(),
+        left_scales=tuple(left.scales for left in lefts),
+        right_scales=tuple(right.scales for right in rights),
+        CODED=len(lefts),
+        T="float16" if lefts[0].dtype == "float16" else "bfloat16",
     )

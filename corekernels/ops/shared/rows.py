@@ -148,6 +148,8 @@ def launch_rows(
     vectors = max(1, ceil_div(cols, vec))
     ragged, largest = cols % vec > 0, p.device.max_cluster
     layout = layout or choose_layout(vectors, mode, held, bool(wanted), largest, per_column, ragged)
+    if "y_scales" in arguments and layout.lanes < 32:  # as CodedOutput needs
+        layout = layout._replace(lanes=32, items=ceil_div(vectors, 32))
     cluster = 1 if mode in ("split", "flat") else layout.parts
     per_block = layout.threads // layout.lanes
     groups = ceil_div(rows, per_block)

@@ -4,7 +4,7 @@
 
 extern "C" {
 void emu_wait_while(const u8* byte, u8 value);
-void emu_product(float* d, int columns, bool is_half, int transposed, bool add, u64 a, const u32* registers, u64 b);
+void emu_product(float* d, int columns, int kind, int transposed, bool add, u64 a, const u32* registers, u64 b);
 void emu_commit_products();
 void emu_wait_products(int pending);
 }
@@ -77,6 +77,9 @@ template <int N> void pin(float (&)[N][4]) {}
 template <bool TRANSPOSED = false, bool A_TRANSPOSED = false, class T, int N>
 void wgmma(T, float (&d)[N][4], u64 a, u64 b, bool add = true) {
   emu_product(d[0], 8 * N, same<T, half>, TRANSPOSED + 2 * A_TRANSPOSED, add, a, nullptr, b);
+}
+inline void wgmma(e4m3, float (&d)[16][4], u64 a, u64 b, bool add = true) {
+  emu_product(d[0], 128, 2, 0, add, a, nullptr, b);
 }
 template <bool TRANSPOSED = false, class T, int N>
 void wgmma(T, float (&d)[N][4], const u32 (&a)[4], u64 b, bool add = true) {

@@ -1,0 +1,139 @@
+"""FP8 beside bfloat16: the casts, a linear layer, two whole jobs, and a real model's perplexity."""
+
+from __future__ import annotations
+
+import functools
+import math
+from dataclasses import dataclass, replace
+from pydoc_data.topics import topics
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+import corekernels.adapters.torch as ck
+from bench.benchmark import OURS, Benchmark, Result
+from bench.jobs.job import MEMORY, STEP
+from bench.jobs.trainee import Trainee
+from bench.jobs.workloads import Workload
+from bench.op_benchmark import OpBenchmark, randn
+
+from . import jobs
+
+_PLAIN = "ours in bfloat16"
+_MODEL, _WINDOW, _WINDOWS = "HuggingFaceTB/SmolLM2-135M-Instruct", 512, 64
+
+
+def _quantize(x: Tensor) -> tuple[Tensor, Tensor]:
+    strips = x.float().unflatten(-1, (-1, 128))
+    scales = strips.abs().amax(-1) / 448
+    return (strips / scales[..., None]).flatten(-2).to(torch.float8_e4m3fn), scales
+
+
+@functools.cache
+def _torchao_layer() -> Any:
+    """With its default scales, one for each tensor, which are its fastest."""
+    from torchao.float8 import convert_to_float8_training
+
+    layer = convert_to_float8_training(torch.nn.Linear(16, 16, bias=False, device="meta"))
+    return torch.compile(lambda x, w: torch.func.functional_call(layer, {"weight": w}, (x,)))
+
+
+@dataclass(kw_only=True)
+class _Job(Benchmark):
+    workload: Workload
+    speed: float
+    section: str = "FP8"
+
+    def _trainees(self) -> dict[str, Trainee]:
+        workloads = {OURS: replace(self.workload, fp8=True), _PLAIN: self.workload}
+        return {name: Trainee(workload, OURS) for name, workload in workloads.items()}
+
+    def prepare(self) -> None:
+        for trainee in self._trainees().values():
+            trainee.compile()
+
+    def measure(self) -> Result:
+        runs = {name: trainee.train() for name, trainee in self._trainees().items()}
+        pairs = zip(runs[OURS]["losses"], runs[_PLAIN]["losses"], strict=True)
+        if not all(abs(a / b - 1) <= 5e-3 for a, b in pairs):
+            raise ArithmeticError(f"the losses differ: {[r['losses'] for r in runs.values()]}")
+        figures = {
+            quantity: {name: run[key] for name, run in runs.items()}
+            for quantity, key in ((STEP, "ms"), (MEMORY, "GiB"))
+        }
+        ranked = sorted(runs[OURS]["kernels"].items(), key=lambda item: -item[1])[:12]
+        result = Result(
+            figures, details={"our longest kernels, ms": {k[:80]: t for k, t in ranked}}
+        )
+        result.against(STEP, _PLAIN, 1 / self.speed)
+        return result
+
+
+class _Perplexity(Benchmark):
+    """The weights are rounded as `corekernels generate --fp8` rounds them."""
+
+    needs_gpu = False
+
+    @torch.no_grad()
+    def measure(self) -> Result:
+        from transformers import AutoModelForCausalLM, AutoTokenizer
+
+        model = AutoModelForCausalLM.from_pretrained(_MODEL, dtype=torch.float32)
+        model.to("cuda" if torch.cuda.is_available() else "cpu")
+        ids = AutoTokenizer.from_pretrained(_MODEL)("".join(topics.values())).input_ids
+        windows = torch.tensor(ids, device=model.device).unfold(0, _WINDOW, len(ids) // _WINDOWS)
+
+        def perplexity() -> float:
+            losses = [model(row[None], labels=row[None]).loss for row in windows]
+            return math.exp(torch.stack(losses).mean())
+
+        found = {"as published": perplexity()}
+        for name, weight in model.state_dict().items():
+            if name.endswith("_proj.weight"):
+                ck.dequantize_fp8(
+                    *ck.quantize_fp8(weight, block=(1, 128)), block=(1, 128), out=weight
+                )
+        result = Result({"perplexity": {OURS: perplexity(), **found}})
+        result.against("perplexity", "as published", 1.01)
+        return result
+
+
+BENCHMARKS = [
+    OpBenchmark(
+        name="quantize_fp8",
+        shape="16384 x 4096, blocks of 1 x 128",
+        op="quantize_fp8",
+        inputs=lambda: {"x": randn(16384, 4096)},
+        options={"block": (1, 128)},
+        formula=_quantize,
+        forward_bytes=16384 * (3 * 4096 + 4 * 32),
+        limits={"copy": 1.15},
+        backward=False,
+    ),
+    OpBenchmark(
+        name="fp8_linear",
+        shape="4096 x 4096 x 28672, casts included; eager is bfloat16",
+        section="FP8",
+        op="lora_linear",
+        inputs=lambda: {"x": randn(4096, 4096), "weight": randn(28672, 4096, std=0.02)},
+        options={"lora_a": None, "lora_b": None, "fp8": True},
+        formula=lambda x, weight: F.linear(x, weight),
+        formula_peers=("eager",),
+        peers={"torchao": lambda x, weight: _torchao_layer()(x, weight)},
+        limits={"eager": 0.65},
+        tolerance=0.05,  # each operand is off by about 2.6%
+        hot=True,
+    ),
+    *(
+        _Job(name=job.name + "_fp8", shape=job.shape, workload=job.workload, speed=speed)
+        for job in jobs.BENCHMARKS
+        if (speed := {"dense": 1.2, "lora": 1.3}.get(job.name))
+    ),
+    _Perplexity(
+        name="perplexity_fp8",
+        shape=f"SmolLM2-135M-Instruct, {_WINDOWS} x {_WINDOW} tokens of Python's manual",
+        section="FP8",
+    ),
+]

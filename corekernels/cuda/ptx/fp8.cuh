@@ -1,0 +1,17 @@
+// Conversions to and from E4M3, which cards have from Ada on. A pair's first is in the low bits.
+#include "types.cuh"
+
+#if __CUDA_ARCH__ >= 890
+// To nearest even. Infinities saturate too, and NaN becomes 0x7f.
+DEVICE u32 round_pair_e4m3(float low, float high) {
+  u16 pair;
+  asm("cvt.rn.satfinite.e4m3x2.f32 %0, %1, %2;" : "=h"(pair) : "f"(high), "f"(low));
+  return pair;
+}
+
+DEVICE u32 e4m3_pair_to_halves(u16 pair) {
+  u32 halves;
+  asm("cvt.rn.f16x2.e4m3x2 %0, %1;" : "=r"(halves) : "h"(pair));
+  return halves;
+}
+#endif

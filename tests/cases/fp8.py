@@ -1,0 +1,107 @@
+import numpy as np
+import torch
+import torch.nn.functional as F
+
+from tests import fp8
+from tests.cases.linear import adapted, layer, with_inputs
+from tests.cases.rms_norm import rms_norm
+from tests.harness import BF16, F16, F32, FLOATS, Case, Input, normal
+
+STRIP, SQUARE = (1, 128), (128, 128)
+
+
+def quantized(name, *shape, block=None, **more):
+    def formula(r, x, block):
+        return fp8.quantize(x.numpy(), block)
+
+    spread = Input(shape, lambda rng, s: rng.standard_normal(s) * 2.0 ** rng.integers(-12, 4, s))
+    return Case("quantize_fp8", name, formula, {"x": spread}, {"block": block}, **more)
+
+
+def coded(shape, block):
+    """Codes of every number, and their scales."""
+    numbers = [code for code in range(256) if code % 128 != 127]
+    return (
+        Input(shape, lambda rng, s: rng.choice(numbers, s), "uint8"),
+        Input(fp8.blocks(shape, block)[0], lambda rng, s: rng.uniform(0.002, 0.02, s), F32),
+    )
+
+
+def dequantize_fp8(r, codes, scales, block, dtype=F32):
+    return torch.from_numpy(fp8.dequantize(codes.numpy(), scales.numpy(), block)).double()
+
+
+def dequantized(name, *shape, block=None, dtype=F32):
+    inputs = dict(zip(("codes", "scales"), coded(shape, block), strict=True))
+    return Case("dequantize_fp8", name, dequantize_fp8, inputs, {"block": block, "dtype": dtype})
+
+
+def rms_norm_fp8(r, x, weight):
+    return fp8.quantize(r(rms_norm(r, x, weight)).numpy(), STRIP)
+
+
+def silu_and_mul_fp8(r, x):
+    gate, up = x.chunk(2, -1)
+    return fp8.quantize(r(F.silu(gate) * up).numpy(), STRIP)
+
+
+def stored(name, lead, outs, ins, block=None, bias=True, **more):
+    def formula(r, x, weight, weight_scales, block, bias=0):
+        return x @ r(dequantize_fp8(r, weight, weight_scales, block)).T + bias
+
+    weight, scales = coded((outs, ins), block)
+    inputs = {"x": normal(*lead, ins), "weight": weight, "weight_scales": scales}
+    inputs |= {"bias": normal(outs)} if bias else {}
+    return Case("linear_fp8", name, formula, inputs, {"block": block}, **more)
+
+
+def lora_linear(r, x, weight, bias=0, residual=0, lora_a=None, lora_b=None, scale=1, **_):
+    rows = x.reshape(int(np.prod(x.shape[:-1])), x.shape[-1])
+    y = fp8.Linear.apply(rows, weight).reshape(*x.shape[:-1], len(weight)) + bias + residual
+    return y if lora_a is None else y + r(x @ r(lora_a * scale).T) @ r(lora_b).T
+
+
+def trained(case, rank=4, **more):
+    case = adapted(case, None, False, lora=rank)
+    options = case.options | {"fp8": True}
+    # The tensor cores keep about 14 bits of a step's sums.
+    slack = 60 if case.dtypes == (F32,) else case.slack
+    return case.but("fp8-" + case.name, formula=lora_linear, options=options, slack=slack, **more)
+
+
+TILES = quantized("strips", 2, 70, 264, block=STRIP)
+SQUARES = quantized("squares", 137, 140, block=SQUARE, dtypes=(F16, F32))
+CASES = [
+    quantized("rows", 2, 5, 296, dtypes=FLOATS),
+    quantized("long-rows", 2, 4100),
+    quantized("vector", 13),
+    quantized("no-rows", 0, 8),
+    quantized("no-columns", 3, 0),
+    quantized("no-blocks", 3, 0, block=STRIP),
+    quantized("stacked", 2, 130, 136, block=SQUARE),
+    quantized("odd-blocks", 2, 7, 23, block=(3, 5)),
+    TILES,
+    TILES.laid_out("transposed", "x"),
+    SQUARES,
+    SQUARES.laid_out("transposed", "x", dtypes=(BF16,)),
+    quantized("odd-strips", 133, 131, block=STRIP).laid_out("transposed", "x"),
+    dequantized("rows", 2, 5, 296),
+    dequantized("squares", 2, 137, 144, block=SQUARE, dtype=BF16),
+    dequantized("odd-blocks", 7, 23, block=(3, 5), dtype=F16),
+    dequantized("no-columns", 3, 0),
+    Case("rms_norm_fp8", "plain", rms_norm_fp8, {"x": normal(2, 3, 200), "weight": normal(200)}),
+    Case("silu_and_mul_fp8", "plain", silu_and_mul_fp8, {"x": normal(2, 3, 400)}),
+    stored("few-rows", (2, 3), 40, 304, dtypes=FLOATS),
+    stored("squares", (16,), 137, 1208, SQUARE, bias=False),
+    stored("odd", (3,), 5, 77, (2, 16), dtypes=(F16,)),
+    stored("odd-blocks", (3,), 5, 77, (1, 24)),
+    stored("many-rows", (2, 9), 24, 136, STRIP, dtypes=(F32, BF16)),
+    stored("no-rows", (0,), 8, 8),
+    stored("no-columns", (3,), 8, 0),
+    trained(with_inputs(layer("tiles", (2, 150), 264, 392, False), residual=normal(2, 150, 264))),
+    trained(layer("biased", (20,), 24, 40, dtypes=(F16,)), rank=70),
+    trained(layer("float32", (20,), 24, 136, dtypes=(F32,))),
+    trained(layer("odd", (3,), 5, 77)).laid_out("transposed", "x", "weight"),
+    trained(layer("no-rows", (0,), 8, 8)),
+    trained(layer("no-columns", (3,), 8, 0)),
+]

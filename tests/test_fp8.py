@@ -1,0 +1,332 @@
+"""FP8 beyond the sweep: every rounding, special values, whole layers, models and checkpoints."""
+
+import copy
+import json
+from unittest import mock
+
+import numpy as np
+import pytest
+import safetensors.torch
+import torch
+
+import corekernels as ck
+from corekernels import models
+from corekernels.adapters.transformers import patch
+from corekernels.models._arrays import array_library, on_host
+from corekernels.models._checkpoint import CheckpointError
+from corekernels.ops.linear import matrices
+from corekernels.runtime.views import numpy_dtype
+from tests import fp8
+from tests.cases import NAMED
+from tests.cases.fp8 import SQUARE, STRIP
+from tests.cases.linear import adapted, mlp
+from tests.emulator import emulating
+from tests.emulator.for_torch import emulating_torch
+from tests.harness import BF16, F16, F32, assert_same_bits, run
+from tests.models import batch, build, step
+from tests.targets import NEEDS_X86, TARGETS
+from tests.test_finetune import base as base
+from tests.test_finetune import finetune, main, resume_state
+from tests.test_generate import seeded
+from tests.test_lora import adapted as with_lora
+
+
+def quantized(target, x, block=None):
+    codes, scales = map(target.get, ck.quantize_fp8(target.put(x), block=block))
+    return codes.view(np.uint8), scales
+
+
+def gap(found, expected):
+    found, expected = np.float64(found), np.float64(expected)
+    return np.linalg.norm(found - expected) / np.linalg.norm(expected)
+
+
+def test_every_tie_and_its_neighbours_round_as_in_ml_dtypes(target):
+    values = np.arange(127, dtype=np.uint8).view(fp8.E4M3).astype(np.float32)
+    ties = (values[1:] + values[:-1]) / 2
+    x = np.concatenate([values, ties, np.nextafter(ties, 0), np.nextafter(ties, 500)])
+    x = np.stack([x, -x])
+    codes, scales = quantized(target, x)
+    assert scales.tolist() == [[1], [1]]
+    np.testing.assert_array_equal(codes, x.astype(fp8.E4M3).view(np.uint8))
+
+
+def test_quotients_beside_a_tie_round_as_a_division_does(target):
+    values = np.arange(127, dtype=np.uint8).view(fp8.E4M3).astype(np.float32)
+    scales = np.exp2(np.random.default_rng(0).uniform(-79, 118, (300, 1))).astype(np.float32)
+    ties = (values[1:] + values[:-1]) / 2 * scales
+    x = np.hstack([448 * scales, ties, np.nextafter(ties, 0), np.nextafter(ties, np.inf)])
+    assert_same_bits(quantized(target, x), fp8.quantize(x))
+
+
+def test_every_code_has_its_value(target):
+    codes = np.arange(256, dtype=np.uint8)
+    y = ck.dequantize_fp8(target.put(codes), target.put(np.float32([1])))
+    np.testing.assert_array_equal(target.get(y), codes.view(fp8.E4M3).astype(np.float32))
+
+
+@pytest.mark.parametrize("block", [None, STRIP, SQUARE])
+def test_special_values_spoil_only_themselves(block, target):
+    x = np.zeros((6, 16), np.float32)
+    x[1, :5] = np.inf, -np.inf, np.nan, 3, -0.0
+    x[2, :2], x[3, :2], x[4], x[5, :2] = (3.4e38, 1), (1e-40, -1e-25), np.nan, (1e-23, 3e-27)
+    for part in (x, x[:2], x[:1]):
+        codes, scales = quantized(target, part, block)
+        assert_same_bits((codes, scales), fp8.quantize(part, block))
+        assert np.isfinite(scales).all() and (scales > 0).all()
+        back = ck.dequantize_fp8(target.put(codes), target.put(scales), block=block)
+        np.testing.assert_array_equal(np.isnan(target.get(back)), ~np.isfinite(part))
+        assert not target.get(back)[0].any()
+
+
+@pytest.mark.parametrize(("width", "dtype"), [(77, F16), (4096, BF16), (9001, F32), (70000, BF16)])
+def test_a_row_op_writes_the_codes_of_its_plain_result(width, dtype, target):
+    values = np.random.default_rng(0).standard_normal((3, 2 * width)).astype(numpy_dtype(dtype))
+    x, half = target.put(values), target.put(values[:, :width])
+    pairs = (ck.silu_and_mul_fp8(x), ck.silu_and_mul(x)), (ck.rms_norm_fp8(half), ck.rms_norm(half))
+    for found, plain in pairs:
+        assert_same_bits(map(target.get, found), fp8.quantize(target.get(plain), STRIP))
+
+
+@pytest.mark.parametrize(
+    ("call", "message"),
+    [
+        (lambda x: ck.quantize_fp8(x, block=(0, 4)), "block must be None or two positive sizes"),
+        (lambda x: ck.quantize_fp8(x, block=(4,)), "block must be None or two positive sizes"),
+        (lambda x: ck.quantize_fp8(x[0], block=(2, 2)), r"x must have shape \(..., rows, columns"),
+        (
+            lambda x: ck.dequantize_fp8(*ck.quantize_fp8(x, block=(1, 4))),
+            r"scales must have shape \(3, 1\) to match codes with block=None, got \(3, 2\)",
+        ),
+        (lambda x: ck.linear_fp8(x[:, :4], *ck.quantize_fp8(x)), "weight must have shape"),
+    ],
+)
+def test_bad_blocks_are_refused(call, message):
+    with pytest.raises(ValueError, match=message):
+        call(np.ones((3, 8), np.float32))
+
+
+def multiplied(target, x, weight):
+    arrays = (target.put(each.astype(numpy_dtype(BF16))) for each in (x, weight))
+    residual = target.put(np.zeros((len(x), len(weight)), np.float32))  # for a float32 result
+    return target.get(ck.lora_linear(*arrays, None, None, None, residual, fp8=True))
+
+
+def test_a_long_sum_loses_nothing(target):
+    """With 14 bits, the total would soon be too large for a term to change it."""
+    x = np.random.default_rng(0).choice([1, 1.25, 1.75], (8, 1 << 16))
+    np.testing.assert_allclose(multiplied(target, x, x), x @ x.T, rtol=5e-4)
+
+
+def test_a_rows_product_depends_on_no_other_row(target):
+    x, weight = np.random.default_rng(0).standard_normal((2, 140, 200))
+    x[0], x[1, 5], x[2] = 0, np.inf, 1e6 * x[2]
+    y = multiplied(target, x, weight)
+    assert not y[0].any() and np.isnan(y[1]).all()
+    assert max(gap(y[at], x[at] @ weight.T) for at in (2, 3, 139)) < 0.05
+    if not target.on_host:
+        assert_same_bits([y[137:]], [multiplied(target, x[137:], weight)])
+
+
+LAYERS = [
+    adapted(mlp("direct", (2, 70), 72, 144, True), None, False, up=8),
+    adapted(mlp("adapted", (20,), 24, 40, dtypes=(F16,)), gate=4, down=4),
+    adapted(mlp("autocast", (20,), 16, 32, True, F32, options={"compute_dtype": BF16}), up=2),
+    NAMED["lora_qkv_projection-portable"].but("biased", dtypes=(BF16,)),
+]
+
+
+@pytest.mark.parametrize("case", LAYERS, ids=str)
+def test_a_layer_rounds_as_on_the_host(case, target):
+    """An inner value a step off can change its code, so whole arrays are compared."""
+
+    def found(target, fp8):
+        own = case.but(case.name, options=case.options | {"fp8": fp8})
+        results, _, gradients = run(own, case.values(case.dtypes[0]), target)
+        return dict(enumerate(results)) | gradients
+
+    ours, host, plain = found(target, True), *(found(TARGETS["numpy"], on) for on in (True, False))
+    assert max(gap(ours[name], host[name]) for name in host) < 0.015
+    assert min(gap(ours[name], plain[name]) for name in (0, "x")) > 0.02
+    assert max(gap(ours[name], plain[name]) for name in host) < 0.12
+
+
+@NEEDS_X86
+def test_another_card_is_refused():
+    x = TARGETS["emulator"].put(np.ones((4, 8), np.float32))
+    with emulating(80), pytest.raises(ValueError, match=r"fp8 needs a Hopper GPU, .* got 8\.0"):
+        ck.lora_linear(x, x, None, None, fp8=True)
+
+
+def by_definition(model):
+    """Give each projection's own forward the products of tests/fp8.py."""
+
+    def forward(layer, x):
+        y = fp8.Linear.apply(x.flatten(0, -2).double(), layer.weight.double()).float()
+        return y.unflatten(0, x.shape[:-1]) + (0 if layer.bias is None else layer.bias)
+
+    for name, layer in model.named_modules():
+        if type(layer) is torch.nn.Linear and name.endswith(("_proj", "base_layer")):
+            layer.forward = forward.__get__(layer)
+    return model
+
+
+def widest_gap(found, expected):
+    assert found.keys() == expected.keys()
+    return max(gap(found[n].cpu(), expected[n]) for n in expected if "k_proj.bias" not in n)
+
+
+def assert_as_defined(found, plain, share=0.5):
+    """A last bit can change a code, and so the codes after it. That is a share of FP8's error."""
+    expected, wide = (step(m, unpadded()) for m in (by_definition(copy.deepcopy(plain)), plain))
+    assert widest_gap(found, expected) < share * widest_gap(found, wide)
+
+
+def unpadded(device="cpu"):
+    ids = batch(device)["input_ids"]
+    return {"input_ids": ids, "labels": ids}
+
+
+@pytest.mark.parametrize("lora", [False, True])
+@pytest.mark.parametrize(
+    ("family", "skip"),
+    [("qwen3", ()), ("llama", ()), ("phi3", ()), ("qwen2", "recomputed inputs")],
+)
+def test_a_patched_model_has_every_projection_in_fp8(family, skip, lora, device):
+    plain = with_lora(build(family)) if lora else build(family)
+    ours = copy.deepcopy(plain).to(device)
+    report = patch(ours, fp8=True, skip=skip)
+    assert len(report.fused["FP8"]) == (8 if family == "phi3" else 14)
+    assert [name.rpartition(".")[2] for name in report.left["FP8"]] == ["lm_head"]
+
+    with mock.patch.object(matrices, "product_numpy", wraps=matrices.product_numpy) as products:
+        found = step(ours, unpadded(device))
+    assert_as_defined(found, plain, 0.5 if device == "cpu" else 1)
+    if device == "cpu":  # with LoRA the first layer's input needs no gradient
+        count, first = len(report.fused["FP8"]), 1 if family == "phi3" else 3
+        assert products.call_count == (2 * count - first if lora else 3 * count)
+    for name, weight in plain.state_dict().items():
+        assert torch.equal(ours.state_dict()[name].cpu(), weight)
+    patch(ours)
+    assert widest_gap(step(ours, unpadded(device)), step(plain, unpadded())) < 1e-3
+
+
+def test_a_weight_that_changes_unseen_is_cast_again():
+    ours, expected = build("qwen3").requires_grad_(False), by_definition(build("qwen3"))
+    patch(ours, fp8=True)
+    ours(**unpadded())
+    for model in (ours, expected):
+        model.model.layers[0].mlp.up_proj.weight.data.mul_(-3)
+    assert ours(**unpadded()).loss.item() == pytest.approx(expected(**unpadded()).loss.item(), 2e-3)
+
+
+def test_a_compiled_model_stays_in_fp8():
+    ours = build("qwen3")
+    patch(ours, fp8=True)
+    compiled = torch.compile(ours, backend="aot_eager")
+    found = {n.removeprefix("_orig_mod."): t for n, t in step(compiled, unpadded()).items()}
+    assert_as_defined(found, build("qwen3"))
+
+
+@NEEDS_X86
+def test_a_block_in_fp8_runs_on_the_kernels():
+    ours, plain = (with_lora(build("qwen3", num_hidden_layers=1)) for _ in range(2))
+    patch(ours, fp8=True)
+    with emulating_torch():
+        found = step(ours, unpadded())
+    assert_as_defined(found, plain)
+
+
+def test_the_report_says_what_stays_out_of_fp8():
+    model = build("qwen3")
+    model.model.layers[0].mlp.up_proj.register_forward_hook(lambda *_: None)
+    left = patch(model, fp8=True).left["FP8"]
+    assert left["model.layers.0.mlp.up_proj"] == "it is not a plain Linear"
+    assert "FP8" not in str(patch(model))
+    with pytest.raises(TypeError, match="fp8 must be True or False"):
+        patch(model, fp8="yes")
+
+
+def test_finetune_in_fp8_resumes_to_the_bit(base, tmp_path, device, capsys):
+    options = ("--lr", 0.003, "--batch-tokens", 64)
+    whole, broken, plain = (tmp_path / name for name in ("whole", "broken", "plain"))
+    assert finetune(base, whole, "--steps", 4, "--fp8", *options, device=device) == 0
+    assert finetune(base, broken, "--steps", 2, "--fp8", *options, device=device) == 0
+    assert finetune(base, broken, "--steps", 4, "--resume", device=device) == 0
+    assert finetune(base, plain, "--steps", 4, *options, device=device) == 0
+    assert resume_state(broken) == resume_state(whole)
+    assert resume_state(plain)[0] != resume_state(whole)[0]
+    assert finetune(base, plain, "--steps", 5, "--resume", "--fp8", device=device) != 0
+    assert "--fp8 was False in the run to resume" in capsys.readouterr().err
+
+
+def published(folder, block=(48, 32), unconverted="layers.1.self_attn.k_proj"):
+    """Writes a checkpoint as Qwen's in FP8 are, and returns the model that it stands for."""
+    model = seeded("biased", folder / "wide")
+    tensors = {name: t.clone() for name, t in model.state_dict().items()}
+    for name, weight in model.state_dict().items():
+        if name.endswith("_proj.weight") and unconverted not in name:
+            codes, scales = fp8.quantize(weight, block)
+            scales = torch.from_numpy(scales).bfloat16()
+            tensors[name] = torch.from_numpy(codes).view(torch.float8_e4m3fn)
+            tensors[name + "_scale_inv"] = scales
+            weight.copy_(torch.from_numpy(fp8.dequantize(codes, scales.float().numpy(), block)))
+    settings = {"quant_method": "fp8", "fmt": "e4m3", "weight_block_size": block}
+    config = model.config.to_dict() | {"quantization_config": settings}
+    (folder / "config.json").write_text(json.dumps(config))
+    safetensors.torch.save_file(tensors, folder / "model.safetensors")
+    return model
+
+
+def assert_logits_of(model, decoder):
+    prompt = list(range(5, 1100, 50))
+    tokens = list(decoder.generate(prompt, 4))
+    expected = model(torch.tensor([prompt + tokens[:-1]])).logits[0, -1].detach()
+    np.testing.assert_allclose(on_host(decoder.logits), expected, rtol=0, atol=1e-4)
+
+
+def test_a_published_checkpoint_generates(tmp_path, device):
+    model, xp = published(tmp_path), array_library(device)
+    assert_logits_of(model, models.Decoder(*models.load(tmp_path), xp, F32, 32))
+    with pytest.raises(ValueError, match="FP8 weights can generate, but not be trained"):
+        models.Model(*models.load(tmp_path), xp, F32)
+
+
+def test_an_adapter_merges_into_a_published_checkpoint(tmp_path):
+    model = published(tmp_path)
+    model.name_or_path = str(tmp_path)
+    model = with_lora(model, target_modules=["q_proj", "down_proj"]).eval()
+    model.save_pretrained(tmp_path / "adapter")
+    assert_logits_of(model, models.Decoder(*models.load(tmp_path / "adapter"), np, F32, 32))
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        (lambda t, n: t.pop(n + "_scale_inv"), "must be F8_E4M3 if and only if there is"),
+        (lambda t, n: t.update({n: t[n].float()}), "must be F8_E4M3 if and only if there is"),
+        (lambda t, n: t.update({n + "_scale_inv": torch.ones(1)}), r"must have shape \(2, 2\)"),
+        (lambda t, n: t.update({n: t[n].view(torch.float8_e5m2)}), "got F8_E5M2"),
+    ],
+)
+def test_a_damaged_checkpoint_is_refused(change, message, tmp_path):
+    published(tmp_path)
+    tensors = safetensors.torch.load((tmp_path / "model.safetensors").read_bytes())
+    change(tensors, "model.layers.0.mlp.up_proj.weight")
+    safetensors.torch.save_file(tensors, tmp_path / "model.safetensors")
+    with pytest.raises(CheckpointError, match=message):
+        models.load(tmp_path)
+
+
+def test_the_decoder_rounds_the_layers_weights_on_request(tmp_path, device):
+    model = seeded("qwen3", tmp_path)
+    for name, weight in model.state_dict().items():
+        if name.endswith("_proj.weight"):
+            weight.copy_(torch.from_numpy(fp8.dequantize(*fp8.quantize(weight, STRIP), STRIP)))
+    decoder = models.Decoder(*models.load(tmp_path), array_library(device), F32, 32, fp8=True)
+    assert_logits_of(model, decoder)
+
+
+def test_the_command_generates_with_fp8_weights(base, capsys):
+    assert main(["generate", str(base), "a b", "--fp8", "--max-new-tokens", "3"]) == 0
+    assert "with FP8 weights" in capsys.readouterr().err
