@@ -37,11 +37,11 @@ struct Vectors {
   }
 };
 
-// An FP8 matrix. A block of `height` x `width` shares a scale, and no vector straddles two.
+// An FP8 matrix. A block of `height` x 2^`width_bits` shares a scale, and no vector straddles two.
 template <class Source, class Scales>
 struct CodedMatrix : Source {
   Scales scales;
-  u32 height, width;
+  u32 height, width_bits;
 };
 
 struct CodedVector {
@@ -49,7 +49,7 @@ struct CodedVector {
   float scale;
 };
 
-template <class Matrix>
+template <class A, class Matrix>
 struct CodedVectors {
   const Matrix* matrix;
   const u8* row;
@@ -58,9 +58,10 @@ struct CodedVectors {
   DEVICE CodedVector at(int column, int cols) const {
     CodedVector vector{};
     if (column >= cols) return vector;
-    if (Matrix::access == Access::aligned && column + 16 <= cols) load_once(vector.codes.raw.word, row + column);
+    if (Matrix::access == Access::aligned && (A::WHOLE || column + 16 <= cols))
+      load_once(vector.codes.raw.word, row + column);
     else vector.codes = Codes<16>::load(*matrix, row + column * matrix->step(1), cols - column);
-    vector.scale = scales[column / matrix->width * matrix->scales.step(1)];
+    vector.scale = scales[(column >> matrix->width_bits) * matrix->scales.step(1)];
     return vector;
   }
 };
@@ -68,7 +69,7 @@ struct CodedVectors {
 template <class A, class W, class Start>
 DEVICE auto weight_row(const W& w, Start start, i64 row) {
   const auto* from = start(w) + row * w.stride[W::rank - 2];
-  if constexpr (same<typename W::Item, u8>) return CodedVectors<W>{&w, from, w.scales.at(u32(row) / w.height)};
+  if constexpr (same<typename W::Item, u8>) return CodedVectors<A, W>{&w, from, w.scales.at(u32(row) / w.height)};
   else return Vectors<A, W, true, 16 / sizeof(*from)>{from, w.step(W::rank - 1)};
 }
 

@@ -21,7 +21,7 @@ DEVICE void prefetch_band(const A& a) {
 template <class A>
 DEVICE auto weight_of(const A& a) {
   if constexpr (!same<ITEM(a.weight), u8>) return a.weight;
-  else return CodedMatrix<decltype(a.weight), decltype(a.scales)>{a.weight, a.scales, u32(a.height), u32(a.width)};
+  else return CodedMatrix<decltype(a.weight), decltype(a.scales)>{a.weight, a.scales, u32(a.height), u32(a.width_bits)};
 }
 
 KERNEL(linear_few_rows) {

@@ -141,8 +141,9 @@ class LinearFp8(Op):
 
     def forward(self, p: Plan, t: Arrays) -> None:
         height, width = map(min, self.block or (1, MAX_WIDTH), (MAX_WIDTH, MAX_WIDTH))
-        if 0 < math.prod(t.x.shape[:-1]) <= MAX_ROWS and t.weight.size and width % 16 == 0:
-            coded = {"scales": t.weight_scales, "height": height, "width": width}
+        bits, few = int(width).bit_length() - 1, 0 < math.prod(t.x.shape[:-1]) <= MAX_ROWS
+        if few and t.weight.size and 16 <= width == 1 << bits:
+            coded = {"scales": t.weight_scales, "height": height, "width_bits": bits}
             _project_few_rows(p, t.x, t.weight, t.bias, t.y, **coded)
             return
         weight = p.empty(t.weight.shape, t.x.dtype)
@@ -193,7 +194,7 @@ def linear_fp8(
     """`linear` with a weight that is stored in FP8, for inference on any card.
 
     The weight is rounded to x's dtype, as by `dequantize_fp8`, and `x` is used as it is. Up to 16
-    rows read only the codes, if the blocks are whole rows or a multiple of 16 wide. More rows
+    rows read only the codes, if the blocks are whole rows or 16, 32, 64... wide. Other calls
     first make a copy of the weight in x's dtype.
 
     Args:

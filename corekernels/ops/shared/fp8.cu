@@ -36,15 +36,21 @@ KERNEL(quantize_blocks) {
 }
 
 // The product's blocks, of one matrix: 1 x 128, or with SQUARE 128 x 128. A thread holds 8 x 8
-// values, so the same loads serve a FLIPped x, which has a row for each column of the codes.
+// values, so the same loads serve a FLIPped x, which has a row for each column of the codes. With
+// WHOLE, the rows of both arrays are multiples of 8 long.
 KERNEL(quantize_tiles) {
   const u32 across = a.scales.shape[1], down = blockIdx.x / across, nth = blockIdx.x % across;
   const i64 top = i64(down) * FP8_BLOCK + threadIdx.x / 16 * 8;
   const i64 left = i64(nth) * FP8_BLOCK + threadIdx.x % 16 * 8;
   const i64 first = A::FLIP ? left : top, column = A::FLIP ? top : left;
+  const auto room = [](const auto& array, i64 row, i64 column) -> i64 {
+    const bool inside = row < array.shape[0] && column < array.shape[1];
+    return !inside ? 0 : A::WHOLE ? 8 : array.shape[1] - column;
+  };
   Pack<ITEM(a.x), 8> x[8];
   UNROLL for (int i = 0; i < 8; ++i)
-    x[i] = load_some<8>(a.x, a.x.at(first + i, column), first + i < a.x.shape[0] ? a.x.shape[1] - column : 0);
+    if (const i64 count = room(a.x, first + i, column)) x[i] = load_some<8>(a.x, a.x.at(first + i, column), count);
+    else x[i] = {};
   const auto value = [&](int i, int j) { return A::FLIP ? x[j][i] : x[i][j]; };
   float peaks[8] = {};
   UNROLL for (int i = 0; i < 64; ++i) {
@@ -59,8 +65,8 @@ KERNEL(quantize_tiles) {
       scale = scale_for(warp_reduce<16>(peaks[i], Max()));
       if (exists && threadIdx.x % 16 == 0) *a.scales.at(top + i, nth) = scale;
     }
-    Codes<8>::of([&](int j) { return value(i, j); }, scale)
-        .store(a.codes, a.codes.at(top + i, left), exists ? a.codes.shape[1] - left : 0);
+    const auto codes = Codes<8>::of([&](int j) { return value(i, j); }, scale);
+    if (const i64 count = room(a.codes, top + i, left)) codes.store(a.codes, a.codes.at(top + i, left), count);
   }
 }
 

@@ -70,6 +70,7 @@ def _quantize_tiles(p: Plan, x: View, codes: View, scales: View, block: Block) -
     flip = not x.dense_rows and x.T.dense_rows
     tiles = ceil_div(x.shape[0], SIDE) * scales.shape[1]
     arrays: Any = {"x": (x.T if flip else x).read_only(), "codes": codes, "scales": scales}
+    arrays["WHOLE"] = arrays["x"].shape[1] % 8 == codes.shape[1] % 8 == 0
     kernel = _kernel("quantize_tiles")
     p.launch(
         kernel,
