@@ -94,15 +94,16 @@ struct Row {
     return tile;
   }
 
-  // An array of bytes gets FP8 codes, and `a.y_scales` their scales.
   template <class Target>
-  DEVICE auto write(const Target& array) const {
-    if constexpr (same<typename Target::Item, u8>) {
-      const auto& scales = a.y_scales;
-      return CodedOutput<A, Target>{{}, array, array.row(index), scales.row(index), scales.step(scales.rank - 1), {}};
-    } else {
-      return Output<A, Target>{{}, array.row(index), array.step(Target::rank - 1), {}, {}};
-    }
+  DEVICE Output<A, Target> write(const Target& array) const {
+    return {{}, array.row(index), array.step(Target::rank - 1), {}, {}};
+  }
+
+  // An array of bytes gets FP8 codes, and `a.y_scales` their scales.
+  template <int N, Access ACCESS>
+  DEVICE CodedOutput<A, Array<u8, N, ACCESS>> write(const Array<u8, N, ACCESS>& array) const {
+    const auto& scales = a.y_scales;
+    return {{}, array, array.row(index), scales.row(index), scales.step(scales.rank - 1), {}};
   }
 
   DEVICE Column column() const { return {}; }
