@@ -158,6 +158,31 @@ def test_another_card_is_refused():
         ck.lora_linear(x, x, None, None, fp8=True)
 
 
+@pytest.mark.parametrize(("dim", "paged"), [(256, False), (7, True)])
+def test_a_cache_gets_the_codes_of_its_new_tokens_and_no_more(dim, paged, target):
+    new = np.random.default_rng(0).standard_normal((2, 2, 3, 2, dim)).astype(numpy_dtype(BF16))
+    codes, scales = np.ones((2, 2, 8, 2, dim), np.uint8), np.ones((2, 2, 8, 2, 1), np.float32)
+    arrays = [target.put(x) for x in (*new, *codes, np.int32([1, 5]), *scales)]
+    table = {"page_table": target.put(np.int32([[1], [0]]))} if paged else {}
+    ck.kv_cache_append(*arrays[:5], k_scales=arrays[5], v_scales=arrays[6], **table)
+    for row, start in enumerate((1, 5)):
+        at = slice(None), row ^ paged, slice(start, start + 3)
+        codes[at], scales[at] = fp8.quantize(new[:, row])
+    assert_same_bits(map(target.get, arrays[2:4] + arrays[5:]), (*codes, *scales))
+
+
+def test_keys_in_fp8_need_both_scales_and_have_no_backward():
+    q = np.ones((1, 2, 1, 8), np.float32)
+    codes, scales = ck.quantize_fp8(q)
+    with pytest.raises(TypeError, match="k_scales and v_scales must be given together"):
+        ck.attention(q, codes, codes, k_scales=scales)
+    with pytest.raises(TypeError, match="k must be float32, got float8_e4m3fn"):
+        ck.attention(q, codes, codes)
+    saved = ck.attention_forward(q, codes, codes, k_scales=scales, v_scales=scales, wrt=["q"])[1]
+    with pytest.raises(NotImplementedError, match="keys in FP8 are for inference"):
+        ck.attention_backward(saved, q)
+
+
 def by_definition(model):
     """Give each projection's own forward the products of tests/fp8.py."""
 
@@ -327,6 +352,17 @@ def test_the_decoder_rounds_the_layers_weights_on_request(tmp_path, device):
     assert_logits_of(model, decoder)
 
 
+def test_a_cache_in_fp8_changes_the_logits_a_little(tmp_path, device):
+    seeded("qwen3", tmp_path)
+    given, prompt = (*models.load(tmp_path), array_library(device), F32, 32), list(range(5, 99, 4))
+    coded, plain = models.Decoder(*given, fp8_cache=True), models.Decoder(*given)
+    tokens = list(coded.generate(prompt, 4))
+    list(plain.generate(prompt + tokens[:-1], 1))
+    assert 0.005 < gap(on_host(coded.logits), on_host(plain.logits)) < 0.15
+
+
 def test_the_command_generates_with_fp8_weights(base, capsys):
-    assert main(["generate", str(base), "a b", "--fp8", "--max-new-tokens", "3"]) == 0
+    assert (
+        main(["generate", str(base), "a b", "--fp8", "--fp8-cache", "--max-new-tokens", "3"]) == 0
+    )
     assert "with FP8 weights" in capsys.readouterr().err

@@ -17,7 +17,7 @@ from bench.benchmark import OURS, Benchmark, Result
 from bench.jobs.job import MEMORY, STEP
 from bench.jobs.trainee import Trainee
 from bench.jobs.workloads import Workload
-from bench.op_benchmark import OpBenchmark, randn
+from bench.op_benchmark import OpBenchmark, Tensors, randn
 
 from . import jobs
 
@@ -29,6 +29,27 @@ def _quantize(x: Tensor) -> tuple[Tensor, Tensor]:
     strips = x.float().unflatten(-1, (-1, 128))
     scales = strips.abs().amax(-1) / 448
     return (strips / scales[..., None]).flatten(-2).to(torch.float8_e4m3fn), scales
+
+
+def _cache_inputs() -> Tensors:
+    coded = [each for _ in "kv" for each in _quantize(randn(32, 4096, 8, 128))]
+    return {"q": randn(32, 1, 32, 128)} | dict(
+        zip(("k", "k_scales", "v", "v_scales"), coded, strict=True)
+    )
+
+
+@functools.lru_cache(2)
+def _widened(codes: Tensor, scales: Tensor) -> Tensor:
+    return (codes.float() * scales).bfloat16()
+
+
+def _decode(q: Tensor, k: Tensor, v: Tensor, k_scales: Tensor, v_scales: Tensor) -> Tensor:
+    k, v = ((c.float() * s).to(q.dtype).transpose(1, 2) for c, s in ((k, k_scales), (v, v_scales)))
+    return F.scaled_dot_product_attention(q.view(32, 8, 4, 128), k, v)
+
+
+def _plain_decode(q: Tensor, k: Tensor, v: Tensor, k_scales: Tensor, v_scales: Tensor) -> Any:
+    return ck.attention(q, _widened(k, k_scales), _widened(v, v_scales))
 
 
 @functools.cache
@@ -125,6 +146,19 @@ BENCHMARKS = [
         limits={"eager": 0.65},
         tolerance=0.05,  # each operand is off by about 2.6%
         hot=True,
+    ),
+    OpBenchmark(
+        name="attention_decode_fp8",
+        shape="batch 32, 4096 cached, 32/8 heads of 128",
+        section="FP8",
+        op="attention",
+        inputs=_cache_inputs,
+        formula=_decode,
+        formula_peers=(),
+        baselines={_PLAIN: _plain_decode},
+        forward_bytes=2 * 32 * 4096 * 8 * (128 + 4),
+        limits={_PLAIN: 1.0},
+        backward=False,
     ),
     *(
         _Job(name=job.name + "_fp8", shape=job.shape, workload=job.workload, speed=speed)

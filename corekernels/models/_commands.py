@@ -48,6 +48,7 @@ def add_generate(parser: argparse.ArgumentParser) -> None:
     add("prompt")
     add("--chat", action="store_true", help="use the model's chat template")
     add("--fp8", action="store_true", help="keep the layers' weights in FP8")
+    add("--fp8-cache", action="store_true", help="keep keys and values in FP8")
     add("--max-new-tokens", type=int, default=128)
     add(
         "--temperature",
@@ -68,7 +69,15 @@ def _generate(args: argparse.Namespace) -> int:
     text, stops = as_chat(folder, args.prompt) if args.chat else args.prompt, stop_tokens(folder)
     prompt = tokenizer.encode(text, add_special_tokens=not args.chat).ids
     dtype = args.dtype or ("float32" if xp is np else "bfloat16")
-    decoder = Decoder(config, weights, xp, dtype, len(prompt) + args.max_new_tokens, fp8=args.fp8)
+    decoder = Decoder(
+        config,
+        weights,
+        xp,
+        dtype,
+        len(prompt) + args.max_new_tokens,
+        fp8=args.fp8,
+        fp8_cache=args.fp8_cache,
+    )
     del weights
     cuts = (args.top_k, args.top_p, args.min_p)
     temperature = float(cuts != (0, 1, 0)) if args.temperature is None else args.temperature

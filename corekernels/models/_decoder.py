@@ -65,6 +65,7 @@ class Decoder:
         weights: NumPy or `xp` arrays, by their names in the checkpoint.
         xp: The module cupy or numpy.
         fp8: Whether the layers' weights are rounded to FP8. Those stored so stay so in any case.
+        fp8_cache: Whether keys and values are kept in FP8.
 
     Attributes:
         logits: Those from which the first sequence's last token was chosen.
@@ -80,6 +81,7 @@ class Decoder:
         batch: int = 1,
         *,
         fp8: bool = False,
+        fp8_cache: bool = False,
     ) -> None:
         if capacity > config.max_positions:
             raise ValueError(
@@ -89,6 +91,8 @@ class Decoder:
 
         def load(name: str) -> Array:
             return place(xp, dtype, weights[name]) if name in weights else None
+
+        slots = (2, batch, capacity, config.kv_heads)
 
         def layer(prefix: str) -> SimpleNamespace:
             def product(*names: str) -> Any:
@@ -100,7 +104,10 @@ class Decoder:
                 attention_norm=load(prefix + "input_layernorm.weight"),
                 qkv=product("self_attn.q", "self_attn.k", "self_attn.v"),
                 qk_norms=[load(f"{prefix}self_attn.{n}_norm.weight") for n in "qk"],
-                cache=zeros(xp, (2, batch, capacity, config.kv_heads, config.head_dim), dtype),
+                cache=zeros(xp, (*slots, config.head_dim), "uint8" if fp8_cache else dtype),
+                scales={
+                    f"{n}_scales": zeros(xp, (*slots[1:], 1), "float32") for n in "kv" * fp8_cache
+                },
                 o=product("self_attn.o"),
                 mlp_norm=load(prefix + "post_attention_layernorm.weight"),
                 gate_up=product("mlp.gate", "mlp.up"),
@@ -132,8 +139,9 @@ class Decoder:
         cos, sin = rotary[..., :dim], rotary[..., dim:]
         q, k = ck.qk_norm_rope(q, k, cos, sin, *layer.qk_norms, q_eps=eps, k_eps=eps)
         keys, values = layer.cache[0, rows], layer.cache[1, rows]
-        ends = ck.kv_cache_append(k, v, keys, values, self._lengths[index, rows])
-        mixed = ck.attention(q, keys, values, lengths=ends, window=config.window)
+        scales = {name: each[rows] for name, each in layer.scales.items()}
+        ends = ck.kv_cache_append(k, v, keys, values, self._lengths[index, rows], **scales)
+        mixed = ck.attention(q, keys, values, lengths=ends, window=config.window, **scales)
         return layer.o(mixed.reshape(*x.shape[:2], -1))
 
     def _forward(self, tokens: Array, positions: Array, rows: slice, sampling: Sampling) -> None:

@@ -52,7 +52,7 @@ def attention(r, q, k, v, mask=None, lengths=None, sinks=None, return_lse=False,
     return (out, lse) if return_lse else out
 
 
-def kv_cache_append(r, k, v, k_cache, v_cache, lengths, page_table=None):
+def kv_cache_append(r, k, v, k_cache, v_cache, lengths, **_):
     return lengths + k.shape[1]
 
 

@@ -3,6 +3,7 @@ import torch
 import torch.nn.functional as F
 
 from tests import fp8
+from tests.cases import attention
 from tests.cases.linear import adapted, layer, with_inputs
 from tests.cases.rms_norm import rms_norm
 from tests.harness import BF16, F16, F32, FLOATS, Case, Input, normal
@@ -69,6 +70,30 @@ def trained(case, rank=4, **more):
     return case.but("fp8-" + case.name, formula=lora_linear, options=options, slack=slack, **more)
 
 
+def with_codes(case, k, v):
+    """The case with these two arrays in FP8."""
+    inputs = dict(case.inputs)
+    for name, scales in ((k, "k_scales"), (v, "v_scales")):
+        inputs[name], inputs[scales] = coded(inputs[name].shape, None)
+
+    def formula(r, k_scales, v_scales, **t):
+        for name, scales in ((k, k_scales), (v, v_scales)):
+            t[name] = r(dequantize_fp8(r, t[name], scales, None))
+        return case.formula(r, **t)
+
+    return case.but("fp8-" + case.name, inputs=inputs, formula=formula, wrt=())
+
+
+ATTENDING = [
+    attention.attend(
+        "decode", 1, 150, 128, batch=3, lengths=attention.given(150, 0, 37), splits=3, arch=90
+    ),
+    attention.attend("narrow", 2, 70, 48, dtypes=(F16, F32)),
+    attention.attend("odd", 2, 20, 21),
+    attention.attend("hopper", 70, 90, 64, (2, 1), arch=90),
+    attention.paged("decode", 1, 16, (300, 0, 33)),
+    attention.paged("prefill", 90, 5, (150, 90), arch=90),
+]
 TILES = quantized("strips", 2, 70, 264, block=STRIP)
 SQUARES = quantized("squares", 137, 140, block=SQUARE, dtypes=(F16, F32))
 CASES = [
@@ -98,6 +123,8 @@ CASES = [
     stored("many-rows", (2, 9), 24, 136, STRIP, dtypes=(F32, BF16)),
     stored("no-rows", (0,), 8, 8),
     stored("no-columns", (3,), 8, 0),
+    *(with_codes(case, "k", "v") for case in ATTENDING),
+    with_codes(attention.append("plain", 3, 136), "k_cache", "v_cache"),
     trained(with_inputs(layer("tiles", (2, 150), 264, 392, False), residual=normal(2, 150, 264))),
     trained(layer("biased", (20,), 24, 40, dtypes=(F16,)), rank=70),
     trained(layer("float32", (20,), 24, 136, dtypes=(F32,))),

@@ -30,7 +30,7 @@ unsigned char* emu_shared(int rank);  // of that block of the cluster, or of our
 // Every lane offers up to 64 bytes and gets all 32 offers, 64 bytes apart.
 const unsigned char* emu_exchange(const void* offer, int bytes);
 void emu_mma(bool is_half, float* d, const unsigned* a_then_b);
-void emu_copy(void* to, const void* from, int bytes);
+void emu_copy(void* to, const void* from, int bytes, int size);
 void emu_commit_copies();
 void emu_wait_copies(int pending);
 }

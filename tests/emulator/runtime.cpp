@@ -30,7 +30,7 @@ struct Barrier {
   unsigned phase = 0;
   void settle() { if (arrived && arrived >= members) arrived = 0, ++phase; }
 };
-struct Copy { void* to; const void* from; int bytes, group; };
+struct Copy { void* to; const void* from; int bytes, size, group; };
 enum Kind { BFLOAT16, HALF, E4M3 };
 struct Product { float* d; int columns; Kind kind; int transposed; bool add; unsigned long long a, b; unsigned held[2][8]; int group; };
 struct Warp { Barrier barrier{32}; unsigned char offers[2][32][64]; };
@@ -190,10 +190,10 @@ void emu_mma(bool is_half, float* d, const unsigned* a_then_b) {
 }
 
 // The destination is poisoned at once and filled only when its group is waited for.
-void emu_copy(void* to, const void* from, int bytes) {
-  if (((size_t)to | (size_t)from) % 16) emu_fail("misaligned access");
-  memset(to, 0xff, 16);
-  self->copies.push_back({to, from, bytes, self->groups});
+void emu_copy(void* to, const void* from, int bytes, int size) {
+  if (((size_t)to | (size_t)from) % size) emu_fail("misaligned access");
+  memset(to, 0xff, size);
+  self->copies.push_back({to, from, bytes, size, self->groups});
 }
 
 void emu_commit_copies() { ++self->groups; }
@@ -201,7 +201,7 @@ void emu_commit_copies() { ++self->groups; }
 void emu_wait_copies(int pending) {
   std::erase_if(self->copies, [&](const Copy& copy) {
     if (copy.group >= self->groups - pending) return false;
-    memset(copy.to, 0, 16), memcpy(copy.to, copy.from, copy.bytes);
+    memset(copy.to, 0, copy.size), memcpy(copy.to, copy.from, copy.bytes);
     return true;
   });
 }

@@ -47,6 +47,14 @@ DEVICE void copy_float_async(float* to, const float* from) {
                : "memory");
 }
 
+// Starts to fill SIZE aligned bytes, 4 or 8: from global memory if `wanted`, else with zeros.
+template <int SIZE>
+DEVICE void copy_few_async(void* to, const void* from, bool wanted) {
+  asm volatile("cp.async.ca.shared.global [%0], [%1], %2, %3;" ::"r"(shared_address(to)), "l"(from),
+               "n"(SIZE), "r"(wanted ? SIZE : 0)
+               : "memory");
+}
+
 DEVICE void commit_copies() { asm volatile("cp.async.commit_group;" ::: "memory"); }
 
 // Waits until all but the last PENDING of this thread's committed groups have arrived.

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
+from corekernels.ops.shared import fp8
 from corekernels.ops.shared.copy import aligned
 from corekernels.ops.shared.offsets import count_sequences
 from corekernels.runtime import checks
@@ -16,13 +17,24 @@ from corekernels.runtime.plan import Plan
 from corekernels.runtime.views import FLOATS, INDICES, Array, Spec
 
 from . import host, pages
-from .launch import BAD_LENGTH, launch
+from .launch import BAD_LENGTH, decodes, launch
 from .launch_backward import launch_backward
 
 AXES = "batch, tokens, heads, dim"
 MAX_DIM, MAX_TOKENS = 256, 2**29
 
 Window = int | tuple[int | None, int | None] | None
+
+
+def check_coded(t: Arrays, names: tuple[str, str], dtype: str) -> dict[str, Spec]:
+    """If the keys and values so named are in FP8, check them and give what they stand for."""
+    if t.k_scales is None and t.v_scales is None:
+        return {}
+    if t.k_scales is None or t.v_scales is None:
+        raise TypeError("k_scales and v_scales must be given together")
+    for name, scales in zip(names, ("k_scales", "v_scales"), strict=True):
+        fp8.check_coded((name, scales), getattr(t, name), getattr(t, scales), None)
+    return {name: Spec(getattr(t, name).shape, dtype) for name in names}
 
 
 @dataclass(frozen=True)
@@ -38,7 +50,19 @@ class Attention(Op):
     """Whether k and v are a cache's copies, through which no gradient would reach the originals."""
 
     name = "attention"
-    inputs = ("q", "k", "v", "mask", "lengths", "cu_seqlens", "cu_seqlens_k", "sinks", "page_table")
+    inputs = (
+        "q",
+        "k",
+        "v",
+        "mask",
+        "lengths",
+        "cu_seqlens",
+        "cu_seqlens_k",
+        "sinks",
+        "page_table",
+        "k_scales",
+        "v_scales",
+    )
     optional = (*inputs[3:], "lse")
     results = ("out", "lse")
     reads_indices = True
@@ -46,7 +70,7 @@ class Attention(Op):
     constants = ("mask",)
     extras = ("stats",)
     saves = (*inputs, "out", "stats")
-    row_wise = ("q", "k", "v", "lengths")
+    row_wise = ("q", "k", "v", "lengths", "k_scales", "v_scales")
 
     def row_axes(self, ndim: int) -> tuple[int, ...]:
         return (0,)
@@ -58,9 +82,13 @@ class Attention(Op):
 
     def check(self, t: Arrays) -> Outputs:
         checks.array("q", t.q, axes=AXES)
+        if coded := check_coded(t, ("k", "v"), t.q.dtype):
+            t = Arrays(**{name: getattr(t, name) for name in self.inputs} | coded)
         checks.array("k", t.k, dtypes=(t.q.dtype,), axes=AXES)
         batch, tokens, heads, dim = t.q.shape
         if t.page_table is not None:
+            checks.array("v", t.v, dtypes=(t.q.dtype,), axes=AXES)
+            checks.array("v", t.v, shape=(*t.k.shape[:3], t.v.shape[3]), why="to match k")
             t = self._unpaged(t)
         keys, kv_heads = t.k.shape[1:3]
         checks.array("k", t.k, shape=(batch, keys, kv_heads, dim), why="to match q")
@@ -92,8 +120,6 @@ class Attention(Op):
 
     def _unpaged(self, t: Arrays) -> Arrays:
         """With what the pages stand for as k and v."""
-        checks.array("v", t.v, dtypes=(t.q.dtype,), axes=AXES)
-        checks.array("v", t.v, shape=(*t.k.shape[:3], t.v.shape[3]), why="to match k")
         if t.lengths is None:
             raise TypeError("page_table needs lengths")
         k, v = (pages.as_sequences(t.page_table, pool, t.q.shape[0]) for pool in (t.k, t.v))
@@ -144,11 +170,21 @@ class Attention(Op):
     def _rules_for_backward(self, t: Arrays) -> host.Rules:
         if t.page_table is not None:
             raise NotImplementedError("attention: page_table is for inference and has no backward")
+        if t.k_scales is not None:
+            raise NotImplementedError(
+                "attention: keys in FP8 are for inference and have no backward"
+            )
         if self.cached:
             raise NotImplementedError("attention: a KVCache is for inference and has no backward")
         return self._rules(t)
 
     def forward(self, p: Plan, t: Arrays) -> None:
+        if t.out.size and t.k_scales:
+            whole = all(codes.aligned and codes.shape[3] % 8 == 0 for codes in (t.k, t.v))
+            if not (whole and (t.page_table or decodes(t))):  # the other kernels need a copy
+                pairs = (t.k, t.k_scales), (t.v, t.v_scales)
+                t.k, t.v = (fp8.widened(p, *pair, t.q.dtype) for pair in pairs)
+                t.k_scales = t.v_scales = None
         if t.out.size and t.page_table:
             t.k, t.v, shapes = aligned(p, t.k), aligned(p, t.v), self._unpaged(t)
             t.lengths = pages.checked_lengths(p, t.page_table, t.k, t.lengths, 0, BAD_LENGTH)
@@ -165,6 +201,9 @@ class Attention(Op):
         launch_backward(p, t, self._rules_for_backward(t))
 
     def forward_numpy(self, t: Arrays) -> None:
+        if t.k_scales is not None:
+            pairs = (t.k, t.k_scales), (t.v, t.v_scales)
+            t.k, t.v = (fp8.dequantize_numpy(*pair, None).astype(t.q.dtype) for pair in pairs)
         if t.page_table is not None:
             table = pages.host_pages(t.page_table, t.k, t.lengths)
             t.k, t.v = (
@@ -210,6 +249,8 @@ def attention(
     cu_seqlens_k: Array | None = None,
     sinks: Array | None = None,
     page_table: Array | None = None,
+    k_scales: Array | None = None,
+    v_scales: Array | None = None,
     causal: bool = True,
     window: Window = None,
     scale: float | None = None,
@@ -240,6 +281,8 @@ def attention(
         cu_seqlens_k: The same for the keys, if they are packed otherwise than the queries.
         page_table: Shape (batch, pages), int64 or int32. Then `k` and `v` are pools of shape
             (all pages, page size, heads, dim), and `lengths` is needed. For inference only.
+        k_scales, v_scales: With these, `k` and `v` are FP8 codes, as `quantize_fp8` makes them by
+            row. They are rounded to q's dtype. For inference only.
         sinks: Shape (heads,): the score of one more key, whose value is zero.
         causal: Whether later keys are hidden, with or without a mask.
         window: Hides the keys that are this many tokens away, or more. A pair gives that
@@ -260,7 +303,19 @@ def attention(
         >>> attention(zeros, zeros, v).ravel()
         array([2., 3.], dtype=float32)
     """
-    arrays = (q, k, v, mask, lengths, cu_seqlens, cu_seqlens_k, sinks, page_table)
+    arrays = (
+        q,
+        k,
+        v,
+        mask,
+        lengths,
+        cu_seqlens,
+        cu_seqlens_k,
+        sinks,
+        page_table,
+        k_scales,
+        v_scales,
+    )
     return attend(arrays, False, causal, window, scale, softcap, splits, return_lse, out)
 
 

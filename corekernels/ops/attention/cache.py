@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from copy import deepcopy
 from dataclasses import dataclass, replace
 from typing import Any
@@ -9,6 +10,7 @@ from typing import Any
 import numpy as np
 
 from corekernels.ops.shared.copy import copy
+from corekernels.ops.shared.fp8 import quantize_numpy
 from corekernels.runtime import checks
 from corekernels.runtime.backend import call
 from corekernels.runtime.index_errors import OutOfBoundsError
@@ -26,7 +28,7 @@ from corekernels.runtime.views import (
 )
 
 from . import pages
-from .attention import AXES, MAX_TOKENS, attend
+from .attention import AXES, MAX_TOKENS, attend, check_coded
 
 _kernel = kernels(__file__, "cache.cu")
 
@@ -37,14 +39,16 @@ _THREADS, _FIRST_CAPACITY = 256, 256
 @dataclass(frozen=True)
 class KvCacheAppend(Op):
     name = "kv_cache_append"
-    inputs = ("k", "v", "k_cache", "v_cache", "lengths", "page_table")
-    optional = ("page_table",)
-    mutates = ("k_cache", "v_cache", "lengths")
+    inputs = ("k", "v", "k_cache", "v_cache", "lengths", "page_table", "k_scales", "v_scales")
+    optional = inputs[5:]
+    mutates = ("k_cache", "v_cache", "lengths", "k_scales", "v_scales")
     results = ("ends",)
     reads_indices = True
 
     def check(self, t: Arrays) -> Outputs:
         checks.array("k", t.k, axes=AXES)
+        if coded := check_coded(t, ("k_cache", "v_cache"), t.k.dtype):
+            t = Arrays(**{name: getattr(t, name) for name in self.inputs} | coded)
         checks.array("k_cache", t.k_cache, axes=AXES)
         whole = (
             t.k_cache
@@ -77,8 +81,16 @@ class KvCacheAppend(Op):
             capacity=t.k_cache.shape[1],
         )
         arrays = {name: getattr(t, name) for name in self.inputs[:4]}
+        arrays.update(ends=t.ends.read_only(), pages=table)
+        if t.k_scales:
+            rows = math.prod(t.k.shape[:3])
+            arrays.update(k_scales=t.k_scales, v_scales=t.v_scales, rows=rows)
+            p.launch(
+                _kernel("kv_cache_write_fp8"), ceil_div(rows, _THREADS // 32), _THREADS, **arrays
+            )
+            return
         vec = VECTOR_BYTES // t.k.itemsize
-        if t.k.shape[3] % vec or not all(view.aligned for view in arrays.values()):
+        if t.k.shape[3] % vec or not all(arrays[name].aligned for name in self.inputs[:4]):
             vec = 1
         count = t.k.size // vec
         p.launch(
@@ -87,9 +99,7 @@ class KvCacheAppend(Op):
             _THREADS,
             VEC=vec,
             INDEX="u32" if count < 2**31 else "u64",
-            ends=t.ends.read_only(),
             count=count,
-            pages=table,
             **arrays,
         )
 
@@ -103,7 +113,11 @@ class KvCacheAppend(Op):
         if table is not None:
             table = pages.host_pages(table, t.k_cache, t.lengths + tokens)
             slots = table[slots[0], slots[1] // size], slots[1] % size
-        t.k_cache[slots], t.v_cache[slots] = t.k, t.v
+        if t.k_scales is None:
+            t.k_cache[slots], t.v_cache[slots] = t.k, t.v
+        else:
+            t.k_cache.view(np.uint8)[slots], t.k_scales[slots] = quantize_numpy(t.k, None)
+            t.v_cache.view(np.uint8)[slots], t.v_scales[slots] = quantize_numpy(t.v, None)
         t.lengths += tokens
         t.ends[...] = t.lengths
 
@@ -116,6 +130,8 @@ def kv_cache_append(
     lengths: Array,
     *,
     page_table: Array | None = None,
+    k_scales: Array | None = None,
+    v_scales: Array | None = None,
 ) -> Array:
     """Write new keys and values after those that each sequence has, and advance `lengths`.
 
@@ -128,6 +144,8 @@ def kv_cache_append(
         k_cache, v_cache: Shape (batch, capacity, kv_heads, dim).
         lengths: Shape (batch,), integers: the tokens that each sequence has.
         page_table: As in `attention`. The caches are then pools of pages.
+        k_scales, v_scales: Shaped like the caches but for a last axis of 1, in float32. The caches
+            then hold FP8 codes, and each new key and value is rounded as by `quantize_fp8`.
 
     Returns:
         A copy of the new lengths, for `attention`; or -1s, which it turns into NaN, if there was
@@ -139,7 +157,7 @@ def kv_cache_append(
         >>> kv_cache_append(new, new, k_cache, v_cache, np.int32([1])), k_cache.ravel()
         (array([2], dtype=int32), array([0., 7., 0.], dtype=float32))
     """
-    return call(KvCacheAppend, (k, v, k_cache, v_cache, lengths, page_table))[0]
+    return call(KvCacheAppend, (k, v, k_cache, v_cache, lengths, page_table, k_scales, v_scales))[0]
 
 
 @dataclass(frozen=True)
@@ -271,7 +289,8 @@ class KVCache:
     def _attend(
         self, q: Array, ends: Array, /, mask: Array = None, sinks: Array = None, **options: Any
     ) -> Any:
-        return attend((q, self.k, self.v, mask, ends, None, None, sinks, None), True, **options)
+        arrays = (q, self.k, self.v, mask, ends, None, None, sinks, None, None, None)
+        return attend(arrays, True, **options)
 
     def _append(self, k: Array, v: Array) -> Array:
         tokens = _tokens(k)

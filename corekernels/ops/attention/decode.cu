@@ -61,8 +61,8 @@ KERNEL(attention_decode) {
   const auto fetch = [&](int stage, int at) {
     if (at < end) {
       const int live = queries.length - at;
-      ring[stage].k.template fetch_keys<32>(a, a.k, queries.batch, at, head, live);
-      ring[stage].v.template fetch_keys<32>(a, a.v, queries.batch, at, head, live);
+      ring[stage].k.template fetch_keys<32>(a, a.k, a.k_scales, queries.batch, at, head, live);
+      ring[stage].v.template fetch_keys<32>(a, a.v, a.v_scales, queries.batch, at, head, live);
     }
     commit_copies();
   };
@@ -78,6 +78,7 @@ KERNEL(attention_decode) {
   for (u32 turn = 0; key < end; key += step, ++turn) {
     const int stage = turn % A::STAGES;
     wait_copies<A::STAGES - 1>();
+    ring[stage].k.template widen<32>(a.k_scales), ring[stage].v.template widen<32>(a.v_scales);
     __syncwarp();
     float s[1][A::KEYS / 8][4];
     score(s, q, 0, ring[stage].k);

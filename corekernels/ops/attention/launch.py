@@ -57,6 +57,10 @@ def suits_hopper(p: Plan, arguments: dict[str, Any]) -> bool:
     return p.device.arch == 90 and q.itemsize == 2 and mapped and few and k.shape[1] <= 2**24
 
 
+def decodes(t: Arrays) -> bool:
+    return t.q.shape[1] * (t.q.shape[2] // t.k.shape[2]) <= DECODE_ROWS and t.cu_seqlens is None
+
+
 def launch(p: Plan, t: Arrays, rules: Rules, splits: int | None) -> None:
     arguments = common_arguments(p, t, rules)
     arguments.update(sinks=t.sinks, out=t.out, lse=t.lse, stats=t.stats)
@@ -64,9 +68,10 @@ def launch(p: Plan, t: Arrays, rules: Rules, splits: int | None) -> None:
     rows, pairs = t.q.shape[1] * arguments["group"], t.k.shape[0] * t.k.shape[2]
     whole = arguments["DIM"] + arguments["V_DIM"] == t.q.shape[3] + t.v.shape[3]
     arguments.update(pages=t.page_table, PAGE=t.page_size if t.page_table else 0)
+    arguments.update(k_scales=t.k_scales, v_scales=t.v_scales)
     if t.page_table:  # whose check has reported a bad length already
         arguments["flag"] = p.empty((2,), "int64")
-    if rows <= DECODE_ROWS and t.cu_seqlens is None:
+    if decodes(t):
         _launch_decode(p, rows, pairs, splits, arguments | {"WHOLE": whole})
     elif suits_hopper(p, arguments) and not t.page_table:
         _launch_hopper(p, t, arguments)

@@ -25,10 +25,10 @@ KERNEL(attention_prefill) {
   const Queries<A> queries{Span::ranked(a, pair / heads, rank), a, head * group, group};
   const int row = queries.tile * A::ROWS;
   const Range range = queries.range(row, A::ROWS);
-  const auto fetch = [&](auto& tile, const auto& array, int key) {
+  const auto fetch = [&](auto& tile, const auto& array, const auto& scales, int key) {
     if (key < range.end)
-      tile.template fetch_keys<A::THREADS>(a, array, queries.batch, queries.first_key + key, head,
-                                           queries.length - key);
+      tile.template fetch_keys<A::THREADS>(a, array, scales, queries.batch, queries.first_key + key,
+                                           head, queries.length - key);
     commit_copies();
   };
 
@@ -38,15 +38,17 @@ KERNEL(attention_prefill) {
   if (key < range.end)
     tiles.q.template fetch<A::THREADS, A::WHOLE>(queries.rows() - row, a.q.shape[3],
                                                  [&](int i) { return queries.in(a.q, row + i); });
-  for (fetch(tiles.k, a.k, key); key < range.end; key += A::KEYS) {
+  for (fetch(tiles.k, a.k, a.k_scales, key); key < range.end; key += A::KEYS) {
     wait_copies<0>();
+    tiles.k.template widen<A::THREADS>(a.k_scales);
     __syncthreads();
-    fetch(tiles.v, a.v, key);
+    fetch(tiles.v, a.v, a.v_scales, key);
     float s[M][N][4];
     score(s, tiles.q, own, tiles.k);
     wait_copies<0>();
+    tiles.v.template widen<A::THREADS>(a.v_scales);
     __syncthreads();
-    fetch(tiles.k, a.k, key + A::KEYS);
+    fetch(tiles.k, a.k, a.k_scales, key + A::KEYS);
     Softmax<A>::adjust(s, queries, row + own, key);
     if (range.cuts(key, A::KEYS)) Softmax<A>::hide(s, queries, row + own, key);
     bool rose = false;

@@ -1,5 +1,6 @@
 // Tiles in shared memory, and a warp's two products with them. 16-bit types use the tensor cores.
 // float32 uses plain multiply-adds, with the results in the same layout.
+#include "fp8.cuh"
 #include "ptx/mma.cuh"
 #include "scores.cuh"
 
@@ -42,20 +43,50 @@ struct Tile {
     fetch<THREADS, WHOLE>(live, array.shape[3], [&](int i) { return from + i * array.stride[1]; });
   }
 
-  // The same for keys or values, which may lie in pages.
-  template <int THREADS, class A, class Source>
-  DEVICE void fetch_keys(const A& a, const Source& array, int batch, int token, int head, int live) {
+  // Calls visit(place, row, column) for each piece that this thread fetches.
+  template <int THREADS, class Visit>
+  DEVICE void each_piece(Visit visit) {
+    const int first = threadIdx.x % THREADS / 8, start = threadIdx.x % 8 * VEC;
+    UNROLL for (int i = 0; i < ROWS; i += THREADS / 8)
+      UNROLL for (int c = 0; c < DIM; c += WIDTH)
+        visit(further(place(first + i % 8, start), i / 8 * 8, c), first + i, start + c);
+  }
+
+  // Rows in FP8 take no room of their own: a piece's codes and their scale arrive in its place.
+  // Each thread then turns its pieces into values, between its wait and the barrier.
+  template <int THREADS, class Scales>
+  DEVICE void widen(const Scales&) {
+    if constexpr (Scales::access != Access::absent)
+      each_piece<THREADS>([](T* piece, int, int) {
+        const auto raw = Pack<float, 4>::load(reinterpret_cast<float*>(piece));
+        Codes<VEC> codes;
+        UNROLL for (int w = 0; w < VEC / 4; ++w) codes.raw.word[w] = raw.word[w];
+        codes.template scaled<T>([&](int) { return raw[2]; }).store(piece);
+      });
+  }
+
+  // `fetch` for keys or values, which may lie in pages, and with `scales` are in FP8.
+  template <int THREADS, class A, class Source, class Scales>
+  DEVICE void fetch_keys(const A& a, const Source& array, const Scales& scales, int batch, int token,
+                         int head, int live) {
+    const auto start = [&](auto row_of) {
+      if constexpr (Scales::access == Access::absent)
+        fetch<THREADS, A::WHOLE>(live, array.shape[3], [&](int i) { return row_of(array, i); });
+      else each_piece<THREADS>([&](T* piece, int row, int column) {
+        const bool wanted = row < live && (A::WHOLE || column < array.shape[3]);
+        copy_few_async<VEC>(piece, row_of(array, row) + column, wanted);
+        copy_few_async<4>(piece + VEC / 2, row_of(scales, row), wanted);
+      });
+    };
     if constexpr (A::PAGE == 0) {
-      fetch<THREADS, A::WHOLE>(array, batch, token, head, live);
+      start([&](const auto& from, int i) { return from.at(batch, token, head) + i * from.stride[1]; });
     } else {
       constexpr int EACH = A::PAGE % 16 ? THREADS / 8 : larger(THREADS / 8, 16);  // rows to a look-up
       const auto own = [&](int i) { return u32(token + smaller(i, live - 1)); };
       ITEM(a.pages) pages[(ROWS + EACH - 1) / EACH];
       const int first = threadIdx.x % THREADS / 8;
       UNROLL for (int i = 0; i < ROWS; i += EACH) pages[i / EACH] = *a.pages.at(batch, own(first + i) / A::PAGE);
-      fetch<THREADS, A::WHOLE>(live, array.shape[3], [&](int i) {
-        return array.at(pages[(i - first) / EACH], own(i) % A::PAGE, head);
-      });
+      start([&](const auto& from, int i) { return from.at(pages[(i - first) / EACH], own(i) % A::PAGE, head); });
     }
   }
 };

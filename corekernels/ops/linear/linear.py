@@ -146,9 +146,8 @@ class LinearFp8(Op):
             coded = {"scales": t.weight_scales, "height": height, "width_bits": bits}
             _project_few_rows(p, t.x, t.weight, t.bias, t.y, **coded)
             return
-        weight = p.empty(t.weight.shape, t.x.dtype)
-        fp8.dequantize(p, t.weight, t.weight_scales, weight, self.block)
-        project(p, t.x, weight.read_only(), t.bias, t.y, t.x.dtype, tf32=False)
+        weight = fp8.widened(p, t.weight, t.weight_scales, t.x.dtype, self.block)
+        project(p, t.x, weight, t.bias, t.y, t.x.dtype, tf32=False)
 
     def forward_numpy(self, t: Arrays) -> None:
         weight = fp8.dequantize_numpy(t.weight, t.weight_scales, self.block)

@@ -121,6 +121,13 @@ def dequantize(p: Plan, codes: View, scales: View, y: View, block: Block) -> Non
     )
 
 
+def widened(p: Plan, codes: View, scales: View, dtype: str, block: Block = None) -> View:
+    """`dequantize` into scratch."""
+    y = p.empty(codes.shape, dtype)
+    dequantize(p, codes, scales, y, block)
+    return y.read_only()
+
+
 def _room(p: Plan, rows: int, terms: int, block: tuple[int, int]) -> tuple[View, View]:
     """Scratch for an operand's codes, whose rows are padded, and for its scales."""
     if p.device.arch != 90:
