@@ -22,8 +22,9 @@ from tests.cases.fp8 import SQUARE, STRIP
 from tests.cases.linear import adapted, mlp
 from tests.emulator import emulating
 from tests.emulator.for_torch import emulating_torch
+from tests.families import TYPES, tiny
 from tests.harness import BF16, F16, F32, assert_same_bits, run
-from tests.models import batch, build, step
+from tests.models import assert_same, batch, build, step
 from tests.targets import NEEDS_X86, TARGETS
 from tests.test_finetune import base as base
 from tests.test_finetune import finetune, main, resume_state
@@ -41,6 +42,13 @@ def gap(found, expected):
     return np.linalg.norm(found - expected) / np.linalg.norm(expected)
 
 
+@pytest.fixture(params=[80, 90])
+def with_and_without_instructions(request):
+    with emulating(request.param):
+        yield
+
+
+@pytest.mark.usefixtures("with_and_without_instructions")
 def test_every_tie_and_its_neighbours_round_as_in_ml_dtypes(target):
     values = np.arange(127, dtype=np.uint8).view(fp8.E4M3).astype(np.float32)
     ties = (values[1:] + values[:-1]) / 2
@@ -59,6 +67,7 @@ def test_quotients_beside_a_tie_round_as_a_division_does(target):
     assert_same_bits(quantized(target, x), fp8.quantize(x))
 
 
+@pytest.mark.usefixtures("with_and_without_instructions")
 def test_every_code_has_its_value(target):
     codes = np.arange(256, dtype=np.uint8)
     y = ck.dequantize_fp8(target.put(codes), target.put(np.float32([1])))
@@ -66,6 +75,7 @@ def test_every_code_has_its_value(target):
 
 
 @pytest.mark.parametrize("block", [None, STRIP, SQUARE])
+@pytest.mark.usefixtures("with_and_without_instructions")
 def test_special_values_spoil_only_themselves(block, target):
     x = np.zeros((6, 16), np.float32)
     x[1, :5] = np.inf, -np.inf, np.nan, 3, -0.0
@@ -126,6 +136,22 @@ def test_a_rows_product_depends_on_no_other_row(target):
     assert max(gap(y[at], x[at] @ weight.T) for at in (2, 3, 139)) < 0.05
     if not target.on_host:
         assert_same_bits([y[137:]], [multiplied(target, x[137:], weight)])
+
+
+@NEEDS_X86
+def test_a_new_row_count_is_bound_to_an_earlier_plan_rightly():
+    rng, targets = np.random.default_rng(0), (TARGETS["emulator"], TARGETS["numpy"])
+    weight = rng.standard_normal((24, 40), "float32")
+
+    def found(target, x):
+        y, saved = ck.lora_linear_forward(target.put(x), target.put(weight), None, None, fp8=True)
+        dx, dweight, *_ = ck.lora_linear_backward(saved, target.put(x[:, :24]))
+        stored = ck.linear_fp8(target.put(x), *ck.quantize_fp8(target.put(weight)))
+        return map(target.get, (y, dx, dweight, stored))
+
+    for rows in (20, 24, 31, 130, 7, 257):
+        x = rng.standard_normal((rows, 40), "float32")
+        assert max(map(gap, *(found(target, x) for target in targets))) < 1e-5
 
 
 LAYERS = [
@@ -234,6 +260,29 @@ def test_a_patched_model_has_every_projection_in_fp8(family, skip, lora, device)
         assert torch.equal(ours.state_dict()[name].cpu(), weight)
     patch(ours)
     assert widest_gap(step(ours, unpadded(device)), step(plain, unpadded())) < 1e-3
+
+
+def test_checkpointing_changes_no_bit_under_autocast_and_padding(device):
+    ours = with_lora(build("qwen3", device).bfloat16())
+    patch(ours, fp8=True)
+    expected = step(ours, batch(device), torch.bfloat16)
+    ours.gradient_checkpointing_enable({"use_reentrant": False})
+    assert_same(step(ours, batch(device), torch.bfloat16), expected, 0)
+
+
+# Without an image, mllama skips its layers of cross attention.
+@pytest.mark.parametrize("kind", [kind for kind in TYPES if kind != "mllama"])
+def test_the_layers_that_the_report_names_are_those_in_fp8(kind):
+    model = tiny(kind)
+    report = patch(model, fp8=True)
+    with mock.patch.object(matrices, "product_numpy", wraps=matrices.product_numpy) as products:
+        model(**unpadded())
+    weights = {name: w.detach().numpy().T for name, w in model.named_parameters() if w.ndim == 2}
+    rights = [call.args[1] for call in products.call_args_list]
+    used = {n for n, w in weights.items() if any(np.array_equal(w, right) for right in rights)}
+    assert used == {name + ".weight" for name in report.fused.get("FP8", ())}
+    experts = [name for name, _ in model.named_modules() if name.endswith(".experts")]
+    assert set(experts) <= set(report.left["FP8"])
 
 
 def test_a_weight_that_changes_unseen_is_cast_again():

@@ -156,8 +156,10 @@ def run_linear(module: Any, fusion: Fusion, x: Tensor) -> Tensor:
 
 
 def linear_children(module: Any, fusion: Fusion) -> dict[str, Any]:
-    """The attributes of an `Overlay` whose forward calls `run_linear`."""
+    """The attributes of an `Overlay` whose forward, and the methods under it, call `run_linear`."""
     if not fusion.fp8 and (torch.compiler.is_compiling() or _PEFT not in sys.modules):
         return {}
     taken = ((name, child) for name, child in module._modules.items() if _takes(child, fusion))
-    return {n: CalledOverlay(c, functools.partial(run_linear, c, fusion)) for n, c in taken}
+    known = {n: CalledOverlay(c, functools.partial(run_linear, c, fusion)) for n, c in taken}
+    methods = ((name, getattr(type(module), name)) for name in fusion.methods if known)
+    return known | {name: functools.partial(f, Overlay(module, known)) for name, f in methods}
