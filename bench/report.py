@@ -134,7 +134,8 @@ def _hardware(found: Mapping[str, Stored]) -> Iterator[str]:
         listed = ", ".join(f"{name} {version}" for name, version in versions.items())
         which = ", ".join(f"`{name}`" for name in own)
         which = "All" if own == found else which if 2 * len(own) < len(found) else "Most"
-        yield f"{which} were measured on an {card}, with {listed}."
+        verb = "was" if len(own) == 1 else "were"
+        yield f"{which} {verb} measured on an {card}, with {listed}."
     if absent := [f"`{name}`" for name in BENCHMARKS if name not in found]:
         yield f"These have no stored result: {', '.join(absent)}."
 

@@ -168,6 +168,6 @@ BENCHMARKS = [
     _Perplexity(
         name="perplexity_fp8",
         shape=f"SmolLM2-135M-Instruct, {_WINDOWS} x {_WINDOW} tokens of Python's manual",
-        section="FP8",
+        section="Accuracy",
     ),
 ]
