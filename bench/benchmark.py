@@ -11,6 +11,7 @@ from . import fingerprint
 
 RESULTS = Path(__file__).parent / "results"
 OURS, COPY = "corekernels", "copy"
+WITHOUT_FP8 = "ours in bfloat16"
 PEER_MARGIN = 1.03
 
 

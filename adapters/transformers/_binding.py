@@ -52,6 +52,11 @@ class Fusion:
     def __deepcopy__(self, memo: Any) -> Fusion:
         return self
 
+    @property
+    def recomputes(self) -> bool:
+        """Whether the nodes of _recompute.py, which have no FP8, may run linear layers."""
+        return "recomputed inputs" not in self.skip and not self.fp8
+
     def obstacle(self, module: Any) -> str | None:
         """The name of something that has been replaced, so that the stock code must run."""
         kind = type(module)

@@ -59,8 +59,7 @@ def _leave(layer: Any, half: Half, y: Any) -> Tensor:
 
 
 def _recomputes(fusion: Fusion) -> bool:
-    wanted = "recomputed inputs" not in fusion.skip and not fusion.fp8
-    return wanted and torch.is_grad_enabled() and not torch.compiler.is_compiling()
+    return fusion.recomputes and torch.is_grad_enabled() and not torch.compiler.is_compiling()
 
 
 def attention_inputs(attention: Any) -> list[Any]:

@@ -41,7 +41,7 @@ def finish(fusion: Fusion, mlp: Any, projected: Sequence[Tensor]) -> Tensor:
     down = getattr(mlp, form.output)
     if not (supported(gate, up) and gate.dtype == up.dtype and gate.shape == up.shape):
         return down(getattr(mlp, form.activation)(gate) * up)
-    if "recomputed inputs" not in fusion.skip and not fusion.fp8 and worthwhile([down]):
+    if fusion.recomputes and worthwhile([down]):
         return gate_and_project(form.gate.op, gate, up, down)
     return run_linear(down, fusion, form.gate.op(gate, up))
 

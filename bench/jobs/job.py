@@ -63,13 +63,18 @@ class Job(Benchmark):
                 continue
             for quantity, value in _figures(run, _PEAKS.get(card)).items():
                 result.figures.setdefault(quantity, {})[name] = value
-        ranked = sorted(runs[OURS]["kernels"].items(), key=lambda item: -item[1])
-        result.details["our longest kernels, ms"] = {k[:80]: t for k, t in ranked[:_SHOWN_KERNELS]}
+        result.details |= longest_kernels(runs[OURS])
         best, first = best_peer(result.figures[STEP]), result.figures[FIRST]
         result.against(STEP, best, 1 / self.speed, f"time vs {best}")
         result.against(MEMORY, best, self.memory, f"memory vs {best}")
         result.goal("first step beyond Liger's, s", first[OURS] - first.get(LIGER, math.nan), 3)
         return result
+
+
+def longest_kernels(run: Mapping[str, Any], count: int = _SHOWN_KERNELS) -> dict[str, Any]:
+    """For a result's details."""
+    ranked = sorted(run["kernels"].items(), key=lambda item: -item[1])
+    return {"our longest kernels, ms": {name[:80]: ms for name, ms in ranked[:count]}}
 
 
 def best_peer(times: Mapping[str, float]) -> str:

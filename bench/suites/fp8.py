@@ -13,15 +13,14 @@ import torch.nn.functional as F
 from torch import Tensor
 
 import corekernels.adapters.torch as ck
-from bench.benchmark import OURS, Benchmark, Result
-from bench.jobs.job import MEMORY, STEP
+from bench.benchmark import OURS, WITHOUT_FP8, Benchmark, Result
+from bench.jobs.job import MEMORY, STEP, longest_kernels
 from bench.jobs.trainee import Trainee
 from bench.jobs.workloads import Workload
 from bench.op_benchmark import OpBenchmark, Tensors, randn
 
 from . import jobs
 
-_PLAIN = "ours in bfloat16"
 _MODEL, _WINDOW, _WINDOWS = "HuggingFaceTB/SmolLM2-135M-Instruct", 512, 64
 
 
@@ -68,7 +67,7 @@ class _Job(Benchmark):
     section: str = "FP8"
 
     def _trainees(self) -> dict[str, Trainee]:
-        workloads = {OURS: replace(self.workload, fp8=True), _PLAIN: self.workload}
+        workloads = {OURS: replace(self.workload, fp8=True), WITHOUT_FP8: self.workload}
         return {name: Trainee(workload, OURS) for name, workload in workloads.items()}
 
     def prepare(self) -> None:
@@ -77,18 +76,15 @@ class _Job(Benchmark):
 
     def measure(self) -> Result:
         runs = {name: trainee.train() for name, trainee in self._trainees().items()}
-        pairs = zip(runs[OURS]["losses"], runs[_PLAIN]["losses"], strict=True)
+        pairs = zip(runs[OURS]["losses"], runs[WITHOUT_FP8]["losses"], strict=True)
         if not all(abs(a / b - 1) <= 5e-3 for a, b in pairs):
             raise ArithmeticError(f"the losses differ: {[r['losses'] for r in runs.values()]}")
         figures = {
             quantity: {name: run[key] for name, run in runs.items()}
             for quantity, key in ((STEP, "ms"), (MEMORY, "GiB"))
         }
-        ranked = sorted(runs[OURS]["kernels"].items(), key=lambda item: -item[1])[:12]
-        result = Result(
-            figures, details={"our longest kernels, ms": {k[:80]: t for k, t in ranked}}
-        )
-        result.against(STEP, _PLAIN, 1 / self.speed)
+        result = Result(figures, details=longest_kernels(runs[OURS], 12))
+        result.against(STEP, WITHOUT_FP8, 1 / self.speed)
         return result
 
 
@@ -155,9 +151,9 @@ BENCHMARKS = [
         inputs=_cache_inputs,
         formula=_decode,
         formula_peers=(),
-        baselines={_PLAIN: _plain_decode},
+        baselines={WITHOUT_FP8: _plain_decode},
         forward_bytes=2 * 32 * 4096 * 8 * (128 + 4),
-        limits={_PLAIN: 1.0},
+        limits={WITHOUT_FP8: 1.0},
         backward=False,
     ),
     *(

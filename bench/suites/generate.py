@@ -12,7 +12,7 @@ from typing import Any
 
 import torch
 
-from bench.benchmark import OURS, Benchmark, Result
+from bench.benchmark import OURS, WITHOUT_FP8, Benchmark, Result
 from bench.jobs.workloads import LLAMA_3_2_1B
 from corekernels.models import Config, Decoder
 
@@ -119,9 +119,8 @@ class _Fp8Decoding(_Decoding):
         del self.model
 
     def measure(self) -> Result:
-        plain, result = "ours in bfloat16", Result({_QUANTITY: {}})
-        logits = []
-        for name, decoder in {OURS: self._decoder(True), plain: self._decoder()}.items():
+        result, logits = Result({_QUANTITY: {}}), []
+        for name, decoder in {OURS: self._decoder(True), WITHOUT_FP8: self._decoder()}.items():
             list(decoder.generate(_PROMPT, 1))
             logits.append(torch.from_numpy(decoder.logits.get().astype("float32")))
             generate = functools.partial(decoder.generate, _PROMPT, _NEW)
@@ -131,7 +130,7 @@ class _Fp8Decoding(_Decoding):
         )
         if not error <= _FP8_TOLERANCE:
             raise ArithmeticError(f"relative error {error:.2g}")
-        result.against(_QUANTITY, plain, 1 / 1.5)
+        result.against(_QUANTITY, WITHOUT_FP8, 1 / 1.5)
         return result
 
 

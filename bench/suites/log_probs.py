@@ -14,6 +14,7 @@ from torch import Tensor
 
 import corekernels as ck
 from bench.benchmark import OURS, Benchmark, Result
+from bench.jobs.trainee import TIMED, WARM
 from bench.jobs.workloads import QWEN3_0_6B, Workload, equal
 from bench.op_benchmark import OpBenchmark, Tensors, randn
 
@@ -64,8 +65,6 @@ def _log_probs(name: str, products: str, frozen: bool) -> OpBenchmark:
 class _Dpo(Benchmark):
     """The trainer's own loop, by the wall clock, after a few steps."""
 
-    WARM, TIMED = 3, 8
-
     def _trainer(self, folder: str) -> Any:
         trl, datasets, tokenizers = map(importlib.import_module, ("trl", "datasets", "tokenizers"))
         from transformers import PreTrainedTokenizerFast
@@ -75,7 +74,7 @@ class _Dpo(Benchmark):
         )
         made.pre_tokenizer = tokenizers.pre_tokenizers.Whitespace()
         tokenizer = PreTrainedTokenizerFast(tokenizer_object=made, pad_token="w0", eos_token=" w2")
-        generator, steps = torch.Generator().manual_seed(0), self.WARM + self.TIMED
+        generator, steps = torch.Generator().manual_seed(0), WARM + TIMED
 
         def text(most: int) -> str:
             length = int(torch.randint(most // 4, most, (), generator=generator))
@@ -126,7 +125,7 @@ class _Dpo(Benchmark):
                 patch(trainer)
             trainer.add_callback(Clock())
             loss = trainer.train().training_loss
-        ms = 1e3 * (times[-1] - times[self.WARM - 1]) / self.TIMED
+        ms = 1e3 * (times[-1] - times[WARM - 1]) / TIMED
         return ms, torch.cuda.max_memory_allocated() / 2**30, loss
 
     def prepare(self) -> None:

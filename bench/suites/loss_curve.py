@@ -11,7 +11,7 @@ from typing import Any
 
 import torch
 
-from bench.benchmark import OURS, Benchmark, Result
+from bench.benchmark import OURS, WITHOUT_FP8, Benchmark, Result
 from bench.jobs.workloads import IGNORED, Batch, Workload, equal
 from corekernels.adapters.torch.optim import AdamW
 
@@ -26,6 +26,7 @@ _HYBRID = _SIZES | {
     "layer_types": ["linear_attention", "full_attention"],
 }
 _HYBRID |= {"linear_num_key_heads": 2, "linear_num_value_heads": 4}
+_FINAL = "mean loss of the last 20 steps"
 _TORCH = functools.partial(torch.optim.AdamW, lr=3e-4, fused=True)
 
 
@@ -84,6 +85,11 @@ def _losses(
     return torch.stack(losses).tolist()
 
 
+def _result(curves: dict[str, list[float]]) -> Result:
+    last = {name: statistics.mean(curve[-20:]) for name, curve in curves.items()}
+    return Result({_FINAL: last}, details={"loss curves": curves})
+
+
 @dataclass(kw_only=True)
 class _LossCurve(Benchmark):
     workload: Workload = _LLAMA
@@ -99,8 +105,7 @@ class _LossCurve(Benchmark):
 
     def measure(self) -> Result:
         curves = self._curves(200)
-        last = {name: statistics.mean(curve[-20:]) for name, curve in curves.items()}
-        result = Result({"mean loss of the last 20 steps": last}, details={"loss curves": curves})
+        result = _result(curves)
         gaps = (abs(a / b - 1) for a, b in zip(*curves.values(), strict=True))
         result.goal("widest gap, relative to eager's loss", max(gaps), 0.02)
         return result
@@ -119,7 +124,7 @@ def _rounding(steps: int) -> dict[str, list[float]]:
 
 def _fp8(steps: int) -> dict[str, list[float]]:
     coded = replace(_LLAMA, fp8=True)
-    return {OURS: _losses(True, steps, workload=coded), "ours in bfloat16": _losses(True, steps)}
+    return {OURS: _losses(True, steps, workload=coded), WITHOUT_FP8: _losses(True, steps)}
 
 
 @dataclass(kw_only=True)
@@ -134,10 +139,9 @@ class _FinalLoss(Benchmark):
         self.curves(2)
 
     def measure(self) -> Result:
-        curves, quantity = self.curves(self.steps), "mean loss of the last 20 steps"
-        last = {name: statistics.mean(curve[-20:]) for name, curve in curves.items()}
-        result = Result({quantity: last}, details={"loss curves": curves})
-        result.against(quantity, list(curves)[1], self.limit)
+        curves = self.curves(self.steps)
+        result = _result(curves)
+        result.against(_FINAL, list(curves)[1], self.limit)
         return result
 
 

@@ -16,7 +16,7 @@ from torch import Tensor
 import corekernels as ck
 from bench import timing
 from bench.benchmark import OURS, Benchmark, Result
-from bench.jobs.trainee import Trainee
+from bench.jobs.trainee import TIMED, WARM, Trainee
 from bench.jobs.workloads import LLAMA_3_2_1B, Workload, equal
 from bench.op_benchmark import FORWARD, OpBenchmark, Tensors, randn
 from corekernels import models
@@ -90,7 +90,7 @@ def _contiguous(q: Tensor, k: Tensor, v: Tensor, page_table: Tensor, lengths: Te
 class _WithoutTorch(Benchmark):
     """The step of `corekernels finetune`, which also clips and rounds at random."""
 
-    WORKLOAD, WARM, TIMED = Workload("llama", LLAMA_3_2_1B, equal(4, 2048)), 3, 8
+    WORKLOAD = Workload("llama", LLAMA_3_2_1B, equal(4, 2048))
 
     def _ours(self, workload: Workload) -> tuple[float, float]:
         cupy = importlib.import_module("cupy")
@@ -103,9 +103,7 @@ class _WithoutTorch(Benchmark):
         }
         trainer = Trainer(models.Model(config, weights, cupy, "bfloat16"), Settings("bfloat16"))
         losses, times = [], []
-        for _, (batch, lengths) in zip(
-            range(self.WARM + self.TIMED), workload.batches(), strict=False
-        ):
+        for _, (batch, lengths) in zip(range(WARM + TIMED), workload.batches(), strict=False):
             ids = batch["input_ids"]
             targets = F.pad(ids[:, 1:], (0, 1), value=-100)
             rows = (ids.numpy().ravel(), targets.numpy().ravel(), np.cumsum([0, *lengths]))
@@ -114,7 +112,7 @@ class _WithoutTorch(Benchmark):
         del trainer, weights, stock
         gc.collect()
         cupy.get_default_memory_pool().free_all_blocks()
-        return 1e3 * (times[-1] - times[self.WARM - 1]) / self.TIMED, losses[0]
+        return 1e3 * (times[-1] - times[WARM - 1]) / TIMED, losses[0]
 
     def prepare(self) -> None:
         self._ours(self.WORKLOAD.cut())

@@ -13,6 +13,7 @@ import ml_dtypes  # which also teaches NumPy, and so safetensors, bfloat16
 import numpy as np
 
 import corekernels as ck
+from corekernels.runtime.views import ceil_div
 
 Weights = dict[str, np.ndarray[Any, Any]]
 
@@ -60,8 +61,8 @@ def read_json(path: Path) -> dict[str, Any]:
 
 def _refuse_others(key: str, value: Any, supported: tuple[Any, ...]) -> None:
     if value not in supported:
-        only = f"; only {', '.join(map(repr, supported))}" if supported else ""
-        raise CheckpointError(f"config.json: {key} = {value!r} is not supported{only}")
+        only = ", ".join(map(repr, supported))
+        raise CheckpointError(f"config.json: {key} = {value!r} is not supported; only {only}")
 
 
 def _positive(raw: Mapping[str, Any], key: str, default: Any = None, whole: bool = True) -> Any:
@@ -249,7 +250,7 @@ def read_weights(folder: Path, config: Config) -> Weights:
     allowed = shapes | {"lm_head.weight": (config.vocabulary, config.hidden)}
     if block := config.fp8_block:
         allowed |= {
-            name + SCALES: (-(-shape[0] // block[0]), -(-shape[1] // block[1]))
+            name + SCALES: tuple(map(ceil_div, shape, block))
             for name, shape in shapes.items()
             if name.endswith("_proj.weight")
         }

@@ -16,7 +16,7 @@ import numpy as np
 from ._arrays import array_library
 from ._checkpoint import stop_tokens
 from ._decoder import Decoder, Sampling
-from ._loading import home_of, load
+from ._loading import home_of, read_model
 from ._text import as_chat, read_tokenizer, text_stream
 from ._training import Run, Settings
 
@@ -64,8 +64,8 @@ def add_generate(parser: argparse.ArgumentParser) -> None:
 def _generate(args: argparse.Namespace) -> int:
     if args.max_new_tokens < 1:
         raise ValueError(f"--max-new-tokens must be at least 1, got {args.max_new_tokens}")
-    xp, (folder, _) = array_library(args.place), home_of(args.model)
-    (config, weights), tokenizer = load(args.model), read_tokenizer(folder)
+    xp, (folder, adapter) = array_library(args.place), home_of(args.model)
+    (config, weights), tokenizer = read_model(folder, adapter), read_tokenizer(folder)
     text, stops = as_chat(folder, args.prompt) if args.chat else args.prompt, stop_tokens(folder)
     prompt = tokenizer.encode(text, add_special_tokens=not args.chat).ids
     dtype = args.dtype or ("float32" if xp is np else "bfloat16")

@@ -15,6 +15,8 @@ from typing import Any
 
 import numpy as np
 
+from corekernels.runtime.views import ceil_div
+
 from ._checkpoint import CheckpointError, Config, stop_tokens
 from ._model import IGNORED, Batch
 from ._text import chat_template, read_tokenizer, special_tokens
@@ -174,7 +176,7 @@ class Data:
         documents = np.random.default_rng(0).permutation(documents)
         totals = np.diff(self.starts)[documents].cumsum()
         held = min(
-            -(-len(documents) // _HELD_OUT_SHARE), int((totals < _HELD_OUT_TOKENS).sum()) + 1
+            ceil_div(len(documents), _HELD_OUT_SHARE), int((totals < _HELD_OUT_TOKENS).sum()) + 1
         )
         self._held, self._trained = np.split(documents, [min(held, len(documents) - 1)])
 

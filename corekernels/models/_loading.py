@@ -65,7 +65,11 @@ def load(name: str) -> tuple[Config, Weights]:
     Raises:
         CheckpointError: If it is damaged, or needs something that we don't implement.
     """
-    folder, adapter = home_of(str(name))
+    return read_model(*home_of(str(name)))
+
+
+def read_model(folder: Path, adapter: Path | None) -> tuple[Config, Weights]:
+    """`load`, from what `home_of` has found."""
     config = Config.parse(read_json(folder / "config.json"))
     weights = read_weights(folder, config)
     if adapter:

@@ -91,7 +91,8 @@ class Trainer:
     def take_step(self, batches: Sequence[Batch]) -> float:
         """Returns the loss. If that or the gradient is not finite it raises, and must not go on."""
         gradients: dict[str, Any] = {}
-        losses = [self.model.loss(batch, gradients, _targets(batches)) for batch in batches]
+        targets = _targets(batches)
+        losses = [self.model.loss(batch, gradients, targets) for batch in batches]
         self.step += 1
         settings, moments = self.settings, list(self.moments.values())
         norm = ck.adamw(
@@ -115,7 +116,8 @@ class Trainer:
         return loss
 
     def mean_loss(self, batches: Sequence[Batch]) -> float:
-        return sum(float(self.model.loss(batch, None, _targets(batches))) for batch in batches)
+        targets = _targets(batches)
+        return sum(float(self.model.loss(batch, None, targets)) for batch in batches)
 
 
 @contextlib.contextmanager

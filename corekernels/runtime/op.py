@@ -115,6 +115,10 @@ class Op:
         # The option `fixed_x` is the argument `x`, where that is a number and not an array.
         return cls(*(checks.option(n.removeprefix("fixed_"), v, kind) for (n, kind), v in pairs))
 
+    def inputs_with(self, t: Arrays, **others: Any) -> Arrays:
+        """A call's inputs, with these arrays in place of them or beside them."""
+        return Arrays(**{name: getattr(t, name) for name in self.inputs} | others)
+
     def check(self, t: Arrays) -> Outputs:
         """Raise TypeError or ValueError on bad input, else describe the results and extras."""
         raise NotImplementedError

@@ -42,14 +42,9 @@ DEVICE void copy_async(void* to, const void* from, int bytes = 16) {
                : "memory");
 }
 
-DEVICE void copy_float_async(float* to, const float* from) {
-  asm volatile("cp.async.ca.shared.global [%0], [%1], 4;" ::"r"(shared_address(to)), "l"(from)
-               : "memory");
-}
-
 // Starts to fill SIZE aligned bytes, 4 or 8: from global memory if `wanted`, else with zeros.
 template <int SIZE>
-DEVICE void copy_few_async(void* to, const void* from, bool wanted) {
+DEVICE void copy_few_async(void* to, const void* from, bool wanted = true) {
   asm volatile("cp.async.ca.shared.global [%0], [%1], %2, %3;" ::"r"(shared_address(to)), "l"(from),
                "n"(SIZE), "r"(wanted ? SIZE : 0)
                : "memory");

@@ -83,7 +83,7 @@ class Attention(Op):
     def check(self, t: Arrays) -> Outputs:
         checks.array("q", t.q, axes=AXES)
         if coded := check_coded(t, ("k", "v"), t.q.dtype):
-            t = Arrays(**{name: getattr(t, name) for name in self.inputs} | coded)
+            t = self.inputs_with(t, **coded)
         checks.array("k", t.k, dtypes=(t.q.dtype,), axes=AXES)
         batch, tokens, heads, dim = t.q.shape
         if t.page_table is not None:
@@ -123,7 +123,7 @@ class Attention(Op):
         if t.lengths is None:
             raise TypeError("page_table needs lengths")
         k, v = (pages.as_sequences(t.page_table, pool, t.q.shape[0]) for pool in (t.k, t.v))
-        return Arrays(**{name: getattr(t, name) for name in self.inputs} | {"k": k, "v": v})
+        return self.inputs_with(t, k=k, v=v)
 
     def _check_packing(self, t: Arrays) -> None:
         if t.cu_seqlens is None:

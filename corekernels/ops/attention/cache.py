@@ -48,7 +48,7 @@ class KvCacheAppend(Op):
     def check(self, t: Arrays) -> Outputs:
         checks.array("k", t.k, axes=AXES)
         if coded := check_coded(t, ("k_cache", "v_cache"), t.k.dtype):
-            t = Arrays(**{name: getattr(t, name) for name in self.inputs} | coded)
+            t = self.inputs_with(t, **coded)
         checks.array("k_cache", t.k_cache, axes=AXES)
         whole = (
             t.k_cache

@@ -87,7 +87,7 @@ struct Task : Span {
     UNROLL for (int column = threadIdx.x % THREADS; column < TILE; column += THREADS) {
       const int token = smaller(other + column, tokens - 1);
       UNROLL for (int i = 0; i < PLANES<A>; ++i)
-        copy_float_async(&terms.value[i][column], from + i * a.terms.stride[0] + token);
+        copy_few_async<4>(&terms.value[i][column], from + i * a.terms.stride[0] + token);
     }
   }
 

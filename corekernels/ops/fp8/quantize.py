@@ -74,19 +74,16 @@ class _WritingFp8(Op):
     def plain(self) -> Any:
         raise NotImplementedError
 
-    def _arrays(self, t: Arrays, y: Any) -> Arrays:
-        return Arrays(**{name: getattr(t, name) for name in self.inputs}, y=y, rstd=None)
-
     def check(self, t: Arrays) -> Outputs:
         return _coded(self.plain().check(t)["y"], fp8.STRIP)
 
     def forward(self, p: Plan, t: Arrays) -> None:
         output = fp8.coded_output(t.codes, t.scales, t.x.dtype)
-        self.plain().forward(p, self._arrays(t, output.pop("y")), **output)
+        self.plain().forward(p, self.inputs_with(t, y=output.pop("y"), rstd=None), **output)
 
     def forward_numpy(self, t: Arrays) -> None:
         y = np.empty(t.codes.shape, t.x.dtype)
-        self.plain().forward_numpy(self._arrays(t, y))
+        self.plain().forward_numpy(self.inputs_with(t, y=y, rstd=None))
         _put_coded(t, y, fp8.STRIP)
 
 

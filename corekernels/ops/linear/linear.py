@@ -133,9 +133,7 @@ class LinearFp8(Op):
     row_wise = ("x",)
 
     def check(self, t: Arrays) -> Outputs:
-        found = Linear().check(
-            Arrays(x=t.x, weight=t.weight._replace(dtype=t.x.dtype), bias=t.bias)
-        )
+        found = Linear().check(self.inputs_with(t, weight=t.weight._replace(dtype=t.x.dtype)))
         fp8.check_coded(("weight", "weight_scales"), t.weight, t.weight_scales, self.block)
         return found
 
@@ -152,7 +150,7 @@ class LinearFp8(Op):
     def forward_numpy(self, t: Arrays) -> None:
         weight = fp8.dequantize_numpy(t.weight, t.weight_scales, self.block)
         weight = weight if t.x.dtype == np.float32 else rounded(weight, t.x.dtype)
-        Linear().forward_numpy(Arrays(x=t.x, weight=weight, bias=t.bias, y=t.y))
+        Linear().forward_numpy(self.inputs_with(t, weight=weight, y=t.y))
 
 
 def linear(

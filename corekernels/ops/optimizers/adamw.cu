@@ -8,6 +8,7 @@
 //        the norm and the decision to skip therefore stay on the device. adamw_update then makes
 //        one pass. host.py repeats both operation for operation, which is why none is fused.
 #include "lists.cuh"
+#include "splitmix.cuh"
 
 // A group's row of the table of settings. A rate is 1 - beta, which float32 holds far better.
 struct Settings { float lr, rate1, rate2, eps, weight_decay, sign; };
@@ -17,15 +18,6 @@ struct alignas(16) Factors {
   u32 skip;
   u64 key;
 };
-
-constexpr u64 GOLDEN = 0x9e3779b97f4a7c15ull;
-
-// The output function of SplitMix64.
-DEVICE u64 scrambled(u64 x) {
-  x = (x ^ x >> 30) * 0xbf58476d1ce4e5b9ull;
-  x = (x ^ x >> 27) * 0x94d049bb133111ebull;
-  return x ^ x >> 31;
-}
 
 DEVICE double power(double base, u64 exponent) {
   double result = 1.0;

@@ -8,10 +8,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from corekernels.ops.shared.host import Floats
+from corekernels.ops.shared.host import GOLDEN, Floats, scrambled
 
 _PIECE = 2**16  # elements at a time, so that the float32 copies stay in the cache
-_GOLDEN = np.uint64(0x9E3779B97F4A7C15)
 _DRAWS = np.array([pow(0x915F77F5, j + 1, 2**32) for j in range(8)], np.uint32)
 
 
@@ -52,15 +51,9 @@ def factors(settings: Floats, t: int, scale: float, clip: float) -> Factors:
     return Factors(*map(np.float32, (*moments, correction, eps, 1 - lr * weight_decay, step_size)))
 
 
-def _scrambled(x: Any) -> Any:
-    x = (x ^ x >> np.uint64(30)) * np.uint64(0xBF58476D1CE4E5B9)
-    x = (x ^ x >> np.uint64(27)) * np.uint64(0x94D049BB133111EB)
-    return x ^ x >> np.uint64(31)
-
-
 def noise_key(seed: int, place: int, t: int) -> np.uint64:
-    key = _scrambled(np.uint64(seed % 2**64) + _GOLDEN)
-    return _scrambled(_scrambled(key + np.uint64(place)) + np.uint64(t))
+    key = scrambled(np.uint64(seed % 2**64) + GOLDEN)
+    return scrambled(scrambled(key + np.uint64(place)) + np.uint64(t))
 
 
 def _pieces(size: int) -> Iterator[slice]:
@@ -96,7 +89,7 @@ def update(arrays: Sequence[Floats], f: Factors, key: np.uint64 | None) -> None:
         low = high = None
         if key is not None:
             packs = np.arange(piece.start // 8, math.ceil(piece.stop / 8), dtype=np.uint64)
-            low = _scrambled(key + packs * _GOLDEN)
+            low = scrambled(key + packs * GOLDEN)
             high = low >> np.uint64(32)
         flats[2][piece] = m.astype(arrays[2].dtype)
         flats[3][piece] = _rounded(v, arrays[3].dtype, high)

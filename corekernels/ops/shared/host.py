@@ -8,6 +8,8 @@ import numpy as np
 
 Floats = np.ndarray[Any, Any]
 
+GOLDEN = np.uint64(0x9E3779B97F4A7C15)
+
 
 def f32(array: Any, otherwise: float = 0.0) -> Floats:
     """A float32 copy, or `otherwise` for None.
@@ -43,3 +45,10 @@ def column_sum(values: Floats) -> Floats:
 
 def sigmoid(x: Floats) -> Floats:
     return 1 / (1 + np.exp(-x))
+
+
+def scrambled(x: Any) -> Any:
+    """The output function of SplitMix64, as in cuda/splitmix.cuh."""
+    x = (x ^ x >> np.uint64(30)) * np.uint64(0xBF58476D1CE4E5B9)
+    x = (x ^ x >> np.uint64(27)) * np.uint64(0x94D049BB133111EB)
+    return x ^ x >> np.uint64(31)

@@ -9,15 +9,11 @@
 // Work   One block for each row.
 #include "pack.cuh"
 #include "reduce.cuh"
+#include "splitmix.cuh"
 
 constexpr int BINS = 2048;
 
-DEVICE u64 scrambled(u64 x) {
-  x = (x ^ x >> 30) * 0xbf58476d1ce4e5b9ull;
-  x = (x ^ x >> 27) * 0x94d049bb133111ebull;
-  return x ^ x >> 31;
-}
-DEVICE u64 following(u64 state, u64 count) { return scrambled(state + (count + 1) * 0x9e3779b97f4a7c15ull); }
+DEVICE u64 following(u64 state, u64 count) { return scrambled(state + (count + 1) * GOLDEN); }
 
 // The highest score, at the lowest index, and the sum of some masses beside it.
 struct Best {

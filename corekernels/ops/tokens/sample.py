@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from corekernels.ops.shared.host import Floats, f32
+from corekernels.ops.shared.host import GOLDEN, Floats, f32, scrambled
 from corekernels.runtime import checks
 from corekernels.runtime.backend import call
 from corekernels.runtime.index_errors import OutOfBoundsError
@@ -27,12 +27,10 @@ _SETTINGS |= {"seed": INDICES, "step": INDICES}
 
 
 def _following(state: Any, count: Any) -> Any:
-    """SplitMix64, as in sample.cu."""
-    u64 = np.uint64
-    x = u64(state) + (np.asarray(count).astype(u64) + u64(1)) * u64(0x9E3779B97F4A7C15)
-    x = (x ^ x >> u64(30)) * u64(0xBF58476D1CE4E5B9)
-    x = (x ^ x >> u64(27)) * u64(0x94D049BB133111EB)
-    return x ^ x >> u64(31)
+    """As in sample.cu."""
+    return scrambled(
+        np.uint64(state) + (np.asarray(count).astype(np.uint64) + np.uint64(1)) * GOLDEN
+    )
 
 
 def _draw(

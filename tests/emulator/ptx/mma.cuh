@@ -21,7 +21,6 @@ inline void load_matrices(u32 (&r)[4], const void* row) { load_matrices_as<false
 inline void load_matrices_transposed(u32 (&r)[4], const void* row) { load_matrices_as<true>(r, row); }
 
 inline void copy_async(void* to, const void* from, int bytes = 16) { emu_copy(to, from, bytes, 16); }
-template <int SIZE> void copy_few_async(void* to, const void* from, bool wanted) { emu_copy(to, from, wanted * SIZE, SIZE); }
-inline void copy_float_async(float* to, const float* from) { *to = *from; }
+template <int SIZE> void copy_few_async(void* to, const void* from, bool wanted = true) { emu_copy(to, from, wanted * SIZE, SIZE); }
 inline void commit_copies() { emu_commit_copies(); }
 template <int PENDING> void wait_copies() { emu_wait_copies(PENDING); }
