@@ -76,15 +76,17 @@ def test_hopper_and_portable_kernels_agree(monkeypatch, forget_programs, dim, dt
         options = {n: makers[n](x) if n in makers else x for n, x in options.items()}
     dout = torch.randn_like(q)
 
-    def results():
+    def results(earlier=None):
         (out, lse), saved = ck.attention_forward(q, k, v, return_lse=True, **options)
-        return out, lse, *ck.attention_backward(saved, dout, None)[:3]
+        return out, lse, *ck.attention_backward(earlier or saved, dout, None)[:3], saved
 
-    found, again, unsuited = results(), results(), Mock(return_value=False)
+    (*found, saved), (*again, _), unsuited = results(), results(), Mock(return_value=False)
     for module in (launch, launch_backward):
         monkeypatch.setattr(module, "suits_hopper", unsuited)
     forget_programs()
-    out, lse, *gradients = results()
+    # Where one key has nearly all the weight, dq magnifies the last bit of `out`. So both kernels
+    # differentiate the same result.
+    out, lse, *gradients, _ = results(saved)
 
     assert unsuited.call_count == 2
     torch.testing.assert_close(found, again, rtol=0, atol=0)

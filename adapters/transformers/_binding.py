@@ -57,6 +57,10 @@ class Fusion:
         """Whether the nodes of _recompute.py, which have no FP8, may run linear layers."""
         return "recomputed inputs" not in self.skip and not self.fp8
 
+    @property
+    def keeps_casts(self) -> bool:
+        return self.fp8 and "FP8 casts" not in self.skip
+
     def obstacle(self, module: Any) -> str | None:
         """The name of something that has been replaced, so that the stock code must run."""
         kind = type(module)

@@ -12,21 +12,19 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
-from torch.autograd import forward_ad
-from torch.autograd.function import once_differentiable
 
-from corekernels.adapters.torch import _eager
 from corekernels.adapters.torch._backend import NAMES
 from corekernels.ops.attention.attention import Attention
 from corekernels.ops.linear.lora import LoraGatedMlp, LoraLinear, LoraQkvProjection
+from corekernels.ops.linear.matrices import KEPT, keeping_casts
 from corekernels.ops.norms.rms_norm import RmsNorm
 from corekernels.ops.shared.add import Add
 from corekernels.ops.shared.chain import Step, chain, step
 from corekernels.runtime.op import Op
-from corekernels.runtime.views import Spec
 
 from ._attention import CAPTURING, Visibility, softcap_of
 from ._binding import Fusion, bare, fusion_of, hooks, inserted_by, supported
+from ._chains import casts_of, may_chain, run_chain
 from ._heads import Whole, takes_overlay
 from ._linears import Linear, autocast_dtype, linear_of
 from ._methods import BLOCKS
@@ -37,43 +35,6 @@ from ._watch import Unrecognised, unmet
 from ._wiring import Half, Wiring
 
 _MOST_KEPT = 3
-
-
-class _Node(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, op: Any, needs: tuple[str, ...], *inputs: Tensor) -> tuple[Tensor, ...]:
-        outputs = _eager.run(op.forward_stage, inputs, (), needs)
-        named = dict(zip(op.inputs + op.forward_stage.outputs, (*inputs, *outputs), strict=True))
-        ctx.op, ctx.needs = op, needs
-        ctx.set_materialize_grads(False)
-        ctx.save_for_backward(*map(named.get, op.saves))
-        return tuple(outputs[: len(op.results)])
-
-    @staticmethod
-    @once_differentiable
-    def backward(ctx: Any, *grads: Any) -> tuple[Any, ...]:
-        op, saved = ctx.op, ctx.saved_tensors
-        specs = {
-            n: Spec(tuple(t.shape), NAMES[t.dtype])
-            for n, t in zip(op.inputs, saved, strict=False)
-            if n in ctx.needs
-        }
-        found = _eager.run(
-            op.backward_stage, (*grads, *saved), (), tuple(map(specs.get, op.differentiable))
-        )
-        return None, None, *map(dict(zip(op.differentiable, found, strict=True)).get, op.inputs)
-
-
-def _run(op: type[Op], arrays: dict[str, Any]) -> Sequence[Tensor]:
-    inputs = [arrays[name] for name in op.inputs]
-    needs = (
-        tuple(n for n in op.differentiable if arrays[n].requires_grad)
-        if torch.is_grad_enabled()
-        else ()
-    )
-    if needs:
-        return _Node.apply(op, needs, *inputs)
-    return _eager.run(op.forward_stage, inputs, ())[: len(op.results)]
 
 
 class _Attending(NamedTuple):
@@ -93,6 +54,7 @@ class Blocks:
         self._dtype, self._autocast, self._hidden, self._scales = kind
         self._sources: dict[str, tuple[dict[str, Any], str]] = {}
         self._shifts: dict[str, float] = {}
+        self._cast: dict[str, Any] = {}
         self._watch: list[Any] = []
         self._chains: dict[Any, type[Op]] = {}
         self.attending: _Attending | None = self._attempt(self._attending, layer)
@@ -130,6 +92,9 @@ class Blocks:
             raise Unrecognised
         self._watch += layer.watch
         wires = {prefix + name: self._wire(layer.base, name) for name in ("weight", "bias")}
+        if self.fusion.keeps_casts:
+            wires[f"{prefix}weight{KEPT}"] = wire = f"{wires[prefix + 'weight']}{KEPT}"
+            self._cast[wire] = layer.base
         if layer.a is not None:
             wires |= {
                 factors + "a": self._wire(layer.a, "weight"),
@@ -196,7 +161,7 @@ class Blocks:
             linear, own = self._linear(getattr(attention, name), prefix, prefix)
             _require(len(linear.base.weight) % whole.head_dim == 0)
             wires, scales = wires | own, [*scales, linear.scale]
-        op = LoraQkvProjection.with_options(
+        op = keeping_casts(LoraQkvProjection).with_options(
             (whole.head_dim, eps, None, dtype, *scales, self.fusion.fp8)
         )
         projection = step(op, "q", "k", "v", x=x, cos="cos", sin="sin", **wires)
@@ -204,9 +169,8 @@ class Blocks:
         def rest() -> list[Step]:
             _require(inserted_by(hooks(attention), CAPTURING))
             linear, own = self._linear(getattr(attention, whole.output), "", "lora_")
-            last = step(
-                LoraLinear(linear.scale, dtype, self.fusion.fp8), x="attended", heads="x", **own
-            )
+            op = keeping_casts(LoraLinear).with_options((linear.scale, dtype, self.fusion.fp8))
+            last = step(op, x="attended", heads="x", **own)
             self._sinks = whole.sinks and self._wire(attention, whole.sinks)
             return self._ending(layer, half, last, "x", "middle")
 
@@ -229,7 +193,7 @@ class Blocks:
         _require(gate == up and down[0] == self._hidden)  # the stock code would broadcast
         dtype = NAMES[self._autocast or self._dtype]
         options = (fusion.detail.gate.activation, dtype, *(each.scale for each in linears))
-        op = LoraGatedMlp.with_options((*options, self.fusion.fp8))
+        op = keeping_casts(LoraGatedMlp).with_options((*options, self.fusion.fp8))
         return norm + self._ending(layer, half, step(op, x=x, **wires), "middle", "y")
 
     def _call(
@@ -240,10 +204,12 @@ class Blocks:
         arrays: Any = {
             wire: owner.get(name) for wire, (owner, name) in self._sources.items()
         } | given
+        for wire, linear in self._cast.items():
+            arrays[wire] = casts_of(linear)
         for wire, offset in self._shifts.items():
             if wire in op.inputs:
                 arrays[wire] = offset + arrays[wire].float()
-        return _run(op, arrays)
+        return run_chain(op, arrays)
 
     def _rotation(
         self, x: Tensor, arguments: dict[str, Any]
@@ -325,13 +291,7 @@ def _require(condition: Any) -> None:
 
 
 def blocks_of(fusion: Fusion, layer: Any, x: Tensor) -> Blocks | None:
-    """None if something watches the operators, which a block would bypass."""
-    if torch.compiler.is_compiling() or "recomputed inputs" in fusion.skip:
-        return None
-    if (
-        not (_eager.may_bypass((x,)) and supported(x) and x.ndim == 3)
-        or forward_ad._current_level >= 0
-    ):
+    if "recomputed inputs" in fusion.skip or not (may_chain(x) and supported(x) and x.ndim == 3):
         return None
     wiring: Wiring = fusion.detail
     scales = [getattr(layer, half.scale) for half in wiring[:2] if half.scale]

@@ -12,8 +12,14 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 import corekernels as ck
+from corekernels.adapters.torch._backend import NAMES
+from corekernels.ops.linear.lora import LoraLinear
+from corekernels.ops.linear.matrices import KEPT, keeping_casts
+from corekernels.ops.shared.chain import chain, step
+from corekernels.runtime.op import Op
 
 from ._binding import CalledOverlay, Fusion, Overlay, bare, supported
+from ._chains import casts_of, may_chain, run_chain
 from ._probes import numbers, passes, require_same
 from ._watch import Watch, changed, originals
 
@@ -135,24 +141,32 @@ def _takes(module: Any, fusion: Fusion) -> bool:
     return not torch.compiler.is_compiling() and is_adapted(module)
 
 
+@functools.cache
+def _keeping(scale: float, dtype: str, names: tuple[str, ...]) -> type[Op]:
+    op = keeping_casts(LoraLinear).with_options((scale, dtype, True))
+    wires: Any = {name: name for name in names}
+    return chain((step(op, "y", **wires),), ("y",))
+
+
 def run_linear(module: Any, fusion: Fusion, x: Tensor) -> Tensor:
     """`module(x)`, as one op if it has a LoRA adapter or is to run in FP8."""
     layer = linear_of(module, fusion.skip) if _takes(module, fusion) and supported(x) else None
-    if layer is None or not layer.dtype(x.dtype, autocast_dtype(x)):
+    dtype = layer and layer.dtype(x.dtype, autocast_dtype(x))
+    if not (layer and dtype) or (layer.a is None and not fusion.fp8):
         return module(x)
-    if layer.a is None:
-        arrays = x, layer.base.weight, None, None, layer.base.bias
-        return ck.lora_linear(*arrays, fp8=True) if fusion.fp8 else module(x)
-    bias, dropped = layer.base.bias, None
-    if layer.b.bias is not None:
+    arrays = {"x": x, "weight": layer.base.weight, "bias": (bias := layer.base.bias)}
+    arrays |= {"lora_a": layer.a and layer.a.weight, "lora_b": layer.b and layer.b.weight}
+    if layer.b and layer.b.bias is not None:
         own = layer.scale * layer.b.bias
-        bias = (own if bias is None else own + bias).to(layer.base.weight.dtype)
+        arrays["bias"] = (own if bias is None else own + bias).to(layer.base.weight.dtype)
     if layer.dropout:  # in PEFT's dtype, which decides the numbers that are drawn
         dropped = layer.dropout(module._cast_input_dtype(x, layer.a.weight.dtype))
-        dropped = dropped.to(autocast_dtype(x) or x.dtype)
-    factors = layer.a.weight, layer.b.weight
-    options: Any = {"scale": layer.scale, "fp8": fusion.fp8}
-    return ck.lora_linear(x, layer.base.weight, *factors, bias, None, dropped, **options)
+        arrays["lora_input"] = dropped.to(dtype)
+    if not (fusion.keeps_casts and may_chain(x)):
+        return ck.lora_linear(**arrays, scale=layer.scale, fp8=fusion.fp8)
+    arrays["weight" + KEPT] = casts_of(layer.base)
+    names = tuple(name for name, array in arrays.items() if array is not None)
+    return run_chain(_keeping(layer.scale, NAMES[dtype], names), arrays)[0]
 
 
 def linear_children(module: Any, fusion: Fusion) -> dict[str, Any]:

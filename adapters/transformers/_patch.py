@@ -29,6 +29,7 @@ from . import (
     _trl,
 )
 from ._binding import Fusion, bare, bind, fusion_of, supported, unbind, wrapped, wraps_ours
+from ._chains import forget_casts
 from ._linears import is_adapted, lora_of, plain_linear
 from ._methods import STATE, TRL
 from ._probes import Probe, leaving_no_cycles, trial
@@ -49,7 +50,15 @@ _MODULES: dict[str, tuple[str, Any]] = {
 }
 """For each part, the class names worth a probe, and that. A part follows those it builds on."""
 _OF_ANY_MODEL = ("norms", "RoPE", "MLP", "residual adds", "masks", "loss")
-PARTS = (*_MODULES, "attention", "padding", "recomputed inputs", "LoRA", "log-probabilities")
+PARTS = (
+    *_MODULES,
+    "attention",
+    "padding",
+    "recomputed inputs",
+    "LoRA",
+    "log-probabilities",
+    "FP8 casts",
+)
 _TOWER = re.compile(r"(.*\.)?(visual|(vision|audio)_(tower|model|encoder))")
 _TRL = "TRL's trainers compute the loss themselves; patch(trainer) fuses that too"
 
@@ -386,6 +395,7 @@ def patch(
     for each in models:
         for module in each.modules():
             vars(module).pop(TRL, None)
+            forget_casts(module)
     with leaving_no_cycles():
         report, *others = (_Patcher(each, logits, unpad, parts, fp8).run() for each in models)
     for reference in others:
@@ -406,4 +416,5 @@ def unpatch(model: Any) -> None:
     for each in _models("unpatch", model):
         for module in each.modules():
             unbind(module)
+            forget_casts(module)
             vars(module).pop(TRL, None)

@@ -40,8 +40,10 @@ struct Codes {
 
   // Of value(0) to value(N - 1).
   template <class Value>
-  static DEVICE Codes of(Value value, float scale) {
-    const float inverse = 1.0f / scale;
+  static DEVICE Codes of(Value value, float scale) { return of(value, scale, 1.0f / scale); }
+
+  template <class Value>
+  static DEVICE Codes of(Value value, float scale, float inverse) {
     Codes codes{};
     UNROLL for (int j = 0; j < N; j += 2) {
       const float low = divided(value(j), scale, inverse), high = divided(value(j + 1), scale, inverse);

@@ -45,6 +45,15 @@ struct InRegisters {
   DEVICE void early() {}
   DEVICE void late() {}
 
+  // Of value(i, e) for four i from `first` on, each of a row's four lanes gets 8 neighbours.
+  template <class T, class Value>
+  static DEVICE Pack<T, 8> neighbours(int first, Value value) {
+    Pack<T, 8> pack;
+    UNROLL for (int i = 0; i < 4; ++i) pack.word[i] = round_pair(T{}, value(first + i, 0), value(first + i, 1));
+    transpose_in_fours(pack.word);
+    return pack;
+  }
+
   // Writes value(i, e), for the i below N, to a row of a strip that starts at `to` and has `room`
   // columns left. The row is aligned and padded to 8 elements. All lanes must take part.
   template <int N, class T, class Value>
@@ -55,10 +64,7 @@ struct InRegisters {
         UNROLL for (int i = run; i < run + 4; ++i)
           if (8 * i < room) Pack<T, 2>::of({value(i, 0), value(i, 1)}).store(to + 8 * i + 2 * c);
       } else {
-        Pack<T, 8> pack;
-        UNROLL for (int i = 0; i < 4; ++i)
-          pack.word[i] = round_pair(T{}, value(run + i, 0), value(run + i, 1));
-        transpose_in_fours(pack.word);
+        const Pack<T, 8> pack = neighbours<T>(run, value);
         if (8 * (run + c) < room) pack.store(to + 8 * (run + c));
       }
     }

@@ -69,7 +69,7 @@ struct NoGatherer {
   template <class Schedule> DEVICE NoGatherer(const Schedule&, const Job&) {}
 };
 
-// Whether a schedule's operands are in FP8. It then has `each_step`, as in product_fp8.cuh.
+// Whether a schedule's operands are in FP8. It then has `each_operand`, as in product_fp8.cuh.
 template <class Schedule> constexpr bool HAS_SCALES = false;
 struct StepScales { float rows[2], halves[2]; };
 
@@ -89,7 +89,7 @@ struct HopperProduct {
   static constexpr int STAGES = A::STAGES, JOBS = 4, HALF = TILE_ROWS / 2;
   static constexpr int LEAD = 2;   // steps before a job's last copy at which the next is claimed
   static constexpr int SPARE = 3;  // warps that finish a staged tile
-  static constexpr int FIRST_REGISTERS = STAGED ? 120 : S::GATHERED ? 72 : 56;
+  static constexpr int FIRST_REGISTERS = STAGED ? 120 : S::GATHERED ? 72 : HAS_SCALES<S> ? 40 : 56;
 
   Operands<T, S::FLIP_LEFT, S::FLIP_RIGHT> operands[STAGES];
   Panels<T, STAGED ? HALF : 8, STAGED ? TILE_COLUMNS : 64> staged;
@@ -136,6 +136,7 @@ struct HopperProduct {
     Job job = jobs[count % JOBS];
     job.steps = shuffle(job.steps, 0), job.rows = shuffle(job.rows, 0);
     job.last = STAGED && shuffle(job.last, 0);
+    __syncwarp();  // every lane has read it
     announced.release(count);
     return job;
   }
@@ -216,21 +217,33 @@ struct HopperProduct {
     if (job.rows <= top) return pass_over(job, turn);
     UNROLL for (int i = 0; i < 128; ++i) sums[i / 4][i % 4] = 0.0f;
     Strip<16> own = {};
-    S(a).each_step(job, job.row + row, [&](auto type, StepScales scales) {
-      const auto& from = operands[turn % STAGES];
-      ring.wait(turn);
-      UNROLL for (int half = 0; half < 2; ++half) {
-        pin(own);
-        begin_products();
-        UNROLL for (int k = 0; k < TERMS; k += 16)
-          wgmma(type, own, from.left.operand(top, k), from.right.operand(PAIRED_COLUMNS * half, k), k > 0);
-        commit_products();
-        wait_products<0>();
-        pin(own);
-        if (half) release(turn++);
-        UNROLL for (int i = 0; i < 64; ++i) {
-          float& sum = sums[16 * half + i / 4][i % 4];
-          sum = fmaf(own[i / 4][i % 4], scales.rows[i % 4 / 2] * scales.halves[half], sum);
+    S(a).each_operand(job, row, [&](auto type, int steps, auto scales_of) {
+      StepScales next = scales_of(0);
+      u64 left, right;
+      const auto await = [&](u32 turn) {
+        left = operands[turn % STAGES].left.operand(top, 0), right = operands[turn % STAGES].right.operand(0, 0);
+        ring.wait(turn);
+      };
+      await(turn);
+      _Pragma("unroll 1") for (int step = 1; step <= steps; ++step) {
+        float factors[2][2];
+        UNROLL for (int half = 0; half < 2; ++half) {
+          pin(own);
+          begin_products();
+          UNROLL for (int k = 0; k < TERMS; k += 16)
+            wgmma(type, own, left + k / 8, right + PAIRED_COLUMNS * 8 * half + k / 8, k > 0);
+          commit_products();
+          if (half == 0) {
+            UNROLL for (int i = 0; i < 4; ++i) factors[i / 2][i % 2] = next.halves[i / 2] * next.rows[i % 2];
+            next = scales_of(smaller(step, steps - 1));
+          } else if (step < steps) await(turn + 1);
+          wait_products<0>();
+          pin(own);
+          if (half) release(turn++);
+          UNROLL for (int i = 0; i < 64; ++i) {
+            float& sum = sums[16 * half + i / 4][i % 4];
+            sum = fmaf(own[i / 4][i % 4], factors[half][i % 4 / 2], sum);
+          }
         }
       }
     });

@@ -11,11 +11,13 @@ from typing import Any, NamedTuple
 import numpy as np
 
 import corekernels as ck
+from corekernels.ops.linear.streamed import _streamed_linear
 from corekernels.ops.shared.fp8 import STRIP
 from corekernels.runtime.views import Array
 
-from ._arrays import on_host, place, zeros
+from ._arrays import place, zeros
 from ._checkpoint import SCALES, Config, rotary_table, widened
+from ._replay import Reader, Replayed
 
 
 class Sampling(NamedTuple):
@@ -29,6 +31,7 @@ class Sampling(NamedTuple):
 
 
 GREEDY = Sampling()
+_DURING_ATTENTION, _DURING_A_NORM = 24 << 20, 8 << 20
 
 
 def _linear(
@@ -38,24 +41,39 @@ def _linear(
     dtype: str,
     fp8: bool,
     prefixes: Sequence[str],
-) -> Any:
-    """The function of these layers, with their results side by side."""
+) -> dict[str, Any]:
+    """The arguments of `_streamed_linear` for these layers, with their results side by side."""
     names, biases = ([f"{n}.{part}" for n in prefixes] for part in ("weight", "bias"))
     bias = place(xp, dtype, *(weights[n] for n in biases)) if biases[0] in weights else None
-    block = STRIP
+    scales, width = None, STRIP[1]
     if config.fp8_block and all(name + SCALES in weights for name in names):
         # Each row gets its own scales, since a weight may end inside a block.
-        height, block = config.fp8_block[0], (1, config.fp8_block[1])
+        height, width = config.fp8_block
         rows = (weights[n + SCALES].repeat(height, 0)[: len(weights[n])] for n in names)
-        codes = place(xp, "uint8", *(weights[name].view(np.uint8) for name in names))
+        weight = place(xp, "uint8", *(weights[name].view(np.uint8) for name in names))
         scales = place(xp, "float32", *rows)
     else:
         weight = place(xp, dtype, *(widened(weights, name, config) for name in names))
-        if not fp8:
-            return functools.partial(ck.linear, weight=weight, bias=bias)
-        codes, scales = ck.quantize_fp8(weight, block=block)
-    arrays = {"weight": codes, "weight_scales": scales, "bias": bias}
-    return functools.partial(ck.linear_fp8, **arrays, block=block)
+        if fp8:
+            weight, scales = ck.quantize_fp8(weight, block=STRIP)
+    return {"weight": weight, "weight_scales": scales, "bias": bias, "width": width}
+
+
+def _look_ahead(layers: Sequence[SimpleNamespace]) -> None:
+    """Give each product the bytes to ask for, as many as the kernels after it take to run."""
+
+    def of(product: dict[str, Any], start: int, count: int) -> Array:
+        weight = product["weight"]
+        if not weight.flags.c_contiguous:
+            return None
+        return weight.view(np.uint8).reshape(-1)[start : start + count]
+
+    for layer, following in zip(layers, [*layers[1:], None], strict=True):
+        early = max(_DURING_ATTENTION - layer.o["weight"].nbytes, 0)
+        layer.qkv["next"] = of(layer.o, 0, _DURING_ATTENTION)
+        layer.qkv["after_next"] = of(layer.gate_up, 0, early)
+        layer.o["next"] = of(layer.gate_up, early, _DURING_A_NORM)
+        layer.down["next"] = following and of(following.qkv, 0, _DURING_A_NORM)
 
 
 class Decoder:
@@ -95,7 +113,7 @@ class Decoder:
         slots = (2, batch, capacity, config.kv_heads)
 
         def layer(prefix: str) -> SimpleNamespace:
-            def product(*names: str) -> Any:
+            def product(*names: str) -> dict[str, Any]:
                 return _linear(
                     config, weights, xp, dtype, fp8, [f"{prefix}{n}_proj" for n in names]
                 )
@@ -115,6 +133,7 @@ class Decoder:
             )
 
         self._layers = [layer(f"model.layers.{i}.") for i in range(config.layers)]
+        _look_ahead(self._layers)
         self._embedding, self._norm = load("model.embed_tokens.weight"), load("model.norm.weight")
         self._head = load("lm_head.weight") if "lm_head.weight" in weights else self._embedding
         self._rotary = xp.asarray(rotary_table(config, capacity).reshape(capacity, -1))
@@ -127,14 +146,15 @@ class Decoder:
             xp.zeros(batch, "int64"),
         )
         self.logits = self._logits[0]
-        self._graph: Any = None
-        self._captured_for: Any = None
+        self._hidden = zeros(xp, (batch, 1, self._embedding.shape[1]), dtype)
+        self._layers_again, self._choice_again = Replayed(xp), Replayed(xp)
+        self._read_tokens = Reader(self._tokens)
         self._stream = contextlib.nullcontext() if xp is np else xp.cuda.Stream()
 
     def _attend(self, index: int, x: Array, rotary: Array, rows: slice) -> Array:
         config, layer = self.config, self._layers[index]
         heads, kv_heads, eps, dim = config.heads, config.kv_heads, config.eps, config.head_dim
-        qkv = layer.qkv(x).reshape(*x.shape[:2], -1, dim)
+        qkv = _streamed_linear(x, **layer.qkv).reshape(*x.shape[:2], -1, dim)
         q, k, v = qkv[:, :, :heads], qkv[:, :, heads:-kv_heads], qkv[:, :, -kv_heads:]
         cos, sin = rotary[..., :dim], rotary[..., dim:]
         q, k = ck.qk_norm_rope(q, k, cos, sin, *layer.qk_norms, q_eps=eps, k_eps=eps)
@@ -142,10 +162,10 @@ class Decoder:
         scales = {name: each[rows] for name, each in layer.scales.items()}
         ends = ck.kv_cache_append(k, v, keys, values, self._lengths[index, rows], **scales)
         mixed = ck.attention(q, keys, values, lengths=ends, window=config.window, **scales)
-        return layer.o(mixed.reshape(*x.shape[:2], -1))
+        return _streamed_linear(mixed.reshape(*x.shape[:2], -1), **layer.o)
 
-    def _forward(self, tokens: Array, positions: Array, rows: slice, sampling: Sampling) -> None:
-        """Add tokens to these sequences and choose the next. The host reads nothing."""
+    def _forward(self, tokens: Array, positions: Array, rows: slice, out: Array = None) -> Array:
+        """Add tokens to these sequences, and return what the head takes. The host reads nothing."""
         norm: dict[str, Any] = {"eps": self.config.eps, "round_before_weight": True}
         residual, rotary = (
             ck.embedding(tokens, self._embedding),
@@ -156,29 +176,20 @@ class Decoder:
         for index, layer in enumerate(self._layers):
             x = self._attend(index, x, rotary, rows)
             x, residual = ck.fused_add_rms_norm(x, residual, layer.mlp_norm, **norm)
-            x = layer.down(ck.silu_and_mul(layer.gate_up(x)))
-            x, residual = ck.fused_add_rms_norm(x, residual, next_norms[index], **norm)
+            x = _streamed_linear(_streamed_linear(x, **layer.gate_up, gated=True), **layer.down)
+            outs = (out, None) if layer is self._layers[-1] and out is not None else None
+            x, residual = ck.fused_add_rms_norm(x, residual, next_norms[index], **norm, out=outs)
+        return x
+
+    def _advance(self, rows: slice) -> None:
+        newest = self._tokens[rows][:, None], self._lengths[0, rows][:, None]
+        self._forward(*newest, rows, self._hidden[rows])
+
+    def _choose(self, rows: slice, sampling: Sampling, x: Array = None) -> None:
+        x = self._hidden[rows] if x is None else x
         logits = ck.linear(x[:, -1], self._head, out=self._logits[rows])
         settings = sampling._asdict() | {"seed": self._seeds[rows], "step": self._lengths[0, rows]}
         ck.sample(logits, **settings, out=self._tokens[rows])
-
-    def _step(self, rows: slice, sampling: Sampling) -> None:
-        if self._captured_for == (rows, sampling[:-1]):
-            self._graph.launch()
-            return
-        arguments = (self._tokens[rows][:, None], self._lengths[0, rows][:, None], rows, sampling)
-        self._forward(*arguments)  # on a GPU this also compiles every kernel
-        if self.xp is not np:
-            # Each replay writes to the arrays made here, so they come from a pool of their own.
-            self._pool, stream = self.xp.cuda.MemoryPool(), self.xp.cuda.get_current_stream()
-            self._captured_for = None
-            with self.xp.cuda.using_allocator(self._pool.malloc):
-                stream.begin_capture()
-                try:
-                    self._forward(*arguments)
-                finally:
-                    graph = stream.end_capture()
-            self._graph, self._captured_for = graph, (rows, sampling[:-1])
 
     def _begin(self, prompts: Sequence[Sequence[int]], sampling: Sampling) -> None:
         self._lengths.fill(0)
@@ -187,7 +198,8 @@ class Decoder:
             arrays = (
                 self.xp.asarray(np.array([each], np.int32)) for each in (prompt, range(len(prompt)))
             )
-            self._forward(next(arrays), next(arrays), slice(row, row + 1), sampling)
+            rows = slice(row, row + 1)
+            self._choose(rows, sampling, self._forward(next(arrays), next(arrays), rows))
 
     def generate_batch(
         self, prompts: Sequence[Sequence[int]], count: int, sampling: Sampling = GREEDY
@@ -208,14 +220,21 @@ class Decoder:
                     f"{len(prompt)} + {count} tokens exceed the capacity {self.capacity}"
                 )
         rows = slice(len(prompts))
+        advance = functools.partial(self._layers_again, self._advance, rows)
         for done in range(count):
             try:
                 with self._stream:
-                    self._step(rows, sampling) if done else self._begin(prompts, sampling)
-                    tokens = on_host(self._tokens)[rows].tolist()
+                    if done:
+                        self._choice_again(self._choose, rows, sampling._replace(seed=0))
+                    else:
+                        self._begin(prompts, sampling)
+                    # The layers take the new tokens while the host deals with them.
+                    tokens = self._read_tokens(advance if done + 1 < count else int)[rows]
                 if min(tokens) < 0:
                     ck.check_errors()
             except ck.OutOfBoundsError:
+                with contextlib.suppress(ck.OutOfBoundsError):  # that of the layers after it
+                    ck.check_errors()
                 raise ValueError(
                     f"the logits of new token {done + 1} are not finite: a weight is NaN or "
                     f"infinite, or {self.logits.dtype} has overflowed"

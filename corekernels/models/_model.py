@@ -11,8 +11,11 @@ from typing import Any, NamedTuple
 import numpy as np
 
 import corekernels as ck
+from corekernels.ops.linear.matrices import KEPT, keeping_casts
 from corekernels.ops.shared.add import _add
-from corekernels.runtime.op import OPS
+from corekernels.ops.shared.fp8 import kept_bytes
+from corekernels.runtime.gradients import Saved
+from corekernels.runtime.op import OPS, Op
 from corekernels.runtime.views import Array
 
 from ._arrays import place, zeros
@@ -38,6 +41,20 @@ class Batch(NamedTuple):
 def _projections(prefix: str, *names: str) -> Names:
     parts = {"weight": "weight", "bias": "bias", "a": "lora_A.weight", "b": "lora_B.weight"}
     return {f"{n}_{own}": f"{prefix}{n}_proj.{part}" for n in names for own, part in parts.items()}
+
+
+class _Saved(Saved):
+    """As an op's first argument it also hands the op these casts of its weights."""
+
+    casts: Mapping[str, Array] = {}
+
+    def _forward(
+        self, op: type[Op], arrays: tuple[Array, ...], options: tuple[Any, ...]
+    ) -> Sequence[Array]:
+        if self.casts:
+            op = keeping_casts(op)
+            arrays += tuple(self.casts[name] for name in op.inputs[len(arrays) :])
+        return super()._forward(op, arrays, options)
 
 
 class Model:
@@ -78,6 +95,7 @@ class Model:
             "lm_head.weight" if "lm_head.weight" in weights else "model.embed_tokens.weight"
         )
         self._gradients: dict[str, Array] | None = None
+        self._casts: dict[str, Array] = {}
         self._norm: Any = {"eps": config.eps, "round_before_weight": True}
 
     def _forward(self, op: str, names: Names, flowing: Sequence[str], **given: Any) -> Any:
@@ -88,8 +106,17 @@ class Model:
         given |= {"fp8": self.fp8} if op.startswith("lora_") else {}
         if self._gradients is None:
             return getattr(ck, op)(**given), None
-        found, saved = getattr(ck, op + "_forward")(**given, wrt=(*flowing, *learning))
-        return found, (op, saved, learning)
+        saved = _Saved(given[first := OPS[op].inputs[0]], (*flowing, *learning))
+        if given.get("fp8"):
+            saved.casts = {
+                own + KEPT: self._casts_of(n) for own, n in names.items() if "weight" in own
+            }
+        return getattr(ck, op)(**given | {first: saved}), (op, saved, learning)
+
+    def _casts_of(self, name: str) -> Array:
+        if name not in self._casts:
+            self._casts[name] = self.xp.zeros(kept_bytes(self.weights[name].shape), "uint8")
+        return self._casts[name]
 
     def _backward(self, kept: Any, *incoming: Array) -> dict[str, Array]:
         """Add to the weights' gradients. Returns all of the op's, by its own names."""

@@ -195,7 +195,7 @@ def explicit(
 
     def backward(saved: Saved, *grads: Array, **named: Any) -> Any:
         onto = named.pop("onto", None) if op.accumulates else None
-        if not isinstance(saved, Saved) or saved._op is not op:
+        if not isinstance(saved, Saved) or not issubclass(saved._op, op):
             raise TypeError(f"{name}_backward: saved must come from {name}_forward")
         if named:
             try:

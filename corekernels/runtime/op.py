@@ -100,9 +100,22 @@ class Op:
     def __init_subclass__(cls) -> None:
         if "name" in vars(cls):
             OPS[cls.name] = cls
-            cls.forward_stage = Stage(cls, backward=False)
-            cls.backward_stage = Stage(cls, backward=True)
-            cls.onto_stage = Stage(cls, backward=True, onto=True)
+            cls._make_stages()
+
+    @classmethod
+    def _make_stages(cls) -> None:
+        cls.forward_stage = Stage(cls, backward=False)
+        cls.backward_stage = Stage(cls, backward=True)
+        cls.onto_stage = Stage(cls, backward=True, onto=True)
+
+    @classmethod
+    def variant(cls, **declarations: Any) -> Any:
+        """A subclass that stays out of OPS, so that only our own code can call it."""
+        op: Any = type(cls.__name__, (cls,), {})
+        for name, value in declarations.items():
+            setattr(op, name, value)
+        op._make_stages()
+        return op
 
     @classmethod
     def option_types(cls) -> dict[str, str]:

@@ -180,6 +180,15 @@ class View:
     def read_only(self) -> View:
         return replace(self, writable=False)
 
+    def viewed_as(self, dtype: str) -> View:
+        """The same bytes. Rows must be dense, and start and end on whole elements of `dtype`."""
+        old, new = self.itemsize, itemsize(dtype)
+        shape = (*self.shape[:-1], self.shape[-1] * old // new)
+        strides = (*(step * old // new for step in self.strides[:-1]), 1)
+        return replace(
+            self, shape=shape, dtype=dtype, strides=strides, offset=self.offset * old // new
+        )
+
     def permute(self, *axes: int) -> View:
         return self._with([(self.shape[a], self.strides[a]) for a in axes])
 

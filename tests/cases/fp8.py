@@ -56,6 +56,24 @@ def stored(name, lead, outs, ins, block=None, bias=True, **more):
     return Case("linear_fp8", name, formula, inputs, {"block": block}, **more)
 
 
+def streamed(name, rows, outs, ins, in_fp8=False, gated=True, **more):
+    def formula(r, x, weight, bias, weight_scales=None, **_):
+        weight = r(dequantize_fp8(r, weight, weight_scales, STRIP)) if in_fp8 else weight
+        y = x @ weight.T + bias
+        return F.silu(r(y)[:, : outs // 2]) * r(y)[:, outs // 2 :] if gated else y
+
+    inputs = {"x": normal(rows, ins), "weight": normal(outs, ins), "bias": normal(outs)}
+    inputs |= (
+        dict(zip(("weight", "weight_scales"), coded((outs, ins), STRIP), strict=True))
+        if in_fp8
+        else {}
+    )
+    inputs["next"] = Input((9000,), lambda rng, s: rng.integers(256, size=s), "uint8")
+    return Case(
+        "_streamed_linear", name, formula, inputs, {"gated": gated}, slack=2 * gated, **more
+    )
+
+
 def lora_linear(r, x, weight, bias=0, residual=0, lora_a=None, lora_b=None, scale=1, **_):
     rows = x.reshape(int(np.prod(x.shape[:-1])), x.shape[-1])
     y = fp8.Linear.apply(rows, weight).reshape(*x.shape[:-1], len(weight)) + bias + residual
@@ -123,6 +141,10 @@ CASES = [
     stored("many-rows", (2, 9), 24, 136, STRIP, dtypes=(F32, BF16)),
     stored("no-rows", (0,), 8, 8),
     stored("no-columns", (3,), 8, 0),
+    streamed("gated", 3, 80, 304, dtypes=(F32, BF16)),
+    streamed("gated-codes", 11, 42, 304, in_fp8=True),
+    streamed("plain", 1, 24, 136, gated=False),
+    streamed("many-rows", 17, 48, 136, in_fp8=True),
     *(with_codes(case, "k", "v") for case in ATTENDING),
     with_codes(attention.append("plain", 3, 136), "k_cache", "v_cache"),
     trained(with_inputs(layer("tiles", (2, 150), 264, 392, False), residual=normal(2, 150, 264))),

@@ -7,9 +7,8 @@ from typing import Any, ClassVar
 
 import numpy as np
 
-from corekernels.ops.shared.fp8 import Coded, coded_output
 from corekernels.ops.shared.host import Floats, f32, put, rounded, sigmoid
-from corekernels.ops.shared.rows import launch_elements, launch_rows
+from corekernels.ops.shared.rows import launch_elements
 from corekernels.runtime import checks
 from corekernels.runtime.backend import call
 from corekernels.runtime.gradients import explicit
@@ -56,15 +55,11 @@ GATES = {"Silu": _silu, "GeluTanh": _gelu_tanh, "Gelu": _gelu}
 """The value and slope of each activation in cuda/gates.cuh."""
 
 
-def launch_gated(p: Plan, activation: str, gate: View, up: View, y: View | Coded) -> None:
+def launch_gated(p: Plan, activation: str, gate: View, up: View, y: View) -> None:
     """y = f(gate) * up, for another op's plan."""
     plain: Any = {"SCALED": False, "gate_scale": 1.0, "out_scale": 1.0, "ROUND_GATE": True}
     plain.update(gate=gate, up=up, GATE=activation)
-    if isinstance(y, Coded):
-        plain.update(coded_output(y.codes, y.scales, y.dtype))
-        launch_rows(p, _kernel("gated_forward"), gate, mode="split", **plain)
-    else:
-        launch_elements(p, _kernel("gated_forward"), y, y=y, **plain)
+    launch_elements(p, _kernel("gated_forward"), y, y=y, **plain)
 
 
 @dataclass(frozen=True)

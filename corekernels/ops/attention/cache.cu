@@ -2,12 +2,13 @@
 //
 // Bytes  The new keys and values, in and out.
 // Work   One block settles all lengths, so that either every sequence grows or none does. Then
-//        a thread copies one vector of k and one of v.
+//        a thread copies one vector of k and one of v. Where one block can do both, it GROWS too.
 #include "fp8.cuh"
 #include "reduce.cuh"
 
 // lengths += tokens, and `ends` gets the same; or, if one would pass `capacity`, -1 throughout.
-KERNEL(kv_cache_grow) {
+template <class A>
+DEVICE void grow(const A& a) {
   const i64 batch = a.lengths.shape[0];
   float failures = 0;
   for (i64 b = threadIdx.x; b < batch; b += A::THREADS) {
@@ -22,6 +23,8 @@ KERNEL(kv_cache_grow) {
     *a.ends.at(b) = failures == 0 ? *a.lengths.at(b) : -1;
   }
 }
+
+KERNEL(kv_cache_grow) { grow(a); }
 
 // Where a new token goes in the caches, if its sequence now ends at `end`.
 struct Slot {
@@ -40,13 +43,14 @@ KERNEL(kv_cache_write) {
   using P = Pack<ITEM(a.k), A::VEC>;
   using Index = typename A::INDEX;
   const Index thread = Index(blockIdx.x) * A::THREADS + threadIdx.x;
-  if (i64(thread) >= a.count) return;
+  const bool exists = i64(thread) < a.count;
   const Index tokens = a.k.shape[1], heads = a.k.shape[2], vectors = a.k.shape[3] / A::VEC;
   const Index row = thread / vectors, position = row / heads, batch = position / tokens;
   const Index column = thread % vectors * A::VEC, head = row % heads, token = position % tokens;
-  const P k = P::load(a.k.at(batch, token, head, column));
-  const P v = P::load(a.v.at(batch, token, head, column));
-  const i64 end = *a.ends.at(batch);
+  P k{}, v{};
+  if (exists) k = P::load(a.k.at(batch, token, head, column)), v = P::load(a.v.at(batch, token, head, column));
+  if constexpr (A::GROWS) grow(a), __syncthreads();
+  const i64 end = exists ? *a.ends.at(batch) : -1;
   if (end < 0) return;
   const Slot slot = Slot::of(a, batch, token, end);
   k.store(a.k_cache.at(slot.page, slot.place, head, column));

@@ -68,20 +68,17 @@ class KvCacheAppend(Op):
     def forward(self, p: Plan, t: Arrays) -> None:
         table, tokens = t.page_table, t.k.shape[1]
         checked = table and pages.checked_lengths(p, table, t.k_cache, t.lengths, tokens, _FULL)
-        p.launch(
-            _kernel("kv_cache_grow"),
-            min(t.lengths.size, 1),
-            _THREADS,
-            shared=2 * _THREADS,
-            lengths=t.lengths,
-            checked=checked,
-            ends=t.ends,
-            flag=p.error_flag(_FULL),
-            tokens=t.k.shape[1],
-            capacity=t.k_cache.shape[1],
-        )
+        growth: Any = {"lengths": t.lengths, "checked": checked, "ends": t.ends, "tokens": tokens}
+        growth.update(flag=p.error_flag(_FULL), capacity=t.k_cache.shape[1], shared=2 * _THREADS)
         arrays = {name: getattr(t, name) for name in self.inputs[:4]}
-        arrays.update(ends=t.ends.read_only(), pages=table)
+        vec = VECTOR_BYTES // t.k.itemsize
+        if t.k.shape[3] % vec or not all(array.aligned for array in arrays.values()):
+            vec = 1
+        count = t.k.size // vec
+        at_once = bool(0 < count <= _THREADS and not t.k_scales)
+        if not at_once:
+            p.launch(_kernel("kv_cache_grow"), min(t.lengths.size, 1), _THREADS, **growth)
+        arrays.update(growth if at_once else {"ends": t.ends.read_only()}, pages=table)
         if t.k_scales:
             rows = math.prod(t.k.shape[:3])
             arrays.update(k_scales=t.k_scales, v_scales=t.v_scales, rows=rows)
@@ -89,15 +86,12 @@ class KvCacheAppend(Op):
                 _kernel("kv_cache_write_fp8"), ceil_div(rows, _THREADS // 32), _THREADS, **arrays
             )
             return
-        vec = VECTOR_BYTES // t.k.itemsize
-        if t.k.shape[3] % vec or not all(arrays[name].aligned for name in self.inputs[:4]):
-            vec = 1
-        count = t.k.size // vec
         p.launch(
             _kernel("kv_cache_write"),
             ceil_div(count, _THREADS),
             _THREADS,
             VEC=vec,
+            GROWS=at_once,
             INDEX="u32" if count < 2**31 else "u64",
             count=count,
             **arrays,

@@ -1,11 +1,11 @@
-// The epilogues of a gated MLP. Every value is rounded where separate ops would round it.
+// The epilogues of a gated MLP.
 //
 //   forward   gate = x Wg^T,  up = x Wu^T,  h = f(gate) * up
 //   backward  dh = dy Wd,  dgate = dh * up * f',  dup = dh * f,  and h again for Wd's gradient
 //
 // Bytes  With B the size of h, beside the operands: forward B, or 3B in training, against 5B for
 //        separate passes; backward 5B against 7B.
-#include "gates.cuh"
+#include "gating.cuh"
 #include "product_dense.cuh"
 
 template <class A>
@@ -22,12 +22,9 @@ struct Gating : Staged {
   template <class Sums>
   DEVICE void finish(Row row, Nothing, Sums sums) const {
     const P gate = sums(own), up = sums(PAIRED_COLUMNS + own);
-    float f[8], h[8];
-    UNROLL for (int j = 0; j < 8; ++j) f[j] = A::GATE::at(gate[j]).value;
-    const P value = P::of(f);
-    UNROLL for (int j = 0; j < 8; ++j) h[j] = value[j] * up[j];
+    const P h = gated<typename A::GATE>(gate, up);
     const bool exists = row.exists && column < a.h.shape[1];
-    store_once(exists, a.h.at(row.index, column), P::of(h).word);
+    store_once(exists, a.h.at(row.index, column), h.word);
     if constexpr (PRESENT(a.gate)) {
       store_once(exists, a.gate.at(row.index, column), gate.word);
       store_once(exists, a.up.at(row.index, column), up.word);
@@ -59,18 +56,11 @@ struct Ungating : Staged {
 
   template <class Sums>
   DEVICE void finish(Row row, const Fetched& known, Sums sums) const {
-    const P dh = sums(own);
-    float f[8], h[8], dgate[8], dup[8];
-    UNROLL for (int j = 0; j < 8; ++j) {
-      const Activated at = A::GATE::at(known.gate[j]);
-      f[j] = at.value, dgate[j] = dh[j] * known.up[j] * at.slope;
-    }
-    const P value = P::of(f);
-    UNROLL for (int j = 0; j < 8; ++j) h[j] = value[j] * known.up[j], dup[j] = dh[j] * value[j];
+    const auto found = ungated<typename A::GATE>(known.gate, known.up, sums(own));
     const bool exists = row.exists && column < a.gate.shape[1];
-    store_once(exists, a.dgate.at(row.index, column), P::of(dgate).word);
-    store_once(exists, a.dup.at(row.index, column), P::of(dup).word);
-    store_once(exists, a.h.at(row.index, column), P::of(h).word);
+    store_once(exists, a.dgate.at(row.index, column), found.dgate.word);
+    store_once(exists, a.dup.at(row.index, column), found.dup.word);
+    store_once(exists, a.h.at(row.index, column), found.h.word);
   }
 };
 

@@ -8,7 +8,7 @@ from typing import Any, ClassVar
 from corekernels.ops.activations.gated import GATES, launch_gated
 from corekernels.ops.activations.gated_replay import launch_replay, replay_numpy
 from corekernels.ops.shared.copy import copy
-from corekernels.ops.shared.fp8 import empty_coded
+from corekernels.ops.shared.fp8 import Coded
 from corekernels.ops.shared.host import f32, put, rounded
 from corekernels.ops.shared.product import launch_product
 from corekernels.runtime import checks
@@ -19,6 +19,7 @@ from corekernels.runtime.plan import Plan
 from corekernels.runtime.source import kernels
 from corekernels.runtime.views import Array, Spec, View, dtype_name, numpy_dtype
 
+from . import gated_mlp_fp8
 from .linear import project
 from .low_rank import LowRank, check_factors, host_term_back, host_terms
 from .matrices import SHARE_IF_FUSED, Autocasting, matrix, multiply, takes_tiles, worth_fusing
@@ -63,58 +64,75 @@ class GatedMlp(Autocasting):
         y = Spec((*lead, outs), dtype if t.residual is None else t.residual.dtype)
         return {"y": y, "gate": kept, "up": kept, **check_factors(self, t)}
 
+    def _makes_codes(self, h: View) -> bool:
+        return self.fp8 and h.itemsize == 2 and h.shape[1] % 16 == 0
+
     def forward(self, p: Plan, t: Arrays) -> None:
         dtype, gating = self.product_dtype(t), ACTIVATIONS[self.activation]
-        x, *weights, down = (matrix(p, getattr(t, name), dtype) for name in ("x", *_WEIGHTS))
+        x, (*weights, down) = matrix(p, t.x, dtype), (self.weight(p, t, n) for n in _WEIGHTS)
         shape, rights = (x.shape[0], down.shape[1]), [weight.T for weight in weights]
         h, gate, up = p.empty(shape, dtype), *(v and v.reshape(*shape) for v in (t.gate, t.up))
         factors, many = LowRank(self, p, t), shape[0] > MAX_ROWS and takes_tiles(h) and not self.fp8
-        term = factors.term("inner_ranks", x)
-        if many and worth_fusing(p, [x], rights, 2 * shape[1], SHARE_IF_FUSED, term):
-            arrays: Any = {"h": h, "gate": gate, "up": up, "GATE": gating, "term": term}
-            launch_product(p, _kernel("gate_and_up"), [x], rights, join="paired", **arrays)
+        term, left = factors.term("inner_ranks", x), self.left(p, x)
+        arrays: Any = {"h": h, "gate": gate, "up": up, "GATE": gating}
+        codes = None
+        if isinstance(left, Coded) and self._makes_codes(h) and x.size and h.size:
+            arrays["h"] = h if factors.layers.get("outer_ranks") else None
+            codes = gated_mlp_fp8.gate_and_up(p, left, rights, term, **arrays)
+        elif many and worth_fusing(p, [x], rights, 2 * shape[1], SHARE_IF_FUSED, term):
+            kernel = _kernel("gate_and_up")
+            launch_product(p, kernel, [x], rights, join="paired", term=term, **arrays)
         else:
-            gate, up, left = gate or h, up or p.empty(shape, dtype), self.left(p, x)
+            gate, up = gate or h, up or p.empty(shape, dtype)
             for at, out in enumerate((gate, up)):
                 project(p, left, weights[at], None, out, dtype, term=term and term.of(at))
-            direct = self.fp8 and shape[1] % 16 == 0 and not factors.layers.get("outer_ranks")
-            y = empty_coded(p, *shape, dtype) if direct else h
-            launch_gated(p, gating, gate.read_only(), up.read_only(), y)
-            if direct:
-                project(p, y, down, t.residual, t.y, dtype)
-                return
+            launch_gated(p, gating, gate.read_only(), up.read_only(), h)
         h = h.read_only()
         term = factors.term("outer_ranks", h)
-        project(p, self.left(p, h), down, t.residual, t.y, dtype, term=term)
+        project(p, codes or self.left(p, h), down, t.residual, t.y, dtype, term=term)
 
     def backward(self, p: Plan, t: Arrays) -> None:
         dtype, gating = self.product_dtype(t), ACTIVATIONS[self.activation]
-        dy, down, gate, up = (matrix(p, v, dtype) for v in (t.dy, t.down_weight, t.gate, t.up))
-        h, dgate, dup = (p.empty(gate.shape, dtype) for _ in range(3))
-        factors, tiled = LowRank(self, p, t, backward=True), takes_tiles(h, gate, up)
-        tiled = tiled and not self.fp8
+        dy, gate, up = (matrix(p, v, dtype) for v in (t.dy, t.gate, t.up))
+        factors, down = (
+            LowRank(self, p, t, backward=True),
+            self.weight(p, t, "down_weight", back=True),
+        )
+        h, to_codes = p.empty(gate.shape, dtype), self._makes_codes(gate)
+        wide = not to_codes or any(factors.layers.values())
+        dgate, dup = (p.empty(gate.shape, dtype) if wide else h for _ in range(2))
+        trained = [self.wants(t, name) for name in _WEIGHTS]
         term = factors.term_back("outer_ranks", [dy])
+        left, dy_t = self.lefts(p, dy, True, trained[2])
+        tiled = takes_tiles(h, gate, up) and not self.fp8
         if tiled and worth_fusing(p, [dy], [down], h.shape[1], SHARE_IF_FUSED, term):
             arrays: Any = {"gate": gate, "up": up, "h": h, "dgate": dgate, "dup": dup}
             kernel = _kernel("gate_and_up_gradients")
             launch_product(p, kernel, [dy], [down], term=term, GATE=gating, **arrays)
         else:
-            multiply(p, [self.left(p, dy)], [down], h, term=term)
-            launch_replay(p, gating, gate, up, h.read_only(), h, dgate, dup)
-        self.weight_gradient(p, t, "down_weight", dy, h)
+            multiply(p, [left], [down], h, term=term)
+            if not to_codes:
+                launch_replay(p, gating, gate, up, h.read_only(), h, dgate, dup)
+        if to_codes:
+            outs, sides = (dgate, dup, h)[: 3 * wide], (bool(t.dx), any(trained))
+            straight, flipped = gated_mlp_fp8.gradients(p, gating, (gate, up, h), outs, sides)
+        else:
+            pairs = self.lefts(p, dgate, t.dx, trained[0]), self.lefts(p, dup, t.dx, trained[1])
+            straight, flipped = [pair[0] for pair in pairs], [*(pair[1] for pair in pairs), h]
+        if trained[2]:
+            self.weight_gradient(p, t, "down_weight", dy_t, flipped[2])
         factors.take_input("outer_ranks", term, h)
         term = factors.term_back("inner_ranks", [dgate, dup])
-        trained = self.wants(t, "gate_weight") or self.wants(t, "up_weight")
-        if trained or factors.needs_input("inner_ranks"):
+        if any(trained[:2]) or factors.needs_input("inner_ranks"):
             x: View = matrix(p, t.x, dtype)
-            right = self.right(p, x) if trained else x
-            self.weight_gradient(p, t, "gate_weight", dgate, right)
-            self.weight_gradient(p, t, "up_weight", dup, right)
+            right = self.right(p, x) if any(trained[:2]) else x
+            for name, each in zip(_WEIGHTS[:2], flipped, strict=False):
+                self.weight_gradient(p, t, name, each, right)
             factors.take_input("inner_ranks", term, x)
         factors.finish()
         if t.dx:
-            weights = [matrix(p, weight, dtype) for weight in (t.gate_weight, t.up_weight)]
-            multiply(p, [self.left(p, dgate), self.left(p, dup)], weights, t.dx, term=term)
+            weights = [self.weight(p, t, name, back=True) for name in _WEIGHTS[:2]]
+            multiply(p, straight, weights, t.dx, term=term)
         if t.dresidual:
             copy(p, t.dy, t.dresidual)
 

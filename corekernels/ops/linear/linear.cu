@@ -1,39 +1,63 @@
-// y = x weight^T + bias, for at most 16 rows of x. The weight may be in FP8.
+// y = x weight^T + bias, for at most 16 rows of x. The weight may be in FP8. If GATED, y is the SiLU
+// of that times the same for `up` and `up_bias`, each rounded first.
 //
-// Bytes  The weight, once. x stays in L1.
+// Bytes  The weights, once. x stays in L1.
 // Work   One block for every 16 rows of the weight. It asks L2 for their start while the kernel
-//        before it still runs.
+//        before it still runs, and at its end for its share of the LATER arrays of bytes.
+#include "gates.cuh"
 #include "skinny.cuh"
 
 template <class A>
 DEVICE void prefetch_band(const A& a) {
-  if constexpr (decltype(a.weight)::access == Access::aligned) {
-    const i64 row = i64(blockIdx.x) * BAND + threadIdx.x;
-    const u32 bytes = smaller<i64>(a.weight.shape[1] * sizeof(ITEM(a.weight)), a.ahead) / 16 * 16;
-    if (threadIdx.x < BAND && row < a.weight.shape[0] && bytes)
-      prefetch_range(a.weight.at(row), bytes);
-  }
+  const auto start = [&](const auto& weight, u32 own) {
+    const i64 row = i64(blockIdx.x) * BAND + own;
+    const u32 bytes = smaller<i64>(weight.shape[1] * sizeof(*weight.data), a.ahead) / 16 * 16;
+    if (weight.access == Access::aligned && own < BAND && row < weight.shape[0] && bytes)
+      prefetch_range(weight.at(row), bytes);
+  };
+  start(a.weight, threadIdx.x);
+  if constexpr (A::GATED) start(a.up, threadIdx.x - BAND);
 }
 
 #undef BEFORE_WAITING
 #define BEFORE_WAITING prefetch_band
 
 template <class A>
-DEVICE auto weight_of(const A& a) {
-  if constexpr (!same<ITEM(a.weight), u8>) return a.weight;
-  else return CodedMatrix<decltype(a.weight), decltype(a.scales)>{a.weight, a.scales, u32(a.height), u32(a.width_bits)};
+DEVICE void prefetch_later(const A& a) {
+  constexpr i64 PIECE = 4096;
+  if constexpr (A::LATER > 0)
+    UNROLL for (int n = 0; n < A::LATER; ++n)
+      for (i64 at = (i64(threadIdx.x) * gridDim.x + blockIdx.x) * PIECE; at + PIECE <= a.later[n].shape[0];
+           at += PIECE * A::THREADS * gridDim.x)
+        prefetch_range(a.later[n].at(at), PIECE);
+}
+
+template <class A, class Weight, class Scales>
+DEVICE auto operand(const A& a, const Weight& weight, const Scales& scales) {
+  if constexpr (Scales::access == Access::absent) return weight;
+  else return CodedMatrix<Weight, Scales>{weight, scales, u32(a.height), u32(a.width_bits)};
+}
+
+template <class A>
+DEVICE auto second_operand(const A& a) {
+  if constexpr (A::GATED) return operand(a, a.up, a.up_scales);
+  else return operand(a, a.weight, a.scales);
 }
 
 KERNEL(linear_few_rows) {
+  using T = ITEM(a.x);
   const i64 first = i64(blockIdx.x) * BAND;
   const i64 column = first + threadIdx.x % BAND;
   const bool exists = column < a.weight.shape[0];
   const float bias = exists ? value_or(a.bias, column, 0.0f) : 0.0f;
-  const auto weight = weight_of(a);
-  const Skinny<A, ITEM(a.x), 1, 16 / sizeof(ITEM(a.weight))> product(
-      a.x, [&](int i) { return a.x.row(i); }, a.rows,
-      weight, weight, [](const auto& matrix) { return matrix.data; }, first);
-  for (int i = threadIdx.x / BAND; exists && i < a.rows; i += A::THREADS / BAND)
-    store_float(a.y.row(i) + column * a.y.step(a.y.rank - 1),
-                product(0, i, threadIdx.x % BAND) + bias);
+  const Skinny<A, T, 1 + A::GATED, 16 / sizeof(ITEM(a.weight))> product(
+      a.x, [&](int i) { return a.x.row(i); }, a.rows, operand(a, a.weight, a.scales), second_operand(a),
+      [](const auto& matrix) { return matrix.data; }, first);
+  prefetch_later(a);
+  for (int i = threadIdx.x / BAND; exists && i < a.rows; i += A::THREADS / BAND) {
+    float y = product(0, i, threadIdx.x % BAND) + bias;
+    if constexpr (A::GATED)
+      y = Silu::at(rounded<T>(y)).value * rounded<T>(product(1, i, threadIdx.x % BAND) + value_or(a.up_bias, column, 0.0f));
+    store_float(a.y.row(i) + column * a.y.step(a.y.rank - 1), y);
+  }
 }

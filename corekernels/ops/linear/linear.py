@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -36,7 +37,7 @@ def affine(x: Floats, weight: Floats, bias: Floats | None) -> Floats:
 def project(
     p: Plan,
     x: Operand,
-    weight: View,
+    weight: Operand,
     bias: View | None,
     y: View,
     dtype: str,
@@ -44,8 +45,8 @@ def project(
     term: Term | None = None,
 ) -> None:
     """y = x weight^T + bias, with operands in `dtype`. `bias` may also be shaped like y."""
-    if isinstance(x, Coded):
-        multiply(p, [x], [matrix(p, weight, dtype).T], y, bias, term=term)
+    if isinstance(x, Coded) or isinstance(weight, Coded):
+        multiply(p, [x], [weight.T], y, bias, term=term)
         return
     rows, ins = math.prod(x.shape[:-1]), weight.shape[1]
     plain = not term and (bias is None or bias.ndim == 1)
@@ -57,25 +58,41 @@ def project(
         operands = [matrix(p, x, dtype)], [matrix(p, weight, dtype).T]
         multiply(p, *operands, y, bias, tf32=tf32, term=term)
         return
-    _project_few_rows(p, x, weight, bias, y)
+    project_few_rows(p, x, weight, bias, y)
 
 
-def _project_few_rows(
-    p: Plan, x: View, weight: View, bias: View | None, y: View, **coded: Any
+def project_few_rows(
+    p: Plan,
+    x: View,
+    weight: View,
+    bias: View | None,
+    y: View,
+    *,
+    scales: View | None = None,
+    gated: bool = False,
+    later: Sequence[View] = (),
+    **block: int,
 ) -> None:
-    rows = math.prod(x.shape[:-1])
-    threads, settings = skinny_launch(weight, 8 if rows <= 8 else MAX_ROWS)
+    """Launch linear.cu. If `gated`, the second half of each parameter is the up projection's."""
+    rows, outs = math.prod(x.shape[:-1]), y.shape[-1]
+    arrays: Any = {"weight": weight, "scales": scales, "bias": bias}
+    if gated:
+        named = zip(("up", "up_scales", "up_bias"), arrays.values(), strict=True)
+        second = {name: view and view[outs:] for name, view in named}
+        arrays = {name: view and view[:outs] for name, view in arrays.items()} | second
+    threads, settings = skinny_launch(arrays["weight"], 8 if rows <= 8 else MAX_ROWS, 1 + gated)
     p.launch(
         _kernel("linear_few_rows"),
-        ceil_div(weight.shape[0], BAND),
+        ceil_div(outs, BAND),
         threads,
         x=x.merged(keep=1),
-        weight=weight,
-        bias=bias,
         y=y.merged(keep=1),
+        later=tuple(later) or None,
         rows=rows,
         ahead=_PREFETCHED_BYTES,
-        **settings | coded,
+        GATED=gated,
+        LATER=len(later),
+        **settings | arrays | block,
     )
 
 
@@ -108,7 +125,7 @@ class Linear(Dense):
         if t.dx:
             multiply(p, [dy], [matrix(p, t.weight, dy.dtype)], t.dx, tf32=self.tf32)
         if self.wants(t, "weight"):
-            self.weight_gradient(p, t, "weight", dy, matrix(p, t.x, dy.dtype))
+            self.weight_gradient(p, t, "weight", dy.T, matrix(p, t.x, dy.dtype))
         self.bias_gradient(p, t, "bias", dy)
 
     def forward_numpy(self, t: Arrays) -> None:
@@ -137,12 +154,17 @@ class LinearFp8(Op):
         fp8.check_coded(("weight", "weight_scales"), t.weight, t.weight_scales, self.block)
         return found
 
-    def forward(self, p: Plan, t: Arrays) -> None:
+    def read_directly(self, t: Arrays) -> dict[str, Any]:
+        """The keywords with which `project_few_rows` reads the codes, if it can."""
         height, width = map(min, self.block or (1, MAX_WIDTH), (MAX_WIDTH, MAX_WIDTH))
         bits, few = int(width).bit_length() - 1, 0 < math.prod(t.x.shape[:-1]) <= MAX_ROWS
         if few and t.weight.size and 16 <= width == 1 << bits:
-            coded = {"scales": t.weight_scales, "height": height, "width_bits": bits}
-            _project_few_rows(p, t.x, t.weight, t.bias, t.y, **coded)
+            return {"scales": t.weight_scales, "height": height, "width_bits": bits}
+        return {}
+
+    def forward(self, p: Plan, t: Arrays) -> None:
+        if coded := self.read_directly(t):
+            project_few_rows(p, t.x, t.weight, t.bias, t.y, **coded)
             return
         weight = fp8.widened(p, t.weight, t.weight_scales, t.x.dtype, self.block)
         project(p, t.x, weight, t.bias, t.y, t.x.dtype, tf32=False)

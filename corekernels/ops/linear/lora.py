@@ -61,7 +61,8 @@ class LoraLinear(Autocasting):
         given = matrix(p, t.lora_input, dtype) if t.lora_input else x
         term = LowRank(self, p, t).term("ranks", given)
         addend = aligned(p, t.bias, dtype) if t.bias else t.residual
-        project(p, self.left(p, x), t.weight, addend, t.y, dtype, term=term)
+        weight = self.weight(p, t, "weight") if self.fp8 else t.weight
+        project(p, self.left(p, x), weight, addend, t.y, dtype, term=term)
         if t.bias and t.residual:
             add(p, t.residual, t.y, t.y)
 
@@ -69,13 +70,14 @@ class LoraLinear(Autocasting):
         dtype, factors = self.product_dtype(t), LowRank(self, p, t, backward=True)
         dy = matrix(p, t.dy, dtype)
         term = factors.term_back("ranks", [dy])
+        straight, flipped = self.lefts(p, dy, t.dx, self.wants(t, "weight"))
         if t.dx:
             own = None if t.lora_input else term
-            multiply(p, [self.left(p, dy)], [matrix(p, t.weight, dtype)], t.dx, term=own)
+            multiply(p, [straight], [self.weight(p, t, "weight", back=True)], t.dx, term=own)
         if t.dlora_input and term:
             multiply(p, [term.left], term.rights, t.dlora_input)
-        if self.wants(t, "weight"):
-            self.weight_gradient(p, t, "weight", dy, matrix(p, t.x, dtype))
+        if flipped:
+            self.weight_gradient(p, t, "weight", flipped, matrix(p, t.x, dtype))
         if factors.needs_input("ranks"):
             factors.take_input("ranks", term, matrix(p, t.lora_input or t.x, dtype))
         factors.finish()

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 from collections.abc import Mapping, Sequence
 from typing import Any, ClassVar
@@ -10,7 +11,7 @@ import numpy as np
 
 from corekernels.ops.shared import product
 from corekernels.ops.shared.copy import copy, operand
-from corekernels.ops.shared.fp8 import Coded, coded, product_numpy
+from corekernels.ops.shared.fp8 import Coded, both_lefts, coded, kept_casts, product_numpy
 from corekernels.ops.shared.host import Floats, column_sum, f32, rounded
 from corekernels.ops.shared.product import SQUARE, TERMS
 from corekernels.ops.shared.product import Term as Term
@@ -24,6 +25,7 @@ from corekernels.runtime.views import FLOATS, Spec, View, ceil_div, numpy_dtype,
 _kernel = kernels(__file__, "matrices.cu")
 
 Operand = View | Coded
+KEPT = "_casts"
 
 # cuBLAS has tiles of many sizes and we have one. These say how many steps of 64 terms our last,
 # partly idle wave may waste: those that a launch costs, and a share of the useful ones.
@@ -100,10 +102,11 @@ def _multiply_fp8(
             extra is None or (extra.dtype == dtype and takes_tiles(extra))
         )
     if direct and takes_tiles(flat) and not late:
-        product.store_fp8_product(p, lefts, rights, flat, extra, term)
+        arrays: Any = {"y": flat, "addend": extra and extra.read_only()}
+        product.launch_fp8_product(p, None, lefts, rights, term, **arrays)
         return
     sums = p.empty((lefts[0].shape[0], round_up(y.shape[-1], 8)), "float32")[:, : y.shape[-1]]
-    product.store_fp8_product(p, lefts, rights, sums, term=None if late else term)
+    product.launch_fp8_product(p, None, lefts, rights, None if late else term, y=sums, addend=None)
     if late:
         p.product(late.left, late.rights[0], sums, beta=1.0, tf32=True)
     _finish(p, sums, addend, y)
@@ -177,14 +180,31 @@ class Dense(Op):
         """For an operand that several products share."""
         return coded(p, x, right=True) if self.fp8 else x
 
+    def lefts(self, p: Plan, dy: View, straight: Any, flipped: Any) -> tuple[Any, Any]:
+        """dy and dy.T, or None for one that is not wanted."""
+        if self.fp8 and straight and flipped:
+            return both_lefts(p, dy)
+        return self.left(p, dy) if straight else None, self.left(p, dy.T) if flipped else None
+
+    def weight(self, p: Plan, t: Arrays, name: str, *, back: bool = False) -> Any:
+        """A weight as a matrix. Forward multiplies by its transpose, and backward by itself."""
+        dtype, given = self.product_dtype(t), getattr(t, name)
+        if kept := getattr(t, name + KEPT, None):
+            casts = kept_casts(
+                p, kept, given.shape, dtype, None if back else matrix(p, given, dtype)
+            )
+            return casts[1] if back else casts[0].T
+        weight = matrix(p, given, dtype)
+        return self.right(p, weight) if back else self.right(p, weight.T).T
+
     def host_product(self, left: Floats, right: Floats) -> Floats:
         return product_numpy(left, right) if self.fp8 else left @ right
 
-    def weight_gradient(self, p: Plan, t: Arrays, name: str, dy: View, x: Operand) -> None:
-        """Of the layer that took the matrix `x`, if that gradient is wanted."""
+    def weight_gradient(self, p: Plan, t: Arrays, name: str, dy_t: Operand, x: Operand) -> None:
+        """dy.T @ x, if that gradient is wanted."""
         onto = getattr(t, "onto_" + name)
         if out := onto or getattr(t, "d" + name):
-            multiply(p, [self.left(p, dy.T)], [x], out, onto, tf32=self.tf32)
+            multiply(p, [dy_t], [x], out, onto, tf32=self.tf32)
 
     def bias_gradient(self, p: Plan, t: Arrays, name: str, dy: View) -> None:
         onto = getattr(t, "onto_" + name)
@@ -216,6 +236,14 @@ class Dense(Op):
         dtype = numpy_dtype(self.product_dtype(t))
         x = np.asarray(x, np.float32) if x.dtype == dtype else rounded(x, dtype)
         return x.reshape(math.prod(x.shape[:-axes]), math.prod(x.shape[-axes:]))
+
+
+@functools.cache
+def keeping_casts(op: type[Op]) -> type[Op]:
+    """The same op in FP8, with an input of `fp8.kept_bytes` for each weight: its name and KEPT."""
+    more = tuple(name + KEPT for name in op.inputs if name.endswith("weight"))
+    names = {kind: getattr(op, kind) + more for kind in ("inputs", "optional", "saves")}
+    return op.variant(**names)
 
 
 class Autocasting(Dense):

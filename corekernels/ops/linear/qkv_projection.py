@@ -88,7 +88,7 @@ class QkvProjection(Autocasting):
 
     def forward(self, p: Plan, t: Arrays) -> None:
         dtype = self.product_dtype(t)
-        x, *weights = (matrix(p, view, dtype) for view in _each(t, ("x", *_WEIGHTS)))
+        x, weights = matrix(p, t.x, dtype), [self.weight(p, t, name) for name in _WEIGHTS]
         biases = [bias and aligned(p, bias, dtype) for bias in _each(t, _BIASES)]
         outs = [v if v.contiguous else p.empty(v.shape, dtype) for v in (t.q, t.k, t.v)]
         term = LowRank(self, p, t).term("ranks", x)
@@ -172,12 +172,15 @@ class QkvProjection(Autocasting):
         right = self.right(p, x) if trained else x
         factors.take_input("ranks", term, x)
         factors.finish()
+        lefts = []
         for weight, bias, grad in zip(_WEIGHTS, _BIASES, grads, strict=True):
-            self.weight_gradient(p, t, weight, grad, right)
+            straight, flipped = self.lefts(p, grad, t.dx, self.wants(t, weight))
+            lefts.append(straight)
+            self.weight_gradient(p, t, weight, flipped, right)
             self.bias_gradient(p, t, bias, grad)
         if t.dx:
-            lefts = [self.left(p, grad) for grad in grads]
-            multiply(p, lefts, [matrix(p, w, dtype) for w in _each(t, _WEIGHTS)], t.dx, term=term)
+            weights = [self.weight(p, t, name, back=True) for name in _WEIGHTS]
+            multiply(p, lefts, weights, t.dx, term=term)
 
     def forward_numpy(self, t: Arrays) -> None:
         dtype, x, raw = numpy_dtype(self.product_dtype(t)), self.host_matrix(t, t.x), []

@@ -8,6 +8,7 @@
 // Work   A thread slides a window along TILE tokens of VEC channels. Only a sequence's first tile
 //        touches its state, and reads before it writes, so the state can be updated in place.
 #include "gates.cuh"
+#include "ptx/stream.cuh"
 #include "sequences.cuh"
 
 template <class A>
@@ -155,6 +156,16 @@ DEVICE void convolve(const A& a) {
   const i64 first = (slot - sequence.first_slot) * A::TILE;
   const i64 channel = (i64(part) * A::THREADS + threadIdx.x) * A::VEC;
   const i64 count = a.x.shape[2] - channel;
+  const auto prefetch = [&](const auto& array) {
+    const i64 start = i64(part) * A::THREADS * A::VEC, token = first + threadIdx.x;
+    const u32 bytes = smaller<i64>(a.x.shape[2] - start, A::THREADS * A::VEC) * sizeof(*array.data) / 16 * 16;
+    const bool later = threadIdx.x >= A::AHEAD && threadIdx.x < A::TILE && token < sequence.length;
+    if (array.access == Access::aligned && later && bytes)
+      prefetch_range(array.at(sequence.row, sequence.start + token, start), bytes);
+  };
+  prefetch(a.x);
+  if constexpr (BACKWARD)
+    if constexpr (PRESENT(a.dy)) prefetch(a.dy);
   if (count <= 0) return;
   const Convolution<A> convolution{a, sequence, channel, A::WHOLE ? A::VEC : count};
   if constexpr (BACKWARD) convolution.run_back(first, slot);

@@ -135,17 +135,16 @@ struct OverSlots {
     else to.left.start(a.boxes, full, job.row, step * TERMS);
   }
 
-  // Each thread copies pieces of four slots, whose tokens it looks up a step ahead.
+  // Eight lanes copy the pieces of four slots. They look up the tokens of eight steps at once.
   struct Gatherer {
     static constexpr int BYTES = GATHERED_WIDTH * TERMS * sizeof(T);
-    int slots[4];
+    int count, slots[4];
 
-    DEVICE Gatherer(const OverSlots& s, const Job& job) { look_up(s, job, 0); }
+    DEVICE Gatherer(const OverSlots& s, const Job& job) : count(Run::of(s.a, job.part).count) { look_up(s, job, 0); }
 
     DEVICE void look_up(const OverSlots& s, const Job& job, int step) {
-      const int count = Run::of(s.a, job.part).count;
       UNROLL for (int i = 0; i < 4; ++i) {
-        const int own = step * TERMS + 16 * i + threadIdx.x / 8;
+        const int own = (step + threadIdx.x % 8) * TERMS + 16 * i + threadIdx.x / 8;
         slots[i] = own < count ? *s.a.order.at(job.result_row + own) : -1;
       }
     }
@@ -157,13 +156,15 @@ struct OverSlots {
       const int room = int(s.a.tokens.shape[1]) - first;
       T* const corner = A::TOKENS_LEFT ? to.left.at(r, own) : to.right.at(r, own);
       UNROLL for (int i = 0; i < 4; ++i) {
-        const T* const row = s.a.tokens.at(u32(larger(slots[i], 0)) / u32(s.a.top_k));
+        if (step % 8 == 0 && slots[i] >= 0) slots[i] = u32(slots[i]) / u32(s.a.top_k);
+        const int token = shuffle(slots[i], r % 4 * 8 + step % 8);
+        const T* const row = s.a.tokens.at(u32(larger(token, 0)));
         UNROLL for (int panel = 0; panel < GATHERED_WIDTH; panel += 64) {
-          const int count = slots[i] < 0 ? 0 : smaller(larger(room - panel, 0), 8);
-          copy_async(corner + panel * TERMS + 16 * i * 64, row + (count ? first + panel : 0), count * 2);
+          const int some = token < 0 ? 0 : smaller(larger(room - panel, 0), 8);
+          copy_async(corner + panel * TERMS + 16 * i * 64, row + (some ? first + panel : 0), some * 2);
         }
       }
-      look_up(s, job, step + 1);
+      if (step % 8 == 7) look_up(s, job, step + 1);
     }
   };
 };

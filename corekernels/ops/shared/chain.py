@@ -8,7 +8,7 @@ from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
 
-from corekernels.runtime.op import Arrays, Op, Outputs, Stage
+from corekernels.runtime.op import Arrays, Op, Outputs
 from corekernels.runtime.plan import Plan
 from corekernels.runtime.views import Spec, View, numpy_dtype
 
@@ -194,13 +194,16 @@ def chain(steps: tuple[Step, ...], results: tuple[str, ...]) -> type[Chain]:
     """The op that runs these steps. No name may be another with a "d" before it."""
     made = {wire for each in steps for wire in each.results}
     given = [(each.op, *pair) for each in steps for pair in each.inputs if pair[1] not in made]
-    op: Any = type("Chain", (Chain,), {"steps": steps, "results": results})
-    op.name = "block"  # only now, so that it stays out of OPS
-    op.inputs = tuple(dict.fromkeys(wire for _, _, wire in given))
-    op.differentiable = tuple(dict.fromkeys(w for o, name, w in given if name in o.differentiable))
-    op.saves = tuple(dict.fromkeys((*op.inputs, *_kept(steps))))
-    op.extras = tuple(wire for wire in op.saves if wire not in op.inputs + results)
-    op.reads_indices = any(each.op.reads_indices for each in steps)
-    op.forward_stage, op.backward_stage = Stage(op, backward=False), Stage(op, backward=True)
-    op.onto_stage = Stage(op, backward=True, onto=True)
-    return op
+    inputs = tuple(dict.fromkeys(wire for _, _, wire in given))
+    saves = tuple(dict.fromkeys((*inputs, *_kept(steps))))
+    return Chain.variant(
+        name="block",
+        steps=steps,
+        inputs=inputs,
+        optional=tuple(wire for o, name, wire in given if name in o.optional),
+        results=results,
+        differentiable=tuple(dict.fromkeys(w for o, name, w in given if name in o.differentiable)),
+        saves=saves,
+        extras=tuple(wire for wire in saves if wire not in inputs + results),
+        reads_indices=any(each.op.reads_indices for each in steps),
+    )

@@ -1,8 +1,8 @@
 // To and from FP8 (fp8.cuh). The arrays are stacks of matrices, whose last blocks may be partial.
 //
 // Bytes  Each value and each code once.
-#include "fp8.cuh"
-#include "reduce.cuh"
+#include "fp8_tiles.cuh"
+#include "splitmix.cuh"
 
 // Any blocks. LANES threads share one, and read it a second time from the cache. They take WIDTH
 // columns at a time: 8, or 1 if a block does not start on a multiple of 8.
@@ -35,38 +35,34 @@ KERNEL(quantize_blocks) {
   if (block < a.blocks && threadIdx.x % A::LANES == 0) *a.scales.element(block) = scale;
 }
 
-// The product's blocks, of one matrix: 1 x 128, or with SQUARE 128 x 128. A thread holds 8 x 8
-// values, so the same loads serve a FLIPped x, which has a row for each column of the codes. With
-// WHOLE, the rows of both arrays are multiples of 8 long.
+// A tile's hash, which is never 0. Any change to one word changes it.
+template <class A, class T>
+DEVICE u64 hash_of(Patches<A>& own, const Pack<T, 8> (&x)[8]) {
+  constexpr int WORDS = Pack<T, 8>::WORDS;
+  u64 sum = threadIdx.x * GOLDEN;
+  UNROLL for (int i = 0; i < 8 * WORDS; ++i)
+    sum += u64(x[i / WORDS].word[i % WORDS]) * (u32(scrambled(i + 1)) | 1);
+  return larger(own.reduce(scrambled(sum)), u64(1));
+}
+
+// The product's blocks of a matrix, of its transpose, or of both. With `hashes` they hold an earlier
+// cast, and a tile is written only if its values have changed since.
 KERNEL(quantize_tiles) {
-  const u32 across = a.scales.shape[1], down = blockIdx.x / across, nth = blockIdx.x % across;
-  const i64 top = i64(down) * FP8_BLOCK + threadIdx.x / 16 * 8;
-  const i64 left = i64(nth) * FP8_BLOCK + threadIdx.x % 16 * 8;
-  const i64 first = A::FLIP ? left : top, column = A::FLIP ? top : left;
-  const auto room = [](const auto& array, i64 row, i64 column) -> i64 {
-    const bool inside = row < array.shape[0] && column < array.shape[1];
-    return !inside ? 0 : A::WHOLE ? 8 : array.shape[1] - column;
-  };
-  Pack<ITEM(a.x), 8> x[8];
-  UNROLL for (int i = 0; i < 8; ++i)
-    if (const i64 count = room(a.x, first + i, column)) x[i] = load_some<8>(a.x, a.x.at(first + i, column), count);
-    else x[i] = {};
-  const auto value = [&](int i, int j) { return A::FLIP ? x[j][i] : x[i][j]; };
-  float peaks[8] = {};
-  UNROLL for (int i = 0; i < 64; ++i) {
-    float& peak = peaks[A::SQUARE ? 0 : i / 8];
-    peak = raised_peak(peak, value(i / 8, i % 8));
+  using T = ITEM(a.x);
+  Patches<A> own(a);
+  Pack<T, 8> x[8];
+  UNROLL for (int i = 0; i < 8; ++i) x[i] = own.load(a.x, i);
+  if constexpr (PRESENT(a.hashes)) {
+    const u64 earlier = *a.hashes.at(blockIdx.x), hash = hash_of(own, x);
+    if (hash == earlier) return;
+    if (threadIdx.x == 0) *a.hashes.at(blockIdx.x) = hash;
   }
-  float scale = A::SQUARE ? scale_for(Reducer<A::THREADS>()(peaks[0], Max())) : 0.0f;
-  if (A::SQUARE && threadIdx.x == 0) *a.scales.at(down, nth) = scale;
-  UNROLL for (int i = 0; i < 8; ++i) {
-    const bool exists = top + i < a.codes.shape[0];
-    if constexpr (!A::SQUARE) {
-      scale = scale_for(warp_reduce<16>(peaks[i], Max()));
-      if (exists && threadIdx.x % 16 == 0) *a.scales.at(top + i, nth) = scale;
-    }
-    const auto codes = Codes<8>::of([&](int j) { return value(i, j); }, scale);
-    if (const i64 count = room(a.codes, top + i, left)) codes.store(a.codes, a.codes.at(top + i, left), count);
+  if constexpr (PRESENT(a.flipped_codes))
+    UNROLL for (int i = 0; i < 8; ++i) x[i].store(own.template staged<T>(0, i));
+  if constexpr (PRESENT(a.codes)) own.template cast<false, A::SQUARE>(x, a.codes, a.scales);
+  if constexpr (PRESENT(a.flipped_codes)) {
+    __syncthreads();
+    own.template cast_staged<T, true, A::SQUARE>(0, a.flipped_codes, a.flipped_scales);
   }
 }
 

@@ -4,14 +4,23 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from corekernels.runtime import checks
 from corekernels.runtime.plan import Plan
-from corekernels.runtime.source import kernels
-from corekernels.runtime.views import VECTOR_BYTES, Spec, View, ceil_div, numpy_dtype, round_up
+from corekernels.runtime.source import Kernel, kernels
+from corekernels.runtime.views import (
+    VECTOR_BYTES,
+    Spec,
+    View,
+    ceil_div,
+    itemsize,
+    numpy_dtype,
+    round_up,
+)
 
 from .host import Floats, f32
 
@@ -33,10 +42,15 @@ class Coded(NamedTuple):
     """An operand of the product in FP8. It stands for a matrix of this shape and dtype."""
 
     codes: View
-    """With a column for each term, also in a right operand."""
+    """With a column for each term, also in a right operand. Zeros pad the rows to 16 bytes."""
     scales: View
     shape: tuple[int, ...]
     dtype: str
+
+    @property
+    def T(self) -> Coded:
+        """Only names it otherwise: the sum stays along the axis that it was cast for."""
+        return self._replace(shape=self.shape[::-1])
 
 
 def _sides(block: Block, columns: int) -> tuple[int, ...]:
@@ -66,28 +80,40 @@ def _stacked(block: Block, **arrays: View) -> dict[str, Any]:
     return {n: (v if tall else v[..., None, :]).merged(keep=2) for n, v in arrays.items()}
 
 
-def _quantize_tiles(p: Plan, x: View, codes: View, scales: View, block: Block) -> None:
-    flip = not x.dense_rows and x.T.dense_rows
-    tiles = ceil_div(x.shape[0], SIDE) * scales.shape[1]
-    arrays: Any = {"x": (x.T if flip else x).read_only(), "codes": codes, "scales": scales}
-    arrays["WHOLE"] = arrays["x"].shape[1] % 8 == codes.shape[1] % 8 == 0
-    kernel = _kernel("quantize_tiles")
-    p.launch(
-        kernel,
-        tiles,
-        _THREADS,
-        shared=512,
-        occupancy=3,
-        FLIP=flip,
-        SQUARE=block == SQUARE,
-        **arrays,
-    )
+def launch_tiles(p: Plan, kernel: Kernel, like: View, staged: int, **arguments: Any) -> None:
+    """For a kernel written with cuda/fp8_tiles.cuh, which stages so many tiles of this matrix."""
+    down, across = (ceil_div(size, SIDE) for size in like.shape)
+    shared = 512 + staged * SIDE * SIDE * like.itemsize
+    p.launch(kernel, down * across, _THREADS, shared=shared, across=across, **arguments)
+
+
+def _quantize_tiles(
+    p: Plan,
+    x: View,
+    straight: Coded | None,
+    flipped: Coded | None,
+    *,
+    square: bool,
+    hashes: View | None = None,
+) -> None:
+    """The codes of `straight` have the axes of x, and those of `flipped` the reverse."""
+    if not x.dense_rows and x.T.dense_rows and not hashes:
+        x, straight, flipped = x.T, flipped, straight
+    arrays: dict[str, Any] = {"x": x.read_only(), "hashes": hashes, "SQUARE": square}
+    for prefix, target in (("", straight), ("flipped_", flipped)):
+        arrays[prefix + "codes"] = target and target.codes
+        arrays[prefix + "scales"] = target and target.scales
+    widths = (x.shape[1], *(each.codes.shape[1] for each in (straight, flipped) if each))
+    arrays["WHOLE"] = all(width % 8 == 0 for width in widths)
+    blocks = 3 if x.itemsize == 2 else 2
+    launch_tiles(p, _kernel("quantize_tiles"), x, bool(flipped), occupancy=blocks, **arrays)
 
 
 def quantize(p: Plan, x: View, codes: View, scales: View, block: Block) -> None:
     matrices = [v.merged(keep=1) if block == STRIP else v for v in (x, codes, scales)]
     if block in (STRIP, SQUARE) and all(v.ndim == 2 for v in matrices):
-        _quantize_tiles(p, matrices[0], matrices[1], matrices[2], block)
+        x, target = matrices[0], Coded(matrices[1], matrices[2], x.shape, x.dtype)
+        _quantize_tiles(p, x, target, None, square=block == SQUARE)
         return
     height, width = _sides(block, x.shape[-1])
     lanes = 32 if height * width <= _MOST_FOR_A_WARP else _THREADS
@@ -128,26 +154,72 @@ def widened(p: Plan, codes: View, scales: View, dtype: str, block: Block = None)
     return y.read_only()
 
 
-def _room(p: Plan, rows: int, terms: int, block: tuple[int, int]) -> tuple[View, View]:
-    """Scratch for an operand's codes, whose rows are padded, and for its scales."""
+def _specs(shape: Sequence[int], right: bool) -> tuple[Spec, Spec]:
+    """Of an operand's codes and scales."""
+    rows, terms = shape[::-1] if right else shape
+    scales = (ceil_div(rows, SIDE) if right else rows, ceil_div(terms, SIDE))
+    return Spec((rows, round_up(terms, VECTOR_BYTES)), E4M3), Spec(scales, "float32")
+
+
+def _require_hopper(p: Plan) -> None:
     if p.device.arch != 90:
         found = f"{p.device.arch // 10}.{p.device.arch % 10}"
         raise ValueError(f"fp8 needs a Hopper GPU, of compute capability 9.0, got {found}")
-    codes = p.empty((rows, round_up(terms, VECTOR_BYTES)), E4M3)
-    return codes, p.empty((ceil_div(rows, block[0]), ceil_div(terms, SIDE)), "float32")
 
 
-def empty_coded(p: Plan, rows: int, terms: int, dtype: str) -> Coded:
-    """A left operand for a row kernel to write. `terms` is a multiple of 16."""
-    return Coded(*_room(p, rows, terms, STRIP), (rows, terms), dtype)
+def room(p: Plan, shape: tuple[int, ...], dtype: str, *, right: bool = False) -> Coded:
+    """Scratch for left[rows, terms], or right[terms, columns]."""
+    _require_hopper(p)
+    codes, scales = (p.empty(spec.shape, spec.dtype) for spec in _specs(shape, right))
+    return Coded(codes, scales, shape, dtype)
 
 
 def coded(p: Plan, x: View, *, right: bool = False) -> Coded:
     """Cast left[rows, terms], or right[terms, columns], of any layout."""
-    own, block = (x.T, SQUARE) if right else (x, STRIP)
-    codes, scales = _room(p, own.shape[0], own.shape[1], block)
-    _quantize_tiles(p, own, codes, scales, block)  # which also zeroes the padding
-    return Coded(codes[:, : own.shape[1]].read_only(), scales.read_only(), x.shape, x.dtype)
+    target = room(p, x.shape, x.dtype, right=right)
+    _quantize_tiles(p, x.T if right else x, target, None, square=right)
+    return target
+
+
+def both_lefts(p: Plan, x: View) -> tuple[Coded, Coded]:
+    """x and x.T, from one reading."""
+    straight, flipped = room(p, x.shape, x.dtype), room(p, x.T.shape, x.dtype)
+    _quantize_tiles(p, x, straight, flipped, square=False)
+    return straight, flipped
+
+
+def _kept_specs(shape: Sequence[int]) -> list[Spec]:
+    forward, backward = _specs(shape[::-1], True), _specs(shape, True)
+    return [*forward, *backward, Spec((math.prod(forward[1].shape),), "int64")]
+
+
+def _bytes(spec: Spec) -> int:
+    return math.prod(spec.shape) * itemsize(spec.dtype)
+
+
+def kept_bytes(shape: Sequence[int]) -> int:
+    """The size of an array of uint8 that keeps the casts of such a weight. It starts as zeros."""
+    return sum(round_up(_bytes(spec), SIDE) for spec in _kept_specs(shape))
+
+
+def kept_casts(
+    p: Plan, kept: View, shape: tuple[int, ...], dtype: str, weight: View | None = None
+) -> tuple[Coded, Coded]:
+    """The right operands weight.T and weight, in `kept`. A given weight brings them up to date.
+
+    That reads it once, and casts the blocks whose hash has changed. So no change is missed, be it
+    made through `.data` or in a captured graph, and the host keeps no account.
+    """
+    _require_hopper(p)
+    views, rest = [], replace(kept, writable=True)
+    for spec in _kept_specs(shape):
+        views.append(rest[: _bytes(spec)].viewed_as(spec.dtype).split(0, *spec.shape))
+        rest = rest[round_up(_bytes(spec), SIDE) :]
+    forward = Coded(views[0], views[1], shape[::-1], dtype)
+    backward = Coded(views[2], views[3], shape, dtype)
+    if weight:
+        _quantize_tiles(p, weight, forward, backward, square=True, hashes=views[4])
+    return forward, backward
 
 
 def coded_output(codes: View, scales: View, dtype: str) -> dict[str, Any]:

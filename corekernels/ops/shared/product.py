@@ -59,7 +59,7 @@ def _maps(matrices: Sequence[View], flipped: bool) -> tuple[TensorMap, ...]:
     """Of matrices with a column for each term."""
     if flipped:
         return tuple(TensorMap(m.T, (TERMS, 64)) for m in matrices)
-    return tuple(TensorMap(m, (TILE_ROWS, ROW_BYTES // m.itemsize)) for m in matrices)
+    return tuple(TensorMap(m, (TILE_ROWS, TERMS)) for m in matrices)
 
 
 def launch_product(
@@ -85,7 +85,7 @@ def launch_product(
     rows = lefts[0].shape[0] if rows is None else rows
     if term and len(term.rights) == 1:
         lefts, rights, join, term = [*lefts, term.left], [*rights, *term.rights], "chained", None
-    steps = [ceil_div(left.shape[1], ROW_BYTES // left.itemsize) for left in lefts]
+    steps = [ceil_div(left.shape[1], TERMS) for left in lefts]
     width = TILE_COLUMNS // 2 if join == "paired" else TILE_COLUMNS
     across = [ceil_div(right.shape[1], width) for right in rights]
     sizes, tiles = (across, sum(across)) if join == "side by side" else (steps, across[0])
@@ -145,27 +145,37 @@ def store_product(
     )
 
 
-def store_fp8_product(
+def launch_fp8_product(
     p: Plan,
+    kernel: Kernel | None,
     lefts: Sequence[Coded],
     rights: Sequence[Coded],
-    y: View,
-    addend: View | None = None,
-    term: Term | None = None,
+    term: Term | None,
+    join: Join = "chained",
+    **arguments: Any,
 ) -> None:
-    """`store_product` in FP8. A `term` stays in 16 bits, and a 16-bit y has their dtype."""
-    own = [aligned(p, view) for view in (term.left, term.rights[0].T)] if term else []
+    """`launch_product` with the schedule `Scaled`, by default for the epilogue `Storing`.
+
+    A `term` stays in 16 bits, and a 16-bit result has its dtype.
+    """
+    dtype = pair_dtype(lefts[0])
+    if term:
+        term = Term(aligned(p, term.left), [aligned(p, each.T).T for each in term.rights])
     launch_product(
         p,
-        _kernel("fp8_product"),
-        [left.codes for left in lefts] + own[:1],
-        [view.T for view in [right.codes for right in rights] + own[1:]],
-        join="chained",
+        kernel or _kernel("fp8_product"),
+        [left.codes.viewed_as(dtype).read_only() for left in lefts],
+        [right.codes.viewed_as(dtype).read_only().T for right in rights],
+        join=join,
         staged=False,
-        y=y,
-        addend=addend and addend.read_only(),
-        left_scales=tuple(left.scales for left in lefts),
-        right_scales=tuple(right.scales for right in rights),
+        term=term,
+        left_scales=tuple(left.scales.read_only() for left in lefts),
+        right_scales=tuple(right.scales.read_only() for right in rights),
         CODED=len(lefts),
-        T="float16" if lefts[0].dtype == "float16" else "bfloat16",
+        **arguments,
     )
+
+
+def pair_dtype(x: Coded) -> str:
+    """The 16-bit type as which the product copies two codes."""
+    return "float16" if x.dtype == "float16" else "bfloat16"
