@@ -1,5 +1,6 @@
 """FP8 beyond the sweep: every rounding, special values, whole layers, models and checkpoints."""
 
+import contextlib
 import copy
 import json
 from unittest import mock
@@ -11,10 +12,11 @@ import torch
 
 import corekernels as ck
 from corekernels import models
-from corekernels.adapters.transformers import patch
+from corekernels.adapters.transformers import _chains, patch, unpatch
 from corekernels.models._arrays import array_library, on_host
 from corekernels.models._checkpoint import CheckpointError
 from corekernels.ops.linear import matrices
+from corekernels.ops.moe import host_fp8
 from corekernels.runtime.views import numpy_dtype
 from tests import fp8
 from tests.cases import NAMED
@@ -159,6 +161,11 @@ LAYERS = [
     adapted(mlp("adapted", (20,), 24, 40, dtypes=(F16,)), gate=4, down=4),
     adapted(mlp("autocast", (20,), 16, 32, True, F32, options={"compute_dtype": BF16}), up=2),
     NAMED["lora_qkv_projection-portable"].but("biased", dtypes=(BF16,)),
+    mlp("trained", (2, 70), 72, 144, True).but("trained", op="lora_gated_mlp"),
+    adapted(mlp("frozen", (140,), 72, 272), gate=4, up=8, down=4).but("frozen", wrt=("x", "up_a")),
+    NAMED["moe-fused"],
+    NAMED["moe-fused-odd"].but("odd", dtypes=(F32,)),
+    NAMED["moe-transposed"],
 ]
 
 
@@ -275,23 +282,65 @@ def test_checkpointing_changes_no_bit_under_autocast_and_padding(device):
 def test_the_layers_that_the_report_names_are_those_in_fp8(kind):
     model = tiny(kind)
     report = patch(model, fp8=True)
-    with mock.patch.object(matrices, "product_numpy", wraps=matrices.product_numpy) as products:
+    products = mock.Mock(wraps=matrices.product_numpy)
+    with (
+        mock.patch.object(matrices, "product_numpy", products),
+        mock.patch.object(host_fp8, "product_numpy", products),
+    ):
         model(**unpadded())
-    weights = {name: w.detach().numpy().T for name, w in model.named_parameters() if w.ndim == 2}
     rights = [call.args[1] for call in products.call_args_list]
-    used = {n for n, w in weights.items() if any(np.array_equal(w, right) for right in rights)}
-    assert used == {name + ".weight" for name in report.fused.get("FP8", ())}
+    used = {
+        name.rpartition(".")[0]
+        for name, weight in model.named_parameters()
+        if weight.ndim > 1
+        and any(np.shares_memory(weight.detach().numpy(), each) for each in rights)
+    }
+    assert used == set(report.fused.get("FP8", ()))
     experts = [name for name, _ in model.named_modules() if name.endswith(".experts")]
-    assert set(experts) <= set(report.left["FP8"])
+    assert set(experts) <= {*report.left["FP8"], *report.fused.get("FP8", ())}
 
 
-def test_a_weight_that_changes_unseen_is_cast_again():
-    ours, expected = build("qwen3").requires_grad_(False), by_definition(build("qwen3"))
+@pytest.fixture(
+    params=[pytest.param("cpu", marks=NEEDS_X86), pytest.param("cuda", marks=pytest.mark.gpu)]
+)
+def on_kernels(request):
+    with emulating_torch() if request.param == "cpu" else contextlib.nullcontext():
+        yield request.param
+
+
+@pytest.mark.parametrize(("kind", "dropout"), [("qwen3", 0), ("qwen3", 1e-9), ("qwen3_moe", None)])
+def test_kept_casts_follow_any_change_of_a_weight(kind, dropout, on_kernels):
+    ours = (
+        tiny(kind)
+        if dropout is None
+        else with_lora(build(kind, num_hidden_layers=1), lora_dropout=dropout)
+    )
+    fresh, given = copy.deepcopy(ours.to(on_kernels)), unpadded(on_kernels)
     patch(ours, fp8=True)
-    ours(**unpadded())
-    for model in (ours, expected):
-        model.model.layers[0].mlp.up_proj.weight.data.mul_(-3)
-    assert ours(**unpadded()).loss.item() == pytest.approx(expected(**unpadded()).loss.item(), 2e-3)
+    patch(fresh, fp8=True, skip="FP8 casts")
+    assert_same(before := step(ours, given), step(fresh, given), 0)
+    for model in (ours, fresh):
+        for weight in model.parameters():
+            weight.data.view(-1)[-3] += 0.5
+    assert_same(after := step(ours, given), step(fresh, given), 0)
+    assert widest_gap(after, {name: t.cpu() for name, t in before.items()}) > 0.01
+
+
+def test_a_weight_is_cast_once_and_the_casts_go_with_the_patch(on_kernels):
+    ours = build("qwen3", on_kernels, num_hidden_layers=1)
+    patch(ours, fp8=True)
+    layer, given = ours.model.layers[0].mlp.down_proj, unpadded(on_kernels)
+    loss = ours(**given).loss.item()
+    _chains.casts_of(layer)[: layer.weight.numel()] = 0  # the codes, but not their hash
+    assert ours(**given).loss.item() != loss
+    unpatch(ours)
+    assert not _chains.casts_of(layer).any()
+
+
+def test_a_mixture_in_fp8_needs_fused_weights():
+    w = np.ones((1, 8, 8), np.float32)
+    with pytest.raises(ValueError, match="fp8 needs both projections in w_gate"):
+        ck.moe(w[0], w[0], np.zeros((8, 8), np.int32), w, w, w, fp8=True)
 
 
 def test_a_compiled_model_stays_in_fp8():

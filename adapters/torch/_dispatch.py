@@ -115,9 +115,13 @@ def _with_autocast(op: type[Op], device: str, options: tuple[Any, ...]) -> tuple
 
 
 def _run_without_autograd(stage: Stage, arrays: Sequence[Array], options: Any, wants: Any) -> Any:
-    _check_types(stage, arrays)
     with torch.no_grad():
+        if stage.op.lists and (outputs := _shortcuts.repeat_lists(stage, arrays, options)):
+            return outputs
+        _check_types(stage, arrays)
         if _eager.may_bypass(arrays):
+            if stage.op.lists:
+                return _shortcuts.run_lists(stage, arrays, options)
             return _eager.run(stage, arrays, options, wants)
         if any(is_dtensor(t) for t in arrays):
             raise TypeError(f"{stage.name}: DTensors need autograd; call {stage.op.name} itself")

@@ -32,10 +32,12 @@ def may_bypass(arrays: Sequence[Array]) -> bool:
     return True
 
 
-def run(stage: Stage, arrays: Sequence[Array], options: Any, wants: Any = ()) -> Sequence[Array]:
-    """Execute a stage, and tell autograd of the tensors that it changed."""
+def run(
+    stage: Stage, arrays: Sequence[Array], options: Any, wants: Any = (), known: Any = None
+) -> Sequence[Array]:
+    """Execute a stage, or call `known` in its place, and tell autograd what it changed."""
     try:
-        outputs = execute(BACKEND, stage, arrays, options, wants)
+        outputs = known() if known else execute(BACKEND, stage, arrays, options, wants)
         if stage.mutates or len(arrays) > len(stage.inputs):
             _mark_written(stage, arrays)
     except (TypeError, ValueError):  # refused, so nothing was written

@@ -7,19 +7,21 @@ keys and `requires_grad`.
 
 from __future__ import annotations
 
+import functools
+import operator
 from collections.abc import Sequence
 from typing import Any
 
 import torch
 
 from corekernels.runtime.execute import is_due, program_for, recall, remember
-from corekernels.runtime.op import Op
+from corekernels.runtime.op import Op, Stage
 from corekernels.runtime.shortcuts import first_occurrences, shortcut
 from corekernels.runtime.views import Array
 
 from ._autograd import Differentiation
 from ._backend import BACKEND
-from ._eager import _changed, written
+from ._eager import _changed, may_bypass, run, written
 
 _Guards = getattr(torch._C._dynamo.guards, "TensorGuards", None)
 
@@ -40,11 +42,11 @@ def add(
         conditions.insert(0, f"grad_enabled() is {recorded is not None}")
     changed = [f"t{at}" for at in written(stage, len(arrays)) if arrays[at] is not None]
     if recorded:
-        run, one_launch = recorded.repeater(options, arrays), None
+        program, one_launch = recorded.repeater(options, arrays), None
     else:
-        run, one_launch = program_for(BACKEND, stage, arrays, options)
+        program, one_launch = program_for(BACKEND, stage, arrays, options)
     made = shortcut(
-        run,
+        program,
         arrays,
         conditions,
         "{}.data_ptr()",
@@ -54,3 +56,40 @@ def add(
         spread=recorded is not None,
     )
     remember(key, (*recall(key, ()), made))
+
+
+def _addresses(arrays: Sequence[Array]) -> tuple[list[int], tuple[int, int]]:
+    """Also whether all start on 16 bytes, and how many have no memory."""
+    addresses = [0 if t is None else t.data_ptr() for t in arrays]
+    return addresses, (functools.reduce(operator.or_, addresses) & 15, addresses.count(0))
+
+
+def run_lists(stage: Stage, arrays: Sequence[Array], options: Any) -> Sequence[Array]:
+    """Run an op on lists, for which `may_bypass` holds.
+
+    Its last signature is kept, once the options have stayed the same for two calls.
+    """
+    options = stage.as_key(options)
+    outputs, (earlier, _) = run(stage, arrays, options), recall(stage, (None, None))
+    known = None
+    if _Guards and earlier == options and not (placed := _addresses(arrays)[1])[0]:
+        given = [t for t in arrays if t is not None]
+        guards = _Guards(*given, dynamic_dims_sizes=None, dynamic_dims_strides=None)
+        program = program_for(BACKEND, stage, arrays, options)
+        known = [t is None for t in arrays], guards.check, placed, program.run
+    remember(stage, (options, known))
+    return outputs
+
+
+def repeat_lists(stage: Stage, arrays: Sequence[Array], options: Any) -> Sequence[Array] | None:
+    """The outputs, if this call is like the one that `run_lists` has kept."""
+    earlier, known = recall(stage, (None, None))
+    if not (known and may_bypass(()) and earlier == stage.as_key(options)):
+        return None
+    absent, matches, placed, program = known
+    if absent != [t is None for t in arrays] or not matches(*[t for t in arrays if t is not None]):
+        return None
+    addresses, now = _addresses(arrays)
+    if now != placed:
+        return None
+    return run(stage, arrays, options, known=lambda: program(arrays, addresses))

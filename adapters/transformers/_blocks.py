@@ -16,10 +16,10 @@ from torch import Tensor, nn
 from corekernels.adapters.torch._backend import NAMES
 from corekernels.ops.attention.attention import Attention
 from corekernels.ops.linear.lora import LoraGatedMlp, LoraLinear, LoraQkvProjection
-from corekernels.ops.linear.matrices import KEPT, keeping_casts
 from corekernels.ops.norms.rms_norm import RmsNorm
 from corekernels.ops.shared.add import Add
 from corekernels.ops.shared.chain import Step, chain, step
+from corekernels.ops.shared.fp8 import KEPT, keeping_casts
 from corekernels.runtime.op import Op
 
 from ._attention import CAPTURING, Visibility, softcap_of

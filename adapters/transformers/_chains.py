@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import weakref
 from collections.abc import Sequence
 from typing import Any
@@ -13,11 +14,12 @@ from torch.autograd.function import once_differentiable
 
 from corekernels.adapters.torch import _eager
 from corekernels.adapters.torch._backend import NAMES
-from corekernels.ops.shared.fp8 import kept_bytes
+from corekernels.ops.shared.chain import chain, step
+from corekernels.ops.shared.fp8 import keeping_casts, kept_bytes
 from corekernels.runtime.op import Op
 from corekernels.runtime.views import Spec
 
-_casts: weakref.WeakKeyDictionary[Any, tuple[Any, Tensor]] = weakref.WeakKeyDictionary()
+_casts: weakref.WeakKeyDictionary[Any, dict[str, Any]] = weakref.WeakKeyDictionary()
 
 
 def may_chain(x: Tensor) -> bool:
@@ -27,17 +29,28 @@ def may_chain(x: Tensor) -> bool:
     return _eager.may_bypass((x,)) and forward_ad._current_level < 0
 
 
-def casts_of(linear: Any) -> Tensor | None:
-    """The array for `kept_casts`. A weight that FSDP gathers has none, as that would stay whole."""
-    if getattr(linear, "_is_fsdp_managed_module", False):
+def casts_of(module: Any, name: str = "weight") -> Tensor | None:
+    """The array that keeps a weight's casts. None under FSDP, as it would not be sharded."""
+    if getattr(module, "_is_fsdp_managed_module", False):
         return None
-    weight = linear.weight
-    made_for, casts = _casts.get(linear, (None, None))
+    weight, own = getattr(module, name), _casts.setdefault(module, {})
+    made_for, casts = own.get(name, (None, None))
     if made_for != (weight.shape, weight.device):
         with torch.inference_mode(False):
             casts = torch.zeros(kept_bytes(weight.shape), dtype=torch.uint8, device=weight.device)
-        _casts[linear] = (weight.shape, weight.device), casts
+        own[name] = (weight.shape, weight.device), casts
     return casts
+
+
+@functools.cache
+def _alone(op: Any, options: tuple[Any, ...], names: tuple[str, ...]) -> type[Op]:
+    wires: Any = {name: name for name in names}
+    return chain((step(keeping_casts(op).with_options(options), "y", **wires),), ("y",))
+
+
+def run_keeping_casts(op: Any, options: tuple[Any, ...], arrays: dict[str, Any]) -> Tensor:
+    names = tuple(name for name, array in arrays.items() if array is not None)
+    return run_chain(_alone(op, options, names), arrays)[0]
 
 
 def forget_casts(module: Any) -> None:

@@ -10,9 +10,12 @@ import torch.nn.functional as F
 from torch import Tensor
 
 import corekernels as ck
+from corekernels.ops.moe.experts import Moe
+from corekernels.ops.shared.fp8 import KEPT
 
 from ._activation import Gate, gate_for
 from ._binding import Fusion, supported
+from ._chains import casts_of, may_chain, run_keeping_casts
 from ._linears import autocast_dtype
 from ._probes import Operators, Probe, Submodules, first_form, numbers, require_same
 
@@ -38,7 +41,14 @@ def experts_obstacle(experts: Any) -> str | None:
     return None if name in _STOCK else f"experts_implementation is {name!r}"
 
 
-def _mix(form: Experts, experts: Any, x: Tensor, ids: Tensor, weights: Tensor) -> Tensor | None:
+def _mix(
+    form: Experts,
+    experts: Any,
+    x: Tensor,
+    ids: Tensor,
+    weights: Tensor,
+    fusion: Fusion | None = None,
+) -> Tensor | None:
     arrays = [getattr(experts, name) for name in _WEIGHTS + _BIASES * form.biased]
     if not supported(x, weights, *arrays) or not form.fits(experts):
         return None
@@ -47,15 +57,21 @@ def _mix(form: Experts, experts: Any, x: Tensor, ids: Tensor, weights: Tensor) -
         x, *arrays = (each.to(dtype) for each in (x, *arrays))
     if any(each.dtype != x.dtype for each in arrays):
         return None
-    options: Any = dict(zip(("gate_bias", "down_bias"), arrays[2:], strict=False))
+    named: Any = {"x": x, "routing_weights": weights, "expert_ids": ids, "w_up": None}
+    named |= zip(("w_gate", "w_down", "gate_bias", "down_bias"), arrays, strict=False)
+    options: Any = {"activation": form.gate.activation if form.gate else "clamped_silu"}
     options |= {"interleaved": form.interleaved, "transposed": form.transposed}
-    options["activation"] = form.gate.activation if form.gate else "clamped_silu"
-    return ck.moe(x, weights, ids, arrays[0], None, arrays[1], **options).to(given.dtype)
+    options["fp8"] = bool(fusion and fusion.fp8)
+    if not (fusion and fusion.keeps_casts and may_chain(x)):
+        return ck.moe(**named, **options).to(given.dtype)
+    for own, name in zip(("w_gate", "w_down"), _WEIGHTS, strict=True):
+        named[own + KEPT] = casts_of(experts, name)
+    return run_keeping_casts(Moe, tuple(options.values()), named).to(given.dtype)
 
 
 def _experts_forward(fusion: Fusion, self: Any, *args: Any, **kwargs: Any) -> Tensor:
     usual = len(args) == 3 and not kwargs and not experts_obstacle(self)
-    y = _mix(fusion.detail, self, *args) if usual else None
+    y = _mix(fusion.detail, self, args[0], args[1], args[2], fusion) if usual else None
     return fusion.stock(self, *args, **kwargs) if y is None else y
 
 

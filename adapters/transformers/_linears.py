@@ -14,12 +14,10 @@ from torch import Tensor, nn
 import corekernels as ck
 from corekernels.adapters.torch._backend import NAMES
 from corekernels.ops.linear.lora import LoraLinear
-from corekernels.ops.linear.matrices import KEPT, keeping_casts
-from corekernels.ops.shared.chain import chain, step
-from corekernels.runtime.op import Op
+from corekernels.ops.shared.fp8 import KEPT
 
 from ._binding import CalledOverlay, Fusion, Overlay, bare, supported
-from ._chains import casts_of, may_chain, run_chain
+from ._chains import casts_of, may_chain, run_keeping_casts
 from ._probes import numbers, passes, require_same
 from ._watch import Watch, changed, originals
 
@@ -141,13 +139,6 @@ def _takes(module: Any, fusion: Fusion) -> bool:
     return not torch.compiler.is_compiling() and is_adapted(module)
 
 
-@functools.cache
-def _keeping(scale: float, dtype: str, names: tuple[str, ...]) -> type[Op]:
-    op = keeping_casts(LoraLinear).with_options((scale, dtype, True))
-    wires: Any = {name: name for name in names}
-    return chain((step(op, "y", **wires),), ("y",))
-
-
 def run_linear(module: Any, fusion: Fusion, x: Tensor) -> Tensor:
     """`module(x)`, as one op if it has a LoRA adapter or is to run in FP8."""
     layer = linear_of(module, fusion.skip) if _takes(module, fusion) and supported(x) else None
@@ -165,8 +156,7 @@ def run_linear(module: Any, fusion: Fusion, x: Tensor) -> Tensor:
     if not (fusion.keeps_casts and may_chain(x)):
         return ck.lora_linear(**arrays, scale=layer.scale, fp8=fusion.fp8)
     arrays["weight" + KEPT] = casts_of(layer.base)
-    names = tuple(name for name, array in arrays.items() if array is not None)
-    return run_chain(_keeping(layer.scale, NAMES[dtype], names), arrays)[0]
+    return run_keeping_casts(LoraLinear, (layer.scale, NAMES[dtype], True), arrays)
 
 
 def linear_children(module: Any, fusion: Fusion) -> dict[str, Any]:

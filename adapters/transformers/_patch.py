@@ -265,7 +265,7 @@ class _Patcher:
     def fp8_obstacle(self, name: str) -> str | None:
         module = self.modules[name]
         if name.endswith("experts"):
-            return "experts multiply in their own dtype"
+            return None if name in self.report.fused.get("experts", ()) else "the experts are left"
         if is_adapted(module):
             return "LoRA is in skip" if "LoRA" in self.skip else self.lora_obstacle(name)
         plain = plain_linear(module, _supported_later)

@@ -6,6 +6,12 @@
 #include "fp8.cuh"
 #include "product_dense.cuh"
 
+// The function of a step that reads these rows of scales, from the step `start` on.
+DEVICE auto scales_from(int start, const float* upper, const float* lower, const float* first, const float* second) {
+  upper += start, lower += start, first += start, second += start;
+  return [=](int step) { return StepScales{{upper[step], lower[step]}, {first[step], second[step]}}; };
+}
+
 template <class Scales>
 DEVICE const float* row_or_last(const Scales& scales, int row) {
   return scales.at(smaller(row, int(scales.shape[0]) - 1));
@@ -25,11 +31,10 @@ struct Scaled : Dense<A> {
     int left = job.steps;
     _Pragma("unroll 1") for (int part = 0; part < A::CODED; ++part) {
       const auto& own = a.left_scales[part];
-      const int half = job.column / FP8_BLOCK, steps = own.shape[1];
-      const float *upper = row_or_last(own, job.row + row), *lower = row_or_last(own, job.row + row + 8);
-      const float* const first = row_or_last(a.right_scales[part], half);
-      const float* const second = row_or_last(a.right_scales[part + TWO], half + !TWO);
-      add(e4m3{}, steps, [&](int step) { return StepScales{{upper[step], lower[step]}, {first[step], second[step]}}; });
+      const int half = job.column / FP8_BLOCK, steps = smaller(int(own.shape[1]), left);
+      add(e4m3{}, steps,
+          scales_from(job.first_step, row_or_last(own, job.row + row), row_or_last(own, job.row + row + 8),
+                      row_or_last(a.right_scales[part], half), row_or_last(a.right_scales[part + TWO], half + !TWO)));
       left -= steps;
     }
     if constexpr (TWO ? A::TAIL : A::PARTS > A::CODED)

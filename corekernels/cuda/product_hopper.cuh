@@ -223,6 +223,7 @@ struct HopperProduct {
       const auto await = [&](u32 turn) {
         left = operands[turn % STAGES].left.operand(top, 0), right = operands[turn % STAGES].right.operand(0, 0);
         ring.wait(turn);
+        if constexpr (S::GATHERED) fence_shared();
       };
       await(turn);
       _Pragma("unroll 1") for (int step = 1; step <= steps; ++step) {

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 import corekernels as ck
-from corekernels.ops.linear.streamed import _streamed_linear
+from corekernels.ops.linear.gated_linear import _gated_linear
 from corekernels.ops.shared.fp8 import STRIP
 from corekernels.runtime.views import Array
 
@@ -31,7 +31,6 @@ class Sampling(NamedTuple):
 
 
 GREEDY = Sampling()
-_DURING_ATTENTION, _DURING_A_NORM = 24 << 20, 8 << 20
 
 
 def _linear(
@@ -41,8 +40,8 @@ def _linear(
     dtype: str,
     fp8: bool,
     prefixes: Sequence[str],
-) -> dict[str, Any]:
-    """The arguments of `_streamed_linear` for these layers, with their results side by side."""
+) -> Any:
+    """The function of these layers. Their results are side by side, or an MLP's two are gated."""
     names, biases = ([f"{n}.{part}" for n in prefixes] for part in ("weight", "bias"))
     bias = place(xp, dtype, *(weights[n] for n in biases)) if biases[0] in weights else None
     scales, width = None, STRIP[1]
@@ -56,24 +55,11 @@ def _linear(
         weight = place(xp, dtype, *(widened(weights, name, config) for name in names))
         if fp8:
             weight, scales = ck.quantize_fp8(weight, block=STRIP)
-    return {"weight": weight, "weight_scales": scales, "bias": bias, "width": width}
-
-
-def _look_ahead(layers: Sequence[SimpleNamespace]) -> None:
-    """Give each product the bytes to ask for, as many as the kernels after it take to run."""
-
-    def of(product: dict[str, Any], start: int, count: int) -> Array:
-        weight = product["weight"]
-        if not weight.flags.c_contiguous:
-            return None
-        return weight.view(np.uint8).reshape(-1)[start : start + count]
-
-    for layer, following in zip(layers, [*layers[1:], None], strict=True):
-        early = max(_DURING_ATTENTION - layer.o["weight"].nbytes, 0)
-        layer.qkv["next"] = of(layer.o, 0, _DURING_ATTENTION)
-        layer.qkv["after_next"] = of(layer.gate_up, 0, early)
-        layer.o["next"] = of(layer.gate_up, early, _DURING_A_NORM)
-        layer.down["next"] = following and of(following.qkv, 0, _DURING_A_NORM)
+    gated = prefixes[0].endswith("gate_proj")
+    if scales is None:
+        return functools.partial(_gated_linear if gated else ck.linear, weight=weight, bias=bias)
+    arrays = {"weight": weight, "weight_scales": scales, "bias": bias}
+    return functools.partial(_gated_linear if gated else ck.linear_fp8, **arrays, block=(1, width))
 
 
 class Decoder:
@@ -113,7 +99,7 @@ class Decoder:
         slots = (2, batch, capacity, config.kv_heads)
 
         def layer(prefix: str) -> SimpleNamespace:
-            def product(*names: str) -> dict[str, Any]:
+            def product(*names: str) -> Any:
                 return _linear(
                     config, weights, xp, dtype, fp8, [f"{prefix}{n}_proj" for n in names]
                 )
@@ -133,7 +119,6 @@ class Decoder:
             )
 
         self._layers = [layer(f"model.layers.{i}.") for i in range(config.layers)]
-        _look_ahead(self._layers)
         self._embedding, self._norm = load("model.embed_tokens.weight"), load("model.norm.weight")
         self._head = load("lm_head.weight") if "lm_head.weight" in weights else self._embedding
         self._rotary = xp.asarray(rotary_table(config, capacity).reshape(capacity, -1))
@@ -154,7 +139,7 @@ class Decoder:
     def _attend(self, index: int, x: Array, rotary: Array, rows: slice) -> Array:
         config, layer = self.config, self._layers[index]
         heads, kv_heads, eps, dim = config.heads, config.kv_heads, config.eps, config.head_dim
-        qkv = _streamed_linear(x, **layer.qkv).reshape(*x.shape[:2], -1, dim)
+        qkv = layer.qkv(x).reshape(*x.shape[:2], -1, dim)
         q, k, v = qkv[:, :, :heads], qkv[:, :, heads:-kv_heads], qkv[:, :, -kv_heads:]
         cos, sin = rotary[..., :dim], rotary[..., dim:]
         q, k = ck.qk_norm_rope(q, k, cos, sin, *layer.qk_norms, q_eps=eps, k_eps=eps)
@@ -162,7 +147,7 @@ class Decoder:
         scales = {name: each[rows] for name, each in layer.scales.items()}
         ends = ck.kv_cache_append(k, v, keys, values, self._lengths[index, rows], **scales)
         mixed = ck.attention(q, keys, values, lengths=ends, window=config.window, **scales)
-        return _streamed_linear(mixed.reshape(*x.shape[:2], -1), **layer.o)
+        return layer.o(mixed.reshape(*x.shape[:2], -1))
 
     def _forward(self, tokens: Array, positions: Array, rows: slice, out: Array = None) -> Array:
         """Add tokens to these sequences, and return what the head takes. The host reads nothing."""
@@ -176,7 +161,7 @@ class Decoder:
         for index, layer in enumerate(self._layers):
             x = self._attend(index, x, rotary, rows)
             x, residual = ck.fused_add_rms_norm(x, residual, layer.mlp_norm, **norm)
-            x = _streamed_linear(_streamed_linear(x, **layer.gate_up, gated=True), **layer.down)
+            x = layer.down(layer.gate_up(x))
             outs = (out, None) if layer is self._layers[-1] and out is not None else None
             x, residual = ck.fused_add_rms_norm(x, residual, next_norms[index], **norm, out=outs)
         return x

@@ -11,11 +11,10 @@ from typing import Any, NamedTuple
 import numpy as np
 
 import corekernels as ck
-from corekernels.ops.linear.matrices import KEPT, keeping_casts
 from corekernels.ops.shared.add import _add
-from corekernels.ops.shared.fp8 import kept_bytes
+from corekernels.ops.shared.fp8 import KEPT, keeping_casts, kept_bytes
 from corekernels.runtime.gradients import Saved
-from corekernels.runtime.op import OPS, Op
+from corekernels.runtime.op import OPS
 from corekernels.runtime.views import Array
 
 from ._arrays import place, zeros
@@ -49,7 +48,7 @@ class _Saved(Saved):
     casts: Mapping[str, Array] = {}
 
     def _forward(
-        self, op: type[Op], arrays: tuple[Array, ...], options: tuple[Any, ...]
+        self, op: Any, arrays: tuple[Array, ...], options: tuple[Any, ...]
     ) -> Sequence[Array]:
         if self.casts:
             op = keeping_casts(op)

@@ -1,4 +1,4 @@
-"""What lets a GPU decode without waiting for the host. On the host these do the plain thing."""
+"""What lets a GPU work on without waiting for the host. On the host these do the plain thing."""
 
 from __future__ import annotations
 
@@ -46,7 +46,7 @@ class Reader:
 
             self._copy, self._copied = cupyx.empty_like_pinned(array), cupy.cuda.Event()
 
-    def __call__(self, meanwhile: Callable[[], None]) -> list[Any]:
+    def __call__(self, meanwhile: Callable[[], Any]) -> list[Any]:
         if self._copy is self._array:
             meanwhile()
         else:

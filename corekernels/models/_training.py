@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import hashlib
 import itertools
 import math
@@ -26,6 +27,7 @@ from ._checkpoint import Config, Weights, read_json, read_weights
 from ._data import Data
 from ._loading import home_of
 from ._model import IGNORED, Batch, Model
+from ._replay import Reader
 
 _PLATEAU = 100  # steps before the rate starts to fall as 1 / sqrt(step)
 
@@ -89,13 +91,17 @@ class Trainer:
             )
 
     def take_step(self, batches: Sequence[Batch]) -> float:
-        """Returns the loss. If that or the gradient is not finite it raises, and must not go on."""
+        """Returns the loss, perhaps before the update ends. If it is not finite it raises.
+
+        A gradient that is not finite spoils weights, which the next loss or `Run._save` shows.
+        """
         gradients: dict[str, Any] = {}
         targets = _targets(batches)
         losses = [self.model.loss(batch, gradients, targets) for batch in batches]
         self.step += 1
         settings, moments = self.settings, list(self.moments.values())
-        norm = ck.adamw(
+        update = functools.partial(
+            ck.adamw,
             [self.model.weights[name] for name in self.names],
             [gradients[name] for name in self.names],
             moments[: len(self.names)],
@@ -107,10 +113,10 @@ class Trainer:
             stochastic_rounding=True,
             seed=settings.seed,
         )
-        loss = sum(map(float, losses))
-        if not math.isfinite(loss + float(norm)):
+        loss = float(sum(Reader(self.model.xp.stack(losses))(update)))
+        if not math.isfinite(loss):
             raise ValueError(
-                f"the loss or its gradient is NaN or infinite at step {self.step}, "
+                f"the loss is NaN or infinite at step {self.step}, "
                 "so nothing more was saved; try a lower --learning-rate"
             )
         return loss

@@ -19,7 +19,7 @@ _USUAL = {
     "int": "type({0}) is int",
     "bool": "type({0}) is bool",
     "str": "type({0}) is str",
-    "tuple[int, ...]": "type({0}) is tuple and {{*map(type, {0})}} == {{int}}",
+    "tuple[int, ...]": "type({0}) is tuple and {{*map(type, {0})}} <= {{int}}",
 }
 
 

@@ -31,7 +31,7 @@ if _LOGGING:
     if not _log.hasHandlers():
         _log.addHandler(logging.StreamHandler())
 
-_FEW_BUFFERS, _SMALL_BYTES = 8, 8 << 20
+_FEW_BUFFERS, _SMALL_BYTES = 8, 32 << 20
 
 _Guard = Callable[[Sequence[int]], None] | None
 _Allocations = Sequence[tuple[int, Allocator, tuple[int, ...], tuple[int, ...]]]

@@ -177,6 +177,10 @@ class View:
     def T(self) -> View:
         return self.permute(*reversed(range(self.ndim)))
 
+    @property
+    def mT(self) -> View:
+        return self.move_last(-2)
+
     def read_only(self) -> View:
         return replace(self, writable=False)
 

@@ -3,9 +3,10 @@ import torch
 import torch.nn.functional as F
 
 from tests import fp8
-from tests.cases import attention
-from tests.cases.linear import adapted, layer, with_inputs
+from tests.cases import attention, moe
+from tests.cases.linear import adapted, layer, mlp, with_inputs
 from tests.cases.rms_norm import rms_norm
+from tests.fp8 import Linear
 from tests.harness import BF16, F16, F32, FLOATS, Case, Input, normal
 
 STRIP, SQUARE = (1, 128), (128, 128)
@@ -56,22 +57,16 @@ def stored(name, lead, outs, ins, block=None, bias=True, **more):
     return Case("linear_fp8", name, formula, inputs, {"block": block}, **more)
 
 
-def streamed(name, rows, outs, ins, in_fp8=False, gated=True, **more):
-    def formula(r, x, weight, bias, weight_scales=None, **_):
+def gated(name, rows, outs, ins, in_fp8=False, **more):
+    def formula(r, x, weight, bias, weight_scales=None):
         weight = r(dequantize_fp8(r, weight, weight_scales, STRIP)) if in_fp8 else weight
-        y = x @ weight.T + bias
-        return F.silu(r(y)[:, : outs // 2]) * r(y)[:, outs // 2 :] if gated else y
+        gate, up = r(x @ weight.T + bias).chunk(2, -1)
+        return F.silu(gate) * up
 
     inputs = {"x": normal(rows, ins), "weight": normal(outs, ins), "bias": normal(outs)}
-    inputs |= (
-        dict(zip(("weight", "weight_scales"), coded((outs, ins), STRIP), strict=True))
-        if in_fp8
-        else {}
-    )
-    inputs["next"] = Input((9000,), lambda rng, s: rng.integers(256, size=s), "uint8")
-    return Case(
-        "_streamed_linear", name, formula, inputs, {"gated": gated}, slack=2 * gated, **more
-    )
+    if in_fp8:
+        inputs["weight"], inputs["weight_scales"] = coded((outs, ins), STRIP)
+    return Case("_gated_linear", name, formula, inputs, slack=2, **more)
 
 
 def lora_linear(r, x, weight, bias=0, residual=0, lora_a=None, lora_b=None, scale=1, **_):
@@ -86,6 +81,16 @@ def trained(case, rank=4, **more):
     # The tensor cores keep about 14 bits of a step's sums.
     slack = 60 if case.dtypes == (F32,) else case.slack
     return case.but("fp8-" + case.name, formula=lora_linear, options=options, slack=slack, **more)
+
+
+def layered(case):
+    """An inner value a step off can change its code, which the gradients do many times over."""
+
+    def formula(r, fp8, **arguments):
+        return case.formula(r, **arguments, times=lambda x, weight: Linear.apply(r(x), weight))
+
+    options, slacks = case.options | {"fp8": True}, {"slack": 6, "gradient_slack": 24}
+    return case.but("fp8-" + case.name, formula=formula, options=options, uneven=True, **slacks)
 
 
 def with_codes(case, k, v):
@@ -141,16 +146,19 @@ CASES = [
     stored("many-rows", (2, 9), 24, 136, STRIP, dtypes=(F32, BF16)),
     stored("no-rows", (0,), 8, 8),
     stored("no-columns", (3,), 8, 0),
-    streamed("gated", 3, 80, 304, dtypes=(F32, BF16)),
-    streamed("gated-codes", 11, 42, 304, in_fp8=True),
-    streamed("plain", 1, 24, 136, gated=False),
-    streamed("many-rows", 17, 48, 136, in_fp8=True),
+    gated("plain", 3, 80, 304, dtypes=(F32, BF16)),
+    gated("codes", 11, 42, 304, in_fp8=True),
+    gated("many-rows", 17, 48, 136, in_fp8=True),
     *(with_codes(case, "k", "v") for case in ATTENDING),
     with_codes(attention.append("plain", 3, 136), "k_cache", "v_cache"),
     trained(with_inputs(layer("tiles", (2, 150), 264, 392, False), residual=normal(2, 150, 264))),
     trained(layer("biased", (20,), 24, 40, dtypes=(F16,)), rank=70),
     trained(layer("float32", (20,), 24, 136, dtypes=(F32,))),
     trained(layer("odd", (3,), 5, 77)).laid_out("transposed", "x", "weight"),
+    layered(adapted(mlp("adapted", (140,), 72, 272), gate=4, up=8, down=4)),
+    # The formula casts the halves of w_gate apart, so they are whole blocks.
+    layered(moe.fused(moe.mixture("tiles", (150,), 3, 2, 264, 128))),
+    layered(moe.fused(moe.mixture("idle-experts", (3,), 2, 9, 40, 128), transposed=True)),
     trained(layer("no-rows", (0,), 8, 8)),
     trained(layer("no-columns", (3,), 8, 0)),
 ]

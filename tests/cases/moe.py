@@ -39,12 +39,16 @@ def moe(r, x, routing_weights, expert_ids, activation="silu", interleaved=False,
             p[gate], p[up] = (both[:, ::2], both[:, 1::2]) if interleaved else both.chunk(2, 1)
 
     def layer(name, e, x):
-        return x @ p["w_" + name][e].T + (p[name + "_bias"][e] if name + "_bias" in p else 0)
+        return p.get("times", F.linear)(x, p["w_" + name][e]) + (
+            p[name + "_bias"][e] if name + "_bias" in p else 0
+        )
 
     y = torch.zeros_like(x)
     for e in range(len(p["w_gate"])):
         both = layer("gate", e, x), layer("up", e, x)
-        h = r(ACTIVATIONS[activation](*map(r, both) if p.get("transposed") else both))
+        h = r(
+            ACTIVATIONS[activation](*map(r, both) if p.get("transposed") or "times" in p else both)
+        )
         y = y + (routing_weights * (expert_ids == e)).sum(-1, keepdim=True) * r(layer("down", e, h))
     return y
 

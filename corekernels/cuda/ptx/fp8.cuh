@@ -15,3 +15,14 @@ DEVICE u32 e4m3_pair_to_halves(u16 pair) {
   return halves;
 }
 #endif
+
+// For each half of the words, the larger of `peak` and the magnitude of x, or NaN if either is.
+DEVICE u32 larger_magnitudes(bf16, u32 peak, u32 x) {
+  asm("{ .reg .b32 t; abs.bf16x2 t, %1; max.NaN.bf16x2 %0, %0, t; }" : "+r"(peak) : "r"(x));
+  return peak;
+}
+
+DEVICE u32 larger_magnitudes(half, u32 peak, u32 x) {
+  asm("{ .reg .b32 t; abs.f16x2 t, %1; max.NaN.f16x2 %0, %0, t; }" : "+r"(peak) : "r"(x));
+  return peak;
+}

@@ -34,7 +34,7 @@ def checked_lengths(
     flags: Any = {"bad_page": p.error_flag(_BAD_PAGE), "bad_length": p.error_flag(cause)}
     sizes: Any = {"count": pool.shape[0], "page_size": pool.shape[1], "tokens": tokens}
     arrays: Any = {"pages": table, "lengths": lengths.read_only(), "checked": checked}
-    p.launch(_kernel("check_pages"), lengths.size, 32, **arrays, **sizes, **flags)
+    p.launch(_kernel("check_pages"), lengths.size, 256, shared=512, **arrays, **sizes, **flags)
     return checked.read_only()
 
 

@@ -43,25 +43,32 @@ struct Tile {
     fetch<THREADS, WHOLE>(live, array.shape[3], [&](int i) { return from + i * array.stride[1]; });
   }
 
-  // Calls visit(place, row, column) for each piece that this thread fetches.
+  // Calls visit(row, column, piece) for each 16 columns of codes that this thread fetches, where
+  // piece(n) is the place of their n-th VEC values.
   template <int THREADS, class Visit>
-  DEVICE void each_piece(Visit visit) {
-    const int first = threadIdx.x % THREADS / 8, start = threadIdx.x % 8 * VEC;
+  DEVICE void each_run(Visit visit) {
+    const int first = threadIdx.x % THREADS / 8;
     UNROLL for (int i = 0; i < ROWS; i += THREADS / 8)
-      UNROLL for (int c = 0; c < DIM; c += WIDTH)
-        visit(further(place(first + i % 8, start), i / 8 * 8, c), first + i, start + c);
+      UNROLL for (int c = 0; c < DIM; c += 128)
+        if (const u32 column = c + threadIdx.x % 8 * 16; column < DIM)
+          visit(first + i, column, [&](int n) {
+            return further(place(first + i % 8, column % WIDTH + n * VEC), i / 8 * 8, column / WIDTH * WIDTH);
+          });
   }
 
-  // Rows in FP8 take no room of their own: a piece's codes and their scale arrive in its place.
-  // Each thread then turns its pieces into values, between its wait and the barrier.
+  // Rows in FP8 take no room of their own: codes and their scale arrive where their values go.
+  // Each thread then turns its own into values, between its wait and the barrier.
   template <int THREADS, class Scales>
   DEVICE void widen(const Scales&) {
     if constexpr (Scales::access != Access::absent)
-      each_piece<THREADS>([](T* piece, int, int) {
-        const auto raw = Pack<float, 4>::load(reinterpret_cast<float*>(piece));
-        Codes<VEC> codes;
-        UNROLL for (int w = 0; w < VEC / 4; ++w) codes.raw.word[w] = raw.word[w];
-        codes.template scaled<T>([&](int) { return raw[2]; }).store(piece);
+      each_run<THREADS>([](int, int, auto piece) {
+        const auto raw = *reinterpret_cast<const Words<4>*>(piece(0));
+        const float scale = *reinterpret_cast<const float*>(piece(1));
+        UNROLL for (int n = 0; n < 16 / VEC; ++n) {
+          Codes<VEC> codes;
+          UNROLL for (int w = 0; w < VEC / 4; ++w) codes.raw.word[w] = raw.word[n * VEC / 4 + w];
+          codes.template scaled<T>([&](int) { return scale; }).store(piece(n));
+        }
       });
   }
 
@@ -72,10 +79,10 @@ struct Tile {
     const auto start = [&](auto row_of) {
       if constexpr (Scales::access == Access::absent)
         fetch<THREADS, A::WHOLE>(live, array.shape[3], [&](int i) { return row_of(array, i); });
-      else each_piece<THREADS>([&](T* piece, int row, int column) {
-        const bool wanted = row < live && (A::WHOLE || column < array.shape[3]);
-        copy_few_async<VEC>(piece, row_of(array, row) + column, wanted);
-        copy_few_async<4>(piece + VEC / 2, row_of(scales, row), wanted);
+      else each_run<THREADS>([&](int row, int column, auto piece) {
+        const int count = row >= live ? 0 : A::WHOLE ? 16 : larger(smaller(int(array.shape[3]) - column, 16), 0);
+        copy_async(piece(0), row_of(array, row) + column, count);
+        copy_few_async<4>(piece(1), row_of(scales, row), count > 0);
       });
     };
     if constexpr (A::PAGE == 0) {

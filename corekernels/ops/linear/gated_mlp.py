@@ -113,6 +113,7 @@ class GatedMlp(Autocasting):
             multiply(p, [left], [down], h, term=term)
             if not to_codes:
                 launch_replay(p, gating, gate, up, h.read_only(), h, dgate, dup)
+        flipped: list[Any]
         if to_codes:
             outs, sides = (dgate, dup, h)[: 3 * wide], (bool(t.dx), any(trained))
             straight, flipped = gated_mlp_fp8.gradients(p, gating, (gate, up, h), outs, sides)

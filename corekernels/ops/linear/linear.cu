@@ -3,7 +3,7 @@
 //
 // Bytes  The weights, once. x stays in L1.
 // Work   One block for every 16 rows of the weight. It asks L2 for their start while the kernel
-//        before it still runs, and at its end for its share of the LATER arrays of bytes.
+//        before it still runs. Asking for more, or for the next layer's weights, is no faster.
 #include "gates.cuh"
 #include "skinny.cuh"
 
@@ -21,16 +21,6 @@ DEVICE void prefetch_band(const A& a) {
 
 #undef BEFORE_WAITING
 #define BEFORE_WAITING prefetch_band
-
-template <class A>
-DEVICE void prefetch_later(const A& a) {
-  constexpr i64 PIECE = 4096;
-  if constexpr (A::LATER > 0)
-    UNROLL for (int n = 0; n < A::LATER; ++n)
-      for (i64 at = (i64(threadIdx.x) * gridDim.x + blockIdx.x) * PIECE; at + PIECE <= a.later[n].shape[0];
-           at += PIECE * A::THREADS * gridDim.x)
-        prefetch_range(a.later[n].at(at), PIECE);
-}
 
 template <class A, class Weight, class Scales>
 DEVICE auto operand(const A& a, const Weight& weight, const Scales& scales) {
@@ -53,7 +43,6 @@ KERNEL(linear_few_rows) {
   const Skinny<A, T, 1 + A::GATED, 16 / sizeof(ITEM(a.weight))> product(
       a.x, [&](int i) { return a.x.row(i); }, a.rows, operand(a, a.weight, a.scales), second_operand(a),
       [](const auto& matrix) { return matrix.data; }, first);
-  prefetch_later(a);
   for (int i = threadIdx.x / BAND; exists && i < a.rows; i += A::THREADS / BAND) {
     float y = product(0, i, threadIdx.x % BAND) + bias;
     if constexpr (A::GATED)

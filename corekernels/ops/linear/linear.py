@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -70,7 +69,6 @@ def project_few_rows(
     *,
     scales: View | None = None,
     gated: bool = False,
-    later: Sequence[View] = (),
     **block: int,
 ) -> None:
     """Launch linear.cu. If `gated`, the second half of each parameter is the up projection's."""
@@ -87,11 +85,9 @@ def project_few_rows(
         threads,
         x=x.merged(keep=1),
         y=y.merged(keep=1),
-        later=tuple(later) or None,
         rows=rows,
         ahead=_PREFETCHED_BYTES,
         GATED=gated,
-        LATER=len(later),
         **settings | arrays | block,
     )
 

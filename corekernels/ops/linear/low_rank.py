@@ -28,7 +28,7 @@ _kernel = kernels(__file__, "low_rank.cu")
 _TILE, _THREADS = 16, 256
 _MOST_PROJECTED, _MOST_DIFFERENTIATED = 64, 32  # ranks, above which cuBLAS is faster
 # Threads of a block, groups of loads that each has in flight, and blocks to a multiprocessor.
-_PROJECTING, _DIFFERENTIATING = ((256, 4, 1), (256, 2, 1)), (256, 4, 1)
+_PROJECTING, _DIFFERENTIATING = ((256, 4, 1), (256, 2, 1)), (256, 2, 3)
 
 
 class _Layer(NamedTuple):

@@ -11,7 +11,7 @@ import numpy as np
 
 from corekernels.ops.shared import product
 from corekernels.ops.shared.copy import copy, operand
-from corekernels.ops.shared.fp8 import Coded, both_lefts, coded, kept_casts, product_numpy
+from corekernels.ops.shared.fp8 import Coded, both_lefts, cast_weight, coded, product_numpy
 from corekernels.ops.shared.host import Floats, column_sum, f32, rounded
 from corekernels.ops.shared.product import SQUARE, TERMS
 from corekernels.ops.shared.product import Term as Term
@@ -25,7 +25,6 @@ from corekernels.runtime.views import FLOATS, Spec, View, ceil_div, numpy_dtype,
 _kernel = kernels(__file__, "matrices.cu")
 
 Operand = View | Coded
-KEPT = "_casts"
 
 # cuBLAS has tiles of many sizes and we have one. These say how many steps of 64 terms our last,
 # partly idle wave may waste: those that a launch costs, and a share of the useful ones.
@@ -188,14 +187,12 @@ class Dense(Op):
 
     def weight(self, p: Plan, t: Arrays, name: str, *, back: bool = False) -> Any:
         """A weight as a matrix. Forward multiplies by its transpose, and backward by itself."""
-        dtype, given = self.product_dtype(t), getattr(t, name)
-        if kept := getattr(t, name + KEPT, None):
-            casts = kept_casts(
-                p, kept, given.shape, dtype, None if back else matrix(p, given, dtype)
-            )
-            return casts[1] if back else casts[0].T
-        weight = matrix(p, given, dtype)
-        return self.right(p, weight) if back else self.right(p, weight.T).T
+        dtype = self.product_dtype(t)
+        values = functools.partial(matrix, p, getattr(t, name), dtype)
+        if not self.fp8:
+            return values()
+        cast = cast_weight(p, t, name, dtype, values, transposed=not back, again=back)
+        return cast if back else cast.T
 
     def host_product(self, left: Floats, right: Floats) -> Floats:
         return product_numpy(left, right) if self.fp8 else left @ right
@@ -236,14 +233,6 @@ class Dense(Op):
         dtype = numpy_dtype(self.product_dtype(t))
         x = np.asarray(x, np.float32) if x.dtype == dtype else rounded(x, dtype)
         return x.reshape(math.prod(x.shape[:-axes]), math.prod(x.shape[-axes:]))
-
-
-@functools.cache
-def keeping_casts(op: type[Op]) -> type[Op]:
-    """The same op in FP8, with an input of `fp8.kept_bytes` for each weight: its name and KEPT."""
-    more = tuple(name + KEPT for name in op.inputs if name.endswith("weight"))
-    names = {kind: getattr(op, kind) + more for kind in ("inputs", "optional", "saves")}
-    return op.variant(**names)
 
 
 class Autocasting(Dense):

@@ -10,6 +10,7 @@ import numpy as np
 
 from corekernels.ops.attention.qk_norm_rope import QkNormRope, cut_tables
 from corekernels.ops.shared.copy import aligned, copy
+from corekernels.ops.shared.fp8 import Coded, both_lefts, room
 from corekernels.ops.shared.host import Floats, f32, put, rounded
 from corekernels.ops.shared.product import TILE_COLUMNS, launch_product
 from corekernels.runtime import checks
@@ -33,6 +34,23 @@ _NORMS = ("q_norm", "k_norm")
 
 def _each(t: Arrays, names: Sequence[str]) -> list[Any]:
     return [getattr(t, name) for name in names]
+
+
+def _joined_gradients(p: Plan, dys: Sequence[View], x: Any, outs: Sequence[View]) -> list[Coded]:
+    """Those of two weights as one product in FP8, since either alone leaves most of the card idle.
+
+    Returns `dys` as left operands.
+    """
+    (tokens, first), total = dys[0].shape, sum(dy.shape[1] for dy in dys)
+    parts, flipped = (slice(first), slice(first, total)), room(p, (total, tokens), dys[0].dtype)
+    lefts = [both_lefts(p, dy, flipped.rows(own))[0] for dy, own in zip(dys, parts, strict=True)]
+    both = p.empty(
+        (total, x.shape[1]), outs[0].dtype if outs[0].dtype == outs[1].dtype else "float32"
+    )
+    multiply(p, [flipped], [x], both)
+    for out, own in zip(outs, parts, strict=True):
+        copy(p, both[own], out)
+    return lefts
 
 
 @dataclass(frozen=True)
@@ -172,11 +190,15 @@ class QkvProjection(Autocasting):
         right = self.right(p, x) if trained else x
         factors.take_input("ranks", term, x)
         factors.finish()
-        lefts = []
-        for weight, bias, grad in zip(_WEIGHTS, _BIASES, grads, strict=True):
+        lefts, joined = [], 2 * bool(self.fp8 and t.dx and t.dk_weight and t.dv_weight)
+        for weight, grad in zip(_WEIGHTS[: 3 - joined], grads, strict=False):
             straight, flipped = self.lefts(p, grad, t.dx, self.wants(t, weight))
             lefts.append(straight)
             self.weight_gradient(p, t, weight, flipped, right)
+        lefts += (
+            _joined_gradients(p, grads[1:], right, [t.dk_weight, t.dv_weight]) if joined else []
+        )
+        for bias, grad in zip(_BIASES, grads, strict=True):
             self.bias_gradient(p, t, bias, grad)
         if t.dx:
             weights = [self.weight(p, t, name, back=True) for name in _WEIGHTS]

@@ -8,7 +8,6 @@
 // Work   A thread slides a window along TILE tokens of VEC channels. Only a sequence's first tile
 //        touches its state, and reads before it writes, so the state can be updated in place.
 #include "gates.cuh"
-#include "ptx/stream.cuh"
 #include "sequences.cuh"
 
 template <class A>
@@ -20,10 +19,15 @@ struct Convolution {
   const i64 channel, count;  // this thread's first channel, and how many exist from there on
 
   template <class Source>
+  DEVICE auto place(const Source& array, i64 token) const {
+    if constexpr (Source::access == Access::absent) return nullptr;
+    else return array.at(sequence.row, sequence.start + token, channel);
+  }
+
+  template <class Source>
   DEVICE auto load(const Source& array, i64 token) const {
-    token += sequence.start;
     if constexpr (Source::access == Access::absent) return Pack<float, VEC>{};
-    else return load_some<VEC>(array, array.at(sequence.row, token, channel), count);
+    else return load_some<VEC>(array, place(array, token), count);
   }
 
   // p at a token, which counts back into the state if it is negative.
@@ -54,8 +58,13 @@ struct Convolution {
     UNROLL for (int j = 0; j < PAST; ++j) recall(window[j], first - PAST + j);
     UNROLL for (int e = 0; e < VEC; ++e) {
       bias[e] = e < count ? value_or(a.bias, channel + e, 0.0f) : 0.0f;
-      UNROLL for (int j = 0; j < A::TAPS; ++j)
-        weight[j][e] = e < count ? to_float(*a.weight.at(channel + e, j)) : 0.0f;
+      if constexpr (A::PACKED_TAPS) {
+        const auto taps = Pack<ITEM(a.weight), A::TAPS>::load(a.weight.at(channel + smaller<i64>(e, count - 1)));
+        UNROLL for (int j = 0; j < A::TAPS; ++j) weight[j][e] = taps[j];
+      } else {
+        UNROLL for (int j = 0; j < A::TAPS; ++j)
+          weight[j][e] = e < count ? to_float(*a.weight.at(channel + e, j)) : 0.0f;
+      }
     }
   }
 
@@ -66,8 +75,7 @@ struct Convolution {
         UNROLL for (int e = 0; e < VEC; ++e)
           if (e < count) dp[e] += to_float(*a.dfinal_state.at(sequence.index, channel + e, j));
     if (token >= 0) {
-      auto* to = a.dx.at(sequence.row, sequence.start + token, channel);
-      store_some(a.dx, to, count, Pack<ITEM(a.dx), VEC>::of(dp));
+      store_some(a.dx, place(a.dx, token), count, Pack<ITEM(a.dx), VEC>::of(dp));
     } else if constexpr (PRESENT(a.dstate)) {
       UNROLL for (int e = 0; e < VEC; ++e)
         if (e < count) store_float(a.dstate.at(sequence.index, channel + e, PAST + token), dp[e]);
@@ -81,29 +89,51 @@ struct Convolution {
     float dp[A::TAPS][VEC] = {}, dweight[A::TAPS][VEC] = {}, dbias[VEC] = {};
     const int left = int(smaller<i64>(sequence.length - first, A::TILE + PAST));
     const int own = smaller(left, A::TILE), steps = left > 0 || first == 0 ? own + PAST : 0;
-    if (steps) begin(first, window, weight, bias);
-    for (int done = 0; done < steps; done += A::AHEAD) {
-      decltype(load(a.x, 0)) x[A::AHEAD] = {};
-      decltype(load(a.dy, 0)) dy[A::AHEAD] = {};
-      UNROLL for (int i = 0; i < A::AHEAD; ++i)
-        if (done + i < left) x[i] = load(a.x, first + done + i), dy[i] = load(a.dy, first + done + i);
+    using X = decltype(load(a.x, 0));
+    using Dy = decltype(load(a.dy, 0));
+    struct { X x[A::AHEAD]; Dy dy[A::AHEAD]; } next;
+    auto x_at = place(a.x, first);
+    [[maybe_unused]] auto dy_at = place(a.dy, first);
+    const auto fetch = [&](int from, bool inside) {
+      next = {};
       UNROLL for (int i = 0; i < A::AHEAD; ++i) {
-        if (done + i >= steps) break;
+        if (inside || from + i < left) {
+          next.x[i] = load_some<VEC>(a.x, x_at, count);
+          if constexpr (PRESENT(a.dy)) next.dy[i] = load_some<VEC>(a.dy, dy_at, count);
+        }
+        x_at += a.x.stride[1];
+        if constexpr (PRESENT(a.dy)) dy_at += a.dy.stride[1];
+      }
+    };
+    // Most groups of tokens are `inside`, far from both ends, where no test is left to make.
+    const auto take = [&](int done, bool inside) {
+      const auto [x, dy] = next;
+      fetch(done + A::AHEAD, inside);
+      auto* dx_at = place(a.dx, first + done - PAST);
+      UNROLL for (int i = 0; i < A::AHEAD; ++i, dx_at += a.dx.stride[1]) {
+        if (!inside && done + i >= steps) break;
         UNROLL for (int e = 0; e < VEC; ++e) {
           window[PAST][e] = x[i][e];
           float g = bias[e];
           UNROLL for (int j = 0; j < A::TAPS; ++j) g = fmaf(weight[j][e], window[j][e], g);
           g = A::SILU ? dy[i][e] * Silu::at(g).slope : dy[i][e];
-          const float counted = done + i < own ? g : 0.0f;
+          const float counted = inside || done + i < own ? g : 0.0f;
           dbias[e] += counted;
           UNROLL for (int j = 0; j < A::TAPS; ++j) {
             dweight[j][e] = fmaf(counted, window[j][e], dweight[j][e]);
-            dp[j][e] = fmaf(g, weight[j][e], j < PAST ? dp[(j + 1) % A::TAPS][e] : 0.0f);
+            dp[j][e] = j < PAST ? fmaf(g, weight[j][e], dp[(j + 1) % A::TAPS][e]) : g * weight[j][e];
           }
           UNROLL for (int j = 0; j < PAST; ++j) window[j][e] = window[j + 1][e];
         }
-        if (done + i >= PAST || first == 0) put_gradient(first + done + i - PAST, dp[0]);
+        if (inside) store_some(a.dx, dx_at, count, Pack<ITEM(a.dx), VEC>::of(dp[0]));
+        else if (done + i >= PAST || first == 0) put_gradient(first + done + i - PAST, dp[0]);
       }
+    };
+    fetch(0, false);
+    if (steps) begin(first, window, weight, bias);
+    _Pragma("unroll 1") for (int done = 0; done < steps; done += A::AHEAD) {
+      if (done >= PAST) _Pragma("unroll 1") for (; done + 2 * A::AHEAD <= own; done += A::AHEAD) take(done, true);
+      take(done, false);
     }
     UNROLL for (int e = 0; e < VEC; ++e) {
       if (e >= count) continue;
@@ -119,18 +149,23 @@ struct Convolution {
 
   DEVICE void run(i64 first) const {
     float window[A::TAPS][VEC], weight[A::TAPS][VEC], bias[VEC];
+    const i64 end = smaller(first + A::TILE, sequence.length);
+    using X = decltype(load(a.x, 0));
+    using B = decltype(load(a.b, 0));
+    using C = decltype(load(a.c, 0));
+    struct { X x[A::AHEAD]; B b[A::AHEAD]; C c[A::AHEAD]; } next = {};
+    const auto fetch = [&](i64 from) {
+      if (from < end) UNROLL for (int i = 0; i < A::AHEAD; ++i) {
+        const i64 t = smaller(from + i, end - 1);
+        next.x[i] = load(a.x, t), next.b[i] = load(a.b, t), next.c[i] = load(a.c, t);
+      }
+    };
+    fetch(first);
     begin(first, window, weight, bias);
     if (first == 0) write_state();
-
-    const i64 end = smaller(first + A::TILE, sequence.length);
     for (i64 token = first; token < end; token += A::AHEAD) {
-      decltype(load(a.x, 0)) x[A::AHEAD];
-      decltype(load(a.b, 0)) b[A::AHEAD];
-      decltype(load(a.c, 0)) c[A::AHEAD];
-      UNROLL for (int i = 0; i < A::AHEAD; ++i) {
-        const i64 t = smaller(token + i, end - 1);
-        x[i] = load(a.x, t), b[i] = load(a.b, t), c[i] = load(a.c, t);
-      }
+      const auto [x, b, c] = next;
+      fetch(token + A::AHEAD);
       UNROLL for (int i = 0; i < A::AHEAD; ++i) {
         float y[VEC];
         UNROLL for (int e = 0; e < VEC; ++e) {
@@ -141,8 +176,7 @@ struct Convolution {
           if constexpr (A::SILU) y[e] = Silu::at(y[e]).value;
           if constexpr (PRESENT(a.c)) y[e] *= c[i][e];
         }
-        auto* to = a.y.at(sequence.row, sequence.start + token + i, channel);
-        if (token + i < end) store_some(a.y, to, count, Pack<ITEM(a.y), VEC>::of(y));
+        if (token + i < end) store_some(a.y, place(a.y, token + i), count, Pack<ITEM(a.y), VEC>::of(y));
       }
     }
   }
@@ -156,16 +190,6 @@ DEVICE void convolve(const A& a) {
   const i64 first = (slot - sequence.first_slot) * A::TILE;
   const i64 channel = (i64(part) * A::THREADS + threadIdx.x) * A::VEC;
   const i64 count = a.x.shape[2] - channel;
-  const auto prefetch = [&](const auto& array) {
-    const i64 start = i64(part) * A::THREADS * A::VEC, token = first + threadIdx.x;
-    const u32 bytes = smaller<i64>(a.x.shape[2] - start, A::THREADS * A::VEC) * sizeof(*array.data) / 16 * 16;
-    const bool later = threadIdx.x >= A::AHEAD && threadIdx.x < A::TILE && token < sequence.length;
-    if (array.access == Access::aligned && later && bytes)
-      prefetch_range(array.at(sequence.row, sequence.start + token, start), bytes);
-  };
-  prefetch(a.x);
-  if constexpr (BACKWARD)
-    if constexpr (PRESENT(a.dy)) prefetch(a.dy);
   if (count <= 0) return;
   const Convolution<A> convolution{a, sequence, channel, A::WHOLE ? A::VEC : count};
   if constexpr (BACKWARD) convolution.run_back(first, slot);

@@ -25,8 +25,9 @@ from .sequences import Sequences, host_spans
 _kernel = kernels(__file__, "convolution.cu")
 
 MAX_TAPS = 32
-TILE, BACKWARD_TILE, THREADS = 32, 64, 128
-AHEAD, BACKWARD_AHEAD = 8, 6
+TILE, BACKWARD_TILE, THREADS = 16, 128, 128
+VECTORS, OCCUPANCY = (4, 4), (6, 4)
+AHEAD, BACKWARD_AHEAD = 8, 4
 """Tokens that a thread loads before it uses the first."""
 
 
@@ -57,7 +58,8 @@ class _Convolution(Op):
         self, p: Plan, t: Arrays, name: str, sequences: Sequences, tile: int, **outputs: Any
     ) -> None:
         channels, taps = t.weight.shape
-        vector = 4 if taps <= 8 else 1
+        backward = "dx" in outputs
+        vector = VECTORS[backward] if taps <= 8 else 1
         parts = ceil_div(channels, THREADS * vector)
         arrays: Any = {
             name: getattr(t, name, None) for name in ("x", "b", "c", "weight", "bias", "state")
@@ -73,8 +75,11 @@ class _Convolution(Op):
             TAPS=taps,
             TILE=tile,
             VEC=vector,
-            occupancy=4 if "dx" in outputs and taps <= 4 else 1,
-            AHEAD=(BACKWARD_AHEAD if "dx" in outputs else AHEAD) if sequences.longest > 1 else 1,
+            occupancy=OCCUPANCY[backward] if taps <= 4 else 1,
+            PACKED_TAPS=taps == 4
+            and t.weight.dense_rows
+            and t.weight.alignment >= 4 * t.weight.itemsize,
+            AHEAD=(BACKWARD_AHEAD if backward else AHEAD) if sequences.longest > 1 else 1,
             WHOLE=channels % vector == 0,
             SILU=self.activation == "silu",
         )

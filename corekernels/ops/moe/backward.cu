@@ -7,9 +7,9 @@
 //   dW_down[e] = dy[tokens]^T (w h);  dW_gate[e] = dgate^T x[tokens]
 //
 // The slots' rows of dh, h, dgate and dup are PADDED: each expert's are followed by zeros up to a
-// whole step of the last products, which so need not mask their box copies.
+// whole STEP of the last products, which so need not mask their box copies.
 #include "grouped.cuh"
-#include "product_hopper.cuh"
+#include "product_fp8.cuh"
 #include "product_portable.cuh"
 
 // h = GATE(gate, up), where the product before could not apply it. A warp takes a position.
@@ -40,7 +40,7 @@ KERNEL(moe_slot_gradients) {
   const i64 row = i64(blockIdx.x) * (A::THREADS / 32) + threadIdx.x / 32, inner = a.h.shape[1];
   const int* const tile = a.tiles.at(row / TILE_ROWS);
   const int own = row % TILE_ROWS, lane = threadIdx.x % 32, position = tile[1] + own;
-  if (own >= tiles(tile[2], TERMS) * TERMS) return;
+  if (own >= tiles(tile[2], A::STEP) * A::STEP) return;
   const bool live = own < tile[2];
   const int slot = live ? *a.order.at(position) : 0;
   const float w = live ? value_or(a.weights, slot, 0.0f) : 0.0f;
@@ -70,6 +70,25 @@ KERNEL(moe_slot_gradients) {
   }
 }
 
+// out[padded row] = x[its token]. A warp takes a row.
+KERNEL(moe_gather) {
+  using P = Pack<ITEM(a.x), 8>;
+  const i64 row = i64(blockIdx.x) * (A::THREADS / 32) + threadIdx.x / 32, hidden = a.x.shape[1];
+  const int* const tile = a.tiles.at(row / TILE_ROWS);
+  const int own = row % TILE_ROWS;
+  if (own >= tiles(tile[2], A::STEP) * A::STEP) return;
+  const bool live = own < tile[2];
+  const u32 token = live ? u32(*a.order.at(tile[1] + own)) / u32(a.top_k) : 0;
+  for (i64 first = threadIdx.x % 32 * 8; first < hidden; first += 1024) {
+    P packs[4] = {};
+    UNROLL for (int i = 0; i < 4; ++i)
+      if (const i64 column = first + 256 * i; live && column < hidden)
+        packs[i] = load_some<8>(a.x, a.x.at(token, column), hidden - column);
+    UNROLL for (int i = 0; i < 4; ++i)
+      if (first + 256 * i < hidden) packs[i].store(a.out.at(row, first + 256 * i));
+  }
+}
+
 // out[e] = the sum of the expert's padded rows of `x`, or with `weights` of w x[token].
 KERNEL(moe_bias_gradient) {
   const u32 across = tiles(a.out.shape[1], A::THREADS), expert = blockIdx.x / across;
@@ -95,9 +114,8 @@ KERNEL(moe_bias_gradient) {
 template <class A>
 struct OverSlots {
   using T = typename A::T;
-  static constexpr int CLUSTER = 1, STEP = 128 / sizeof(T);
-  static constexpr bool GATHERED = true, PAIRED = false, FLIP_LEFT = true, FLIP_RIGHT = true;
-  static constexpr int GATHERED_WIDTH = A::TOKENS_LEFT ? TILE_ROWS : TILE_COLUMNS;
+  static constexpr int STEP = 128 / sizeof(T);
+  static constexpr bool PAIRED = false, FLIP_LEFT = true, FLIP_RIGHT = true;
 
   const A& a;
 
@@ -128,45 +146,42 @@ struct OverSlots {
     if constexpr (LEFT == A::TOKENS_LEFT) return {a.tokens.at(row, first), int(a.tokens.shape[1]) - first};
     else return {a.padded.at(job.first_step * STEP + i, first), int(a.padded.shape[1]) - first};
   }
+};
 
-  template <class Stage>
-  DEVICE void load(const Job& job, int step, Stage& to, Barrier& full) const {
-    if constexpr (A::TOKENS_LEFT) to.right.start(a.boxes, full, job.column, step * TERMS);
-    else to.left.start(a.boxes, full, job.row, step * TERMS);
+// The same on Hopper, where both operands are padded. A job has few steps, so copies by threads and
+// an epilogue that the tensor cores wait for would cost more than `moe_gather` does.
+template <class Whole, class A>
+struct OverPadded : Whole {
+  using Whole::Whole;
+
+  DEVICE Job job(u32 number) const {
+    const A& a = this->a;
+    const u32 each = this->down * u32(a.across), experts = a.out.shape[0];
+    if (number >= experts * each) return {};
+    Job job = Whole::job(number % each);
+    const Run run = Run::of(a, job.part = number / each);
+    job.steps = larger(tiles(run.count, A::STEP), 1), job.first_step = run.count ? run.padded / A::STEP : 0;
+    job.last = number + gridDim.x / 2 >= experts * each;
+    return job;
   }
+};
 
-  // Eight lanes copy the pieces of four slots. They look up the tokens of eight steps at once.
-  struct Gatherer {
-    static constexpr int BYTES = GATHERED_WIDTH * TERMS * sizeof(T);
-    int count, slots[4];
+template <class A> constexpr bool HAS_SCALES<OverPadded<Scaled<A>, A>> = true;
 
-    DEVICE Gatherer(const OverSlots& s, const Job& job) : count(Run::of(s.a, job.part).count) { look_up(s, job, 0); }
+template <class A>
+struct StagingExperts : Staged {
+  const A& a;
+  int expert, column, count;
 
-    DEVICE void look_up(const OverSlots& s, const Job& job, int step) {
-      UNROLL for (int i = 0; i < 4; ++i) {
-        const int own = (step + threadIdx.x % 8) * TERMS + 16 * i + threadIdx.x / 8;
-        slots[i] = own < count ? *s.a.order.at(job.result_row + own) : -1;
-      }
-    }
+  DEVICE StagingExperts(const A& a, const Job& job)
+      : a(a), expert(job.part), column(job.column + threadIdx.x % 32 * 8), count(Run::of(a, job.part).count) {}
 
-    template <class Stage>
-    DEVICE void copy(const OverSlots& s, const Job& job, int step, Stage& to) {
-      const int r = threadIdx.x / 8, own = threadIdx.x % 8 * 8;
-      const int first = (A::TOKENS_LEFT ? job.row : job.column) + own;
-      const int room = int(s.a.tokens.shape[1]) - first;
-      T* const corner = A::TOKENS_LEFT ? to.left.at(r, own) : to.right.at(r, own);
-      UNROLL for (int i = 0; i < 4; ++i) {
-        if (step % 8 == 0 && slots[i] >= 0) slots[i] = u32(slots[i]) / u32(s.a.top_k);
-        const int token = shuffle(slots[i], r % 4 * 8 + step % 8);
-        const T* const row = s.a.tokens.at(u32(larger(token, 0)));
-        UNROLL for (int panel = 0; panel < GATHERED_WIDTH; panel += 64) {
-          const int some = token < 0 ? 0 : smaller(larger(room - panel, 0), 8);
-          copy_async(corner + panel * TERMS + 16 * i * 64, row + (some ? first + panel : 0), some * 2);
-        }
-      }
-      if (step % 8 == 7) look_up(s, job, step + 1);
-    }
-  };
+  template <class Sums>
+  DEVICE void finish(Row row, Nothing, Sums sums) const {
+    auto pack = sums(column);
+    UNROLL for (u32& word : pack.word) word = count ? word : 0;
+    store_once(row.exists && column < a.out.shape[2], a.out.at(expert, row.index, column), pack.word);
+  }
 };
 
 template <class A>
@@ -190,4 +205,5 @@ struct StoringExperts : InRegisters {
 };
 
 KERNEL(moe_weight_gradient) { PortableProduct<OverSlots<A>, StoringExperts<A>, A>::run(a); }
-KERNEL(moe_weight_gradient_hopper) { HopperProduct<OverSlots<A>, StoringExperts<A>, A>::run(a); }
+KERNEL(moe_weight_gradient_hopper) { HopperProduct<OverPadded<Dense<A>, A>, StagingExperts<A>, A>::run(a); }
+KERNEL(moe_weight_gradient_fp8) { HopperProduct<OverPadded<Scaled<A>, A>, StoringExperts<A>, A>::run(a); }

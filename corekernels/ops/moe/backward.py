@@ -4,15 +4,23 @@ from __future__ import annotations
 
 from typing import Any
 
-from corekernels.ops.shared.copy import aligned, copy, padded
-from corekernels.ops.shared.product import TERMS, TILE_COLUMNS, TILE_ROWS
+from corekernels.ops.shared.copy import copy, padded
+from corekernels.ops.shared.fp8 import SIDE, coded
+from corekernels.ops.shared.product import (
+    TERMS,
+    TILE_COLUMNS,
+    TILE_ROWS,
+    launch_fp8_product,
+    launch_product,
+    portable_form,
+    suits,
+)
 from corekernels.runtime.op import Arrays
 from corekernels.runtime.plan import Plan
 from corekernels.runtime.source import kernels
-from corekernels.runtime.tensor_map import TensorMap
 from corekernels.runtime.views import View, ceil_div, round_up
 
-from .grouped import PADDED, SLOT, TOKEN, Groups, combine, form, group, product
+from .grouped import PADDED, SLOT, TOKEN, Groups, cast_experts, combine, group, product, token_rows
 from .weights import Layout
 
 _kernel = kernels(__file__, "backward.cu")
@@ -31,28 +39,45 @@ def clear_unplaced(p: Plan, groups: Groups, kept: View) -> None:
     p.launch(_kernel("moe_clear_unplaced"), blocks, 512, kept=kept, placed=groups.placed)
 
 
-def _weight_gradient(
-    p: Plan, groups: Groups, tokens: View, rows: View, out: View, tokens_left: bool
-) -> None:
-    whole = out if out.aligned and out.shape[2] % 8 == 0 else padded(p, out.shape, out.dtype)
-    experts, height, width = out.shape
-    jobs = experts * ceil_div(height, TILE_ROWS) * ceil_div(width, TILE_COLUMNS)
-    suffix, threads, settings = form(p, jobs, rows)
-    p.launch(
-        _kernel("moe_weight_gradient" + suffix),
-        jobs,
-        threads,
-        boxes=TensorMap(rows, (TERMS, 64)) if suffix else None,
-        tokens=tokens,
-        padded=rows.read_only(),
-        out=whole,
-        claims=groups.counter(),
-        TOKENS_LEFT=tokens_left,
-        **groups.arguments,
-        **settings,
-    )
-    if whole is not out:
-        copy(p, whole, out)
+class _WeightGradients:
+    """On Hopper they take the tokens' rows in the order of the slots, from the scratch `room`."""
+
+    def __init__(self, p: Plan, groups: Groups, room: View | None, fp8: bool) -> None:
+        self.p, self.groups, self.room, self.fp8 = p, groups, room, fp8
+        self.step = SIDE if fp8 else TERMS
+        self._gathered: View | None = None
+
+    def add(self, tokens: View, rows: View, out: View, tokens_left: bool) -> None:
+        p = self.p
+        whole = out if out.aligned and out.shape[2] % 8 == 0 else padded(p, out.shape, out.dtype)
+        arguments = {"out": whole, **self.groups.arguments}
+        if self.room and (self.fp8 or suits(p, self.room, rows)):
+            pair = self._gather(tokens, self.room), rows.read_only()
+            left, right = pair if tokens_left else pair[::-1]
+            arguments |= {"results": out.shape[0], "STEP": self.step}
+            if self.fp8:
+                lefts, rights = [coded(p, left.T)], [coded(p, right, right=True)]
+                kernel = _kernel("moe_weight_gradient_fp8")
+                launch_fp8_product(p, kernel, lefts, rights, None, **arguments)
+            else:
+                launch_product(
+                    p, _kernel("moe_weight_gradient_hopper"), [left.T], [right], **arguments
+                )
+        else:
+            experts, height, width = out.shape
+            jobs = experts * ceil_div(height, TILE_ROWS) * ceil_div(width, TILE_COLUMNS)
+            threads, settings = portable_form(p, rows.dtype)
+            arguments |= {"tokens": tokens, "padded": rows.read_only(), "TOKENS_LEFT": tokens_left}
+            p.launch(_kernel("moe_weight_gradient"), jobs, threads, **settings, **arguments)
+        if whole is not out:
+            copy(p, whole, out)
+
+    def _gather(self, tokens: View, room: View) -> View:
+        if self._gathered is not tokens:
+            self._gathered, blocks = tokens, room.shape[0] // _WARPS
+            arrays = {"x": tokens, "out": room, "STEP": self.step, **self.groups.arguments}
+            self.p.launch(_kernel("moe_gather"), blocks, 32 * _WARPS, **arrays)
+        return room.read_only()
 
 
 def _bias_gradient(p: Plan, groups: Groups, x: View, weights: View | None, out: View) -> None:
@@ -61,20 +86,24 @@ def _bias_gradient(p: Plan, groups: Groups, x: View, weights: View | None, out: 
     p.launch(_kernel("moe_bias_gradient"), blocks, 128, **arrays)
 
 
-def _token_rows(p: Plan, x: View) -> View:
-    if x.merged(keep=1).ndim > 2:
-        strided, x = x, padded(p, x.shape, x.dtype)
-        copy(p, strided, x)
-    return aligned(p, x.merged(keep=1)).read_only()
-
-
 def launch_backward(p: Plan, t: Arrays, layout: Layout, gating: str) -> None:
     (experts, hidden, inner), dtype = layout.plain(t.w_down).shape, t.x.dtype
     groups = group(p, t.expert_ids, experts, tiled=True, stable=True)
-    x, dy, weights = _token_rows(p, t.x), _token_rows(p, t.dy), t.routing_weights.merged()
+    x, dy, weights = token_rows(p, t.x), token_rows(p, t.dy), t.routing_weights.merged()
     height = groups.tiles.shape[0] * TILE_ROWS
     h = padded(p, (height, inner), dtype)
-    product(p, groups, dy, layout.plain(t.w_down).permute(0, 2, 1), h, TOKEN, PADDED)
+    gathers = (layout.fp8 or (p.device.arch == 90 and x.itemsize == 2)) and (
+        t.dw_gate or t.dw_up or t.dw_down
+    )
+    room = padded(p, (height, hidden), dtype) if gathers else None
+    gradients = _WeightGradients(p, groups, room, layout.fp8)
+
+    def operands(left: View, name: str) -> tuple[Any, Any]:
+        if not layout.fp8:
+            return left, layout.plain(getattr(t, name)).mT
+        return coded(p, left), cast_experts(p, t, name, transposed=layout.transposed, again=True)
+
+    product(p, groups, *operands(dy, "w_down"), h, TOKEN, PADDED)
 
     # The columns of `both` match the rows of the weights, one array's or those of two in turn.
     if layout.fused:
@@ -105,19 +134,22 @@ def launch_backward(p: Plan, t: Arrays, layout: Layout, gating: str) -> None:
         dy=dy,
         down_bias=t.down_bias,
         GATE=gating,
+        STEP=gradients.step,
         **groups.arguments,
     )
     if t.dw_down:
-        _weight_gradient(p, groups, dy, h, t.dw_down, not layout.transposed)
+        gradients.add(dy, h, t.dw_down, not layout.transposed)
     if t.ddown_bias:
         _bias_gradient(p, groups, dy, weights, t.ddown_bias)
     for source, name in zip(sources, ("gate", "up"), strict=False):
         if out := getattr(t, "dw_" + name):
-            _weight_gradient(p, groups, x, source, out, layout.transposed)
+            gradients.add(x, source, out, layout.transposed)
         if out := getattr(t, f"d{name}_bias"):
             _bias_gradient(p, groups, source, None, out)
     if t.dx:
-        parts = padded(p, (t.expert_ids.size, hidden), dtype)
-        first, second = (w and layout.plain(w).permute(0, 2, 1) for w in (t.w_gate, t.w_up))
-        product(p, groups, both, first, parts, PADDED, SLOT, then=second)
+        slots = t.expert_ids.size
+        parts = room[:slots] if room else padded(p, (slots, hidden), dtype)
+        product(
+            p, groups, *operands(both, "w_gate"), parts, PADDED, SLOT, then=t.w_up and t.w_up.mT
+        )
         combine(p, parts, None, t.expert_ids, t.dx, experts)

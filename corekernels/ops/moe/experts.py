@@ -4,19 +4,21 @@ from __future__ import annotations
 
 import math
 from dataclasses import dataclass
+from typing import Any
 
 from corekernels.ops.linear.skinny import MAX_WIDTH
 from corekernels.ops.shared.copy import copy, padded
+from corekernels.ops.shared.fp8 import coded
 from corekernels.runtime import checks
 from corekernels.runtime.backend import call
 from corekernels.runtime.gradients import explicit
 from corekernels.runtime.op import Arrays, Op, Outputs
 from corekernels.runtime.plan import Plan
-from corekernels.runtime.views import INDICES, Array, Spec, round_up
+from corekernels.runtime.views import INDICES, Array, Spec, View, round_up
 
-from . import host
+from . import host, host_fp8
 from .backward import activate, clear_unplaced, launch_backward
-from .grouped import POSITION, SLOT, TOKEN, combine, group, product
+from .grouped import POSITION, SLOT, TOKEN, cast_experts, combine, group, product, token_rows
 from .route import MAX_EXPERTS
 from .weights import Layout
 
@@ -37,6 +39,7 @@ class Moe(Op):
     activation: str
     interleaved: bool
     transposed: bool
+    fp8: bool = False
 
     name = "moe"
     optional = ("w_up", *_PARAMETERS[3:])
@@ -50,13 +53,15 @@ class Moe(Op):
     reads_indices = True
 
     def _layout(self, t: Arrays) -> Layout:
-        return Layout(t.w_up is None, self.interleaved, self.transposed)
+        return Layout(t.w_up is None, self.interleaved, self.transposed, self.fp8)
 
     def _check_parameters(self, t: Arrays) -> tuple[int, int]:
         """Returns the number of experts, and their inner size."""
         fused, hidden = t.w_up is None, t.x.shape[-1]
         if not fused and (self.interleaved or self.transposed):
             raise ValueError("interleaved and transposed need both projections in w_gate")
+        if self.fp8 and not fused:
+            raise ValueError("fp8 needs both projections in w_gate")
         if fused and t.up_bias is not None:
             raise TypeError("without w_up, gate_bias holds both biases, and up_bias must be None")
         checks.array("w_gate", t.w_gate, axes="experts, inner, hidden")
@@ -96,14 +101,21 @@ class Moe(Op):
         experts, hidden, inner = layout.plain(t.w_down).shape
         kept = t.projected and t.projected.reshape(slots, t.projected.shape[-1])
         groups = group(
-            p, t.expert_ids, experts, tiled=bool(kept) or self.transposed, stable=bool(kept)
+            p, t.expert_ids, experts, tiled=bool(kept) or not layout.paired, stable=bool(kept)
         )
         h, parts = (padded(p, (slots, width), t.x.dtype) for width in (inner, hidden))
         if kept:
             clear_unplaced(p, groups, kept)
-        if self.transposed:  # a tile's columns can't be paired
+
+        def operands(x: View, name: str) -> tuple[Any, Any]:
+            if not self.fp8:
+                return x, layout.plain(getattr(t, name))
+            weights = cast_experts(p, t, name, transposed=not self.transposed, again=False)
+            return coded(p, token_rows(p, x)), weights
+
+        if not layout.paired:
             both = kept[:, : 2 * inner] if kept else padded(p, (slots, 2 * inner), t.x.dtype)
-            product(p, groups, t.x, layout.plain(t.w_gate), both, TOKEN, POSITION, bias=t.gate_bias)
+            product(p, groups, *operands(t.x, "w_gate"), both, TOKEN, POSITION, bias=t.gate_bias)
             activate(p, groups, *layout.split(both.read_only()), h, gating)
         else:
             gate, up = layout.pair(t.w_gate, t.w_up)
@@ -111,7 +123,7 @@ class Moe(Op):
             if kept:
                 more["kept_gate"], more["kept_up"] = layout.kept(kept, inner)
             product(p, groups, t.x, gate, h, TOKEN, POSITION, up=up, GATE=gating, **more)
-        product(p, groups, h, layout.plain(t.w_down), parts, POSITION, SLOT, bias=t.down_bias)
+        product(p, groups, *operands(h, "w_down"), parts, POSITION, SLOT, bias=t.down_bias)
         combine(p, parts, t.routing_weights, t.expert_ids, t.y, experts)
 
     def backward(self, p: Plan, t: Arrays) -> None:
@@ -121,10 +133,14 @@ class Moe(Op):
             copy(p, None, out)
 
     def forward_numpy(self, t: Arrays) -> None:
-        host.forward(t, self._layout(t), ACTIVATIONS[self.activation][1])
+        (host_fp8 if self.fp8 else host).forward(
+            t, self._layout(t), ACTIVATIONS[self.activation][1]
+        )
 
     def backward_numpy(self, t: Arrays) -> None:
-        host.backward(t, self._layout(t), ACTIVATIONS[self.activation][1])
+        (host_fp8 if self.fp8 else host).backward(
+            t, self._layout(t), ACTIVATIONS[self.activation][1]
+        )
 
 
 def moe(
@@ -141,6 +157,7 @@ def moe(
     activation: str = "silu",
     interleaved: bool = False,
     transposed: bool = False,
+    fp8: bool = False,
     out: Array | None = None,
 ) -> Array:
     """Run each token through its experts, which are gated MLPs, and sum their results.
@@ -166,6 +183,7 @@ def moe(
             `g = min(gate, 7)`.
         interleaved: Whether the rows of a fused `w_gate` take turns, starting with the gate's.
         transposed: Whether a fused `w_gate` and `w_down` have their last two axes swapped.
+        fp8: Multiply in FP8, as `lora_linear` does. It needs a fused `w_gate`.
         out: Where to write the result. It may be `x`.
 
     Returns:
@@ -181,9 +199,8 @@ def moe(
         array([[4000.]], dtype=float32)
     """
     weights = (w_gate, w_up, w_down, gate_bias, up_bias, down_bias)
-    return call(
-        Moe, (x, routing_weights, expert_ids, *weights), (activation, interleaved, transposed), out
-    )[0]
+    options = (activation, interleaved, transposed, fp8)
+    return call(Moe, (x, routing_weights, expert_ids, *weights), options, out)[0]
 
 
 moe_forward, moe_backward = explicit(Moe, moe)

@@ -6,14 +6,17 @@ from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 from corekernels.ops.linear.skinny import BAND, MAX_ROWS, skinny_launch
-from corekernels.ops.shared.copy import aligned
+from corekernels.ops.shared.copy import aligned, copy, padded
+from corekernels.ops.shared.fp8 import Coded, cast_weight
 from corekernels.ops.shared.product import (
     TERMS,
     TILE_COLUMNS,
     TILE_ROWS,
     hopper_form,
+    pair_dtype,
     portable_form,
 )
+from corekernels.runtime.op import Arrays
 from corekernels.runtime.plan import MAX_GRID, Plan
 from corekernels.runtime.source import kernels
 from corekernels.runtime.tensor_map import TensorMap
@@ -28,7 +31,7 @@ BAD_ID = "expert_ids must be -1 or from 0 to one below the number of experts, go
 _DECODE_SLOTS = 8  # for each expert on average, at most
 _GROUP_THREADS, _GROUP_SHARE, _GROUP_BLOCKS = 1024, 1024, 64
 _COMBINE_THREADS = 128
-_MOST_PRODUCTS = 5
+_MOST_PRODUCTS = 2
 
 TOKEN, SLOT, POSITION, PADDED = range(4)  # as in grouped.cuh
 
@@ -85,7 +88,7 @@ def group(p: Plan, ids: View, experts: int, *, tiled: bool, stable: bool) -> Gro
     return Groups(order, tiles, runs, placed, counters, height, top_k)
 
 
-def form(p: Plan, jobs: int, *boxed: View) -> tuple[str, int, dict[str, Any]]:
+def _form(p: Plan, jobs: int, *boxed: View) -> tuple[str, int, dict[str, Any]]:
     """The suffix of the kernel that can read these on this card, its threads and its keywords."""
     dtype, mapped = boxed[0].dtype, all(map(TensorMap.fits, boxed))
     if not (p.device.arch == 90 and boxed[0].itemsize == 2 and mapped and jobs <= MAX_GRID):
@@ -97,8 +100,8 @@ def form(p: Plan, jobs: int, *boxed: View) -> tuple[str, int, dict[str, Any]]:
 def product(
     p: Plan,
     groups: Groups,
-    x: View,
-    w: View,
+    x: View | Coded,
+    w: View | Coded,
     y: View,
     source: int,
     target: int,
@@ -109,6 +112,12 @@ def product(
 ) -> None:
     """One grouped product with w[experts, columns, terms], as grouped.cuh describes it."""
     arguments = dict.fromkeys(("bias", "up_bias", "kept_gate", "kept_up")) | arguments
+    scaled = ""
+    if isinstance(x, Coded) and isinstance(w, Coded):
+        scaled, pairs = "_fp8", pair_dtype(x)
+        arguments |= {"x_scales": x.scales.read_only(), "w_scales": w.scales.read_only()}
+        x, w = (each.codes.viewed_as(pairs).read_only() for each in (x, w))
+    assert isinstance(x, View) and isinstance(w, View)
     matrices, tiles = 1 if up is None else 2, groups.tiles.shape[0]
     flip = bool(then) or (up is None and not w.dense_rows)
     if groups.height == MAX_ROWS:
@@ -120,9 +129,9 @@ def product(
         x, w, second = aligned(p, x), stored[0].permute(*axes), stored[-1].permute(*axes)
         up, then = up and second, then and second
         bands = ceil_div(y.shape[1], TILE_COLUMNS // matrices)
-        suffix, threads, settings = form(p, tiles * bands, *stored)
+        suffix, threads, settings = _form(p, tiles * bands, *stored)
         kernel, box = (
-            _prefill("moe_prefill" + suffix),
+            _prefill("moe_prefill" + (scaled or suffix)),
             (1, TERMS if flip else TILE_COLUMNS // 2, 64),
         )
         if suffix:
@@ -145,6 +154,19 @@ def product(
         **settings,
         **arguments,
     )
+
+
+def cast_experts(p: Plan, t: Arrays, name: str, *, transposed: bool, again: bool) -> Coded:
+    """The stack `name`, or its matrices' transposes, as right operands."""
+    stack = getattr(t, name)
+    return cast_weight(p, t, name, stack.dtype, lambda: stack, transposed=transposed, again=again)
+
+
+def token_rows(p: Plan, x: View) -> View:
+    if x.merged(keep=1).ndim > 2:
+        strided, x = x, padded(p, x.shape, x.dtype)
+        copy(p, strided, x)
+    return aligned(p, x.merged(keep=1)).read_only()
 
 
 def combine(p: Plan, parts: View, weights: View | None, ids: View, y: View, experts: int) -> None:

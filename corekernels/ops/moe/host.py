@@ -34,7 +34,7 @@ def clamped_silu(gate: Floats, up: Floats) -> tuple[Floats, Floats, Floats]:
     return u * g * s, u * s * (1 + 1.702 * g * (1 - s)) * (gate <= 7), g * s * (abs(up) <= 7)
 
 
-def _runs(t: Arrays) -> Iterator[tuple[int, Any]]:
+def runs(t: Arrays) -> Iterator[tuple[int, Any]]:
     """Each expert in use, with its slots."""
     ids = t.expert_ids.reshape(-1)
     if (bad := ids[(ids < -1) | (ids >= len(t.w_gate))]).size:
@@ -58,7 +58,7 @@ def _apply(layer: tuple[Any, Any], expert: int, x: Floats) -> Floats:
     return affine(x, layer[0][expert], None if layer[1] is None else layer[1][expert])
 
 
-def _summed(parts: Floats, out: Floats) -> None:
+def summed(parts: Floats, out: Floats) -> None:
     put(out, parts.reshape(*out.shape[:-1], -1 if parts.size else 0, out.shape[-1]).sum(-2))
 
 
@@ -66,14 +66,14 @@ def forward(t: Arrays, layout: Layout, activate: Activation) -> None:
     x, weights = f32(t.x).reshape(-1, t.x.shape[-1]), f32(t.routing_weights).reshape(-1, 1)
     (gate, up, down), top_k = _layers(t, layout), t.expert_ids.shape[-1]
     parts = np.zeros((len(weights), x.shape[1]), np.float32)
-    for expert, slots in _runs(t):
+    for expert, slots in runs(t):
         own = x[slots // top_k]
         both = [_apply(layer, expert, own) for layer in (gate, up)]
         if layout.transposed:  # the kernels store these first
             both = [rounded(each, t.x.dtype) for each in both]
         h = rounded(activate(*both)[0], t.x.dtype)
         parts[slots] = weights[slots] * rounded(_apply(down, expert, h), t.x.dtype)
-    _summed(parts, t.y)
+    summed(parts, t.y)
     put(t.projected, 0)  # backward makes them again
 
 
@@ -84,7 +84,7 @@ def backward(t: Arrays, layout: Layout, activate: Activation) -> None:
     for out in (array for pair in gradients for array in pair):
         put(out, 0)
     parts, dweights = np.zeros((len(weights), x.shape[1]), np.float32), np.zeros_like(weights)
-    for expert, slots in _runs(t):
+    for expert, slots in runs(t):
         own, g, w = x[slots // top_k], dy[slots // top_k], weights[slots]
         h, by_gate, by_up = activate(_apply(gate, expert, own), _apply(up, expert, own))
         dweights[slots] = row_sum(g * _apply(down, expert, h))
@@ -98,4 +98,4 @@ def backward(t: Arrays, layout: Layout, activate: Activation) -> None:
         parts[slots] = steps[0][0] @ f32(gate[0][expert]) + steps[1][0] @ f32(up[0][expert])
     put(t.drouting_weights, dweights.reshape(t.routing_weights.shape))
     if t.dx is not None:
-        _summed(parts, t.dx)
+        summed(parts, t.dx)

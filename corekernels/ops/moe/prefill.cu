@@ -4,7 +4,7 @@
 //
 // A FLIPped `w` has dense columns, and may be followed along the terms by `then`.
 #include "grouped.cuh"
-#include "product_hopper.cuh"
+#include "product_fp8.cuh"
 #include "product_portable.cuh"
 
 template <class A>
@@ -68,6 +68,26 @@ struct Grouped {
   }
 };
 
+// The same in FP8. `x` and `w` hold pairs of codes.
+template <class A>
+struct ScaledGroups : Grouped<A> {
+  using Grouped<A>::Grouped;
+
+  template <class Add>
+  DEVICE void each_operand(const Job& job, int row, Add add) const {
+    const A& a = this->a;
+    const auto left = [&](int i) {
+      return a.x_scales.at(group_of<A>(job).template index<A::FROM>(a, smaller(i, job.rows - 1)));
+    };
+    const auto right = [&](int half) {
+      return a.w_scales.at(job.part, smaller(job.column / FP8_BLOCK + half, int(a.w_scales.shape[1]) - 1));
+    };
+    add(e4m3{}, job.steps, scales_from(0, left(row), left(row + 8), right(0), right(1)));
+  }
+};
+
+template <class A> constexpr bool HAS_SCALES<ScaledGroups<A>> = true;
+
 template <class A>
 struct Scattering : InRegisters {
   const A& a;
@@ -104,4 +124,5 @@ struct Scattering : InRegisters {
 };
 
 KERNEL(moe_prefill) { PortableProduct<Grouped<A>, Scattering<A>, A>::run(a); }
+KERNEL(moe_prefill_fp8) { HopperProduct<ScaledGroups<A>, Scattering<A>, A>::run(a); }
 KERNEL(moe_prefill_hopper) { HopperProduct<Grouped<A>, Scattering<A>, A>::run(a); }

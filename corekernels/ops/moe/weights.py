@@ -16,6 +16,12 @@ class Layout(NamedTuple):
     """Whether `w_gate` and `gate_bias` hold the up projection too."""
     interleaved: bool
     transposed: bool
+    fp8: bool
+
+    @property
+    def paired(self) -> bool:
+        """Whether the first product can apply the activation, to a tile's two halves."""
+        return not (self.transposed or self.fp8)
 
     def plain(self, w: Any) -> Any:
         """A weight as (experts, out_features, in_features)."""
@@ -36,7 +42,7 @@ class Layout(NamedTuple):
 
     def kept(self, projected: View, inner: int) -> tuple[View, View]:
         """The gate and up projections within the rows that forward keeps."""
-        if self.transposed:
+        if not self.paired:
             return self.split(projected[:, : 2 * inner])
         half = projected.shape[1] // 2
         return projected[:, :inner], projected[:, half : half + inner]

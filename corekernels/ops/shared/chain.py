@@ -3,17 +3,21 @@
 from __future__ import annotations
 
 import functools
+import math
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
 
 from corekernels.runtime.op import Arrays, Op, Outputs
 from corekernels.runtime.plan import Plan
-from corekernels.runtime.views import Spec, View, numpy_dtype
+from corekernels.runtime.views import Spec, View, ceil_div, itemsize, numpy_dtype
 
 from .add import Add
 from .copy import copy
+
+_BLOCK = 512  # bytes
 
 
 class Step(NamedTuple):
@@ -52,6 +56,18 @@ def _spec(array: Any) -> Spec | None:
     return None if array is None else Spec(tuple(array.shape), str(array.dtype))
 
 
+def _blocks(spec: Spec | None) -> int:
+    return ceil_div(math.prod(spec.shape) * itemsize(spec.dtype), _BLOCK) if spec else 0
+
+
+def _part(whole: Any, block: int, spec: Spec) -> Any:
+    """Of an array of bytes, from this block on."""
+    if not isinstance(whole, View):
+        return np.ndarray(spec.shape, numpy_dtype(spec.dtype), whole, block * _BLOCK)
+    offset = block * (_BLOCK // itemsize(spec.dtype))
+    return replace(whole, shape=spec.shape, dtype=spec.dtype, strides=spec.strides, offset=offset)
+
+
 def _read_only(array: Any) -> Any:
     return array.read_only() if isinstance(array, View) else array
 
@@ -79,6 +95,10 @@ class Chain(Op):
     """Made by `chain`. Its steps' options are part of it, so it has none of its own."""
 
     steps: ClassVar[Sequence[Step]]
+    inner: ClassVar[Sequence[str]]
+    """What backward needs beyond the inputs and results. It all lies in the one extra, since an
+    allocation costs the host more than a launch does, and far more at a size not seen before."""
+    extras = ("kept",)
     recurs = True  # in the next layer
 
     def _specs(self, known: dict[str, Spec | None]) -> dict[str, Spec | None]:
@@ -91,7 +111,16 @@ class Chain(Op):
         return known
 
     def check(self, t: Arrays) -> Outputs:
-        return self._specs({name: getattr(t, name) for name in self.inputs})
+        specs = self._specs({name: getattr(t, name) for name in self.inputs})
+        blocks = sum(_blocks(specs[name]) for name in self.inner)
+        return specs | {"kept": Spec((blocks * _BLOCK,), "uint8")}
+
+    def _inner(self, specs: dict[str, Spec | None], kept: Any) -> dict[str, Any]:
+        found, first = dict.fromkeys(self.inner), 0
+        for name in self.inner:
+            if kept is not None and (spec := specs[name]):
+                found[name], first = _part(kept, first, spec), first + _blocks(spec)
+        return found
 
     def _needing(self, needs: Sequence[str]) -> set[str]:
         """The arrays whose gradients those of `needs` depend on."""
@@ -111,6 +140,7 @@ class Chain(Op):
     def _forward(self, run: _Runner, t: Arrays) -> None:
         arrays, needing = dict(vars(t)), self._needing(t.needs)
         specs = self._specs({name: _spec(arrays[name]) for name in self.inputs})
+        arrays |= self._inner(specs, t.kept)
         for each in self.steps:
             arrays |= {n: run.empty(specs[n]) for n in each.results if arrays.get(n) is None}
             needs = tuple(name for name, wire in each.inputs if wire in needing)
@@ -120,6 +150,7 @@ class Chain(Op):
         arrays = {name: getattr(t, name) for name in self.saves}
         wanted = {n: g for n in self.differentiable if (g := getattr(t, "d" + n)) is not None}
         specs = self._specs({name: _spec(arrays[name]) for name in self.inputs})
+        arrays |= self._inner(specs, t.kept)
         needing = self._needing(list(wanted))
         grads = {name: getattr(t, "d" + name) for name in self.results}
         last = {wire: each for each in reversed(self.steps) for _, wire in each.inputs}
@@ -203,7 +234,7 @@ def chain(steps: tuple[Step, ...], results: tuple[str, ...]) -> type[Chain]:
         optional=tuple(wire for o, name, wire in given if name in o.optional),
         results=results,
         differentiable=tuple(dict.fromkeys(w for o, name, w in given if name in o.differentiable)),
-        saves=saves,
-        extras=tuple(wire for wire in saves if wire not in inputs + results),
+        saves=(*(wire for wire in saves if wire in inputs + results), "kept"),
+        inner=tuple(wire for wire in saves if wire not in inputs + results),
         reads_indices=any(each.op.reads_indices for each in steps),
     )

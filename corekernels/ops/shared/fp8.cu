@@ -57,12 +57,16 @@ KERNEL(quantize_tiles) {
     if (hash == earlier) return;
     if (threadIdx.x == 0) *a.hashes.at(blockIdx.x) = hash;
   }
-  if constexpr (PRESENT(a.flipped_codes))
-    UNROLL for (int i = 0; i < 8; ++i) x[i].store(own.template staged<T>(0, i));
-  if constexpr (PRESENT(a.codes)) own.template cast<false, A::SQUARE>(x, a.codes, a.scales);
-  if constexpr (PRESENT(a.flipped_codes)) {
-    __syncthreads();
-    own.template cast_staged<T, true, A::SQUARE>(0, a.flipped_codes, a.flipped_scales);
+  if constexpr (A::SQUARE && PRESENT(a.codes) && PRESENT(a.flipped_codes)) {
+    own.flip(own.template cast<false, true>(x, a.codes, a.scales), a.flipped_codes, a.flipped_scales);
+  } else {
+    if constexpr (PRESENT(a.flipped_codes))
+      UNROLL for (int i = 0; i < 8; ++i) x[i].store(own.template staged<T>(0, i));
+    if constexpr (PRESENT(a.codes)) own.template cast<false, A::SQUARE>(x, a.codes, a.scales);
+    if constexpr (PRESENT(a.flipped_codes)) {
+      __syncthreads();
+      own.template cast_staged<T, true, A::SQUARE>(0, a.flipped_codes, a.flipped_scales);
+    }
   }
 }
 

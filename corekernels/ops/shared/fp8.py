@@ -2,14 +2,16 @@
 
 from __future__ import annotations
 
+import functools
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from corekernels.runtime import checks
+from corekernels.runtime.op import Arrays
 from corekernels.runtime.plan import Plan
 from corekernels.runtime.source import Kernel, kernels
 from corekernels.runtime.views import (
@@ -27,6 +29,7 @@ from .host import Floats, f32
 _kernel = kernels(__file__, "fp8.cu")
 
 E4M3 = "float8_e4m3fn"
+KEPT = "_casts"
 SIDE = 128
 STRIP, SQUARE = (1, SIDE), (SIDE, SIDE)
 """The blocks of the product's left and right operands."""
@@ -50,7 +53,12 @@ class Coded(NamedTuple):
     @property
     def T(self) -> Coded:
         """Only names it otherwise: the sum stays along the axis that it was cast for."""
-        return self._replace(shape=self.shape[::-1])
+        return self._replace(shape=_swapped(self.shape))
+
+    def rows(self, own: slice) -> Coded:
+        """Of a left operand."""
+        codes = self.codes[own]
+        return Coded(codes, self.scales[own], (codes.shape[0], self.shape[1]), self.dtype)
 
 
 def _sides(block: Block, columns: int) -> tuple[int, ...]:
@@ -82,9 +90,10 @@ def _stacked(block: Block, **arrays: View) -> dict[str, Any]:
 
 def launch_tiles(p: Plan, kernel: Kernel, like: View, staged: int, **arguments: Any) -> None:
     """For a kernel written with cuda/fp8_tiles.cuh, which stages so many tiles of this matrix."""
-    down, across = (ceil_div(size, SIDE) for size in like.shape)
+    down, across = (ceil_div(size, SIDE) for size in like.shape[-2:])
     shared = 512 + staged * SIDE * SIDE * like.itemsize
-    p.launch(kernel, down * across, _THREADS, shared=shared, across=across, **arguments)
+    blocks = math.prod(like.shape[:-2]) * down * across
+    p.launch(kernel, blocks, _THREADS, shared=shared, down=down, across=across, **arguments)
 
 
 def _quantize_tiles(
@@ -97,13 +106,13 @@ def _quantize_tiles(
     hashes: View | None = None,
 ) -> None:
     """The codes of `straight` have the axes of x, and those of `flipped` the reverse."""
-    if not x.dense_rows and x.T.dense_rows and not hashes:
-        x, straight, flipped = x.T, flipped, straight
+    if not x.dense_rows and x.mT.dense_rows and not hashes:
+        x, straight, flipped = x.mT, flipped, straight
     arrays: dict[str, Any] = {"x": x.read_only(), "hashes": hashes, "SQUARE": square}
     for prefix, target in (("", straight), ("flipped_", flipped)):
         arrays[prefix + "codes"] = target and target.codes
         arrays[prefix + "scales"] = target and target.scales
-    widths = (x.shape[1], *(each.codes.shape[1] for each in (straight, flipped) if each))
+    widths = (x.shape[-1], *(each.codes.shape[-1] for each in (straight, flipped) if each))
     arrays["WHOLE"] = all(width % 8 == 0 for width in widths)
     blocks = 3 if x.itemsize == 2 else 2
     launch_tiles(p, _kernel("quantize_tiles"), x, bool(flipped), occupancy=blocks, **arrays)
@@ -154,11 +163,15 @@ def widened(p: Plan, codes: View, scales: View, dtype: str, block: Block = None)
     return y.read_only()
 
 
+def _swapped(shape: Sequence[int]) -> tuple[int, ...]:
+    return (*shape[:-2], shape[-1], shape[-2])
+
+
 def _specs(shape: Sequence[int], right: bool) -> tuple[Spec, Spec]:
     """Of an operand's codes and scales."""
-    rows, terms = shape[::-1] if right else shape
-    scales = (ceil_div(rows, SIDE) if right else rows, ceil_div(terms, SIDE))
-    return Spec((rows, round_up(terms, VECTOR_BYTES)), E4M3), Spec(scales, "float32")
+    *stack, rows, terms = _swapped(shape) if right else shape
+    scales = (*stack, ceil_div(rows, SIDE) if right else rows, ceil_div(terms, SIDE))
+    return Spec((*stack, rows, round_up(terms, VECTOR_BYTES)), E4M3), Spec(scales, "float32")
 
 
 def _require_hopper(p: Plan) -> None:
@@ -177,19 +190,19 @@ def room(p: Plan, shape: tuple[int, ...], dtype: str, *, right: bool = False) ->
 def coded(p: Plan, x: View, *, right: bool = False) -> Coded:
     """Cast left[rows, terms], or right[terms, columns], of any layout."""
     target = room(p, x.shape, x.dtype, right=right)
-    _quantize_tiles(p, x.T if right else x, target, None, square=right)
+    _quantize_tiles(p, x.mT if right else x, target, None, square=right)
     return target
 
 
-def both_lefts(p: Plan, x: View) -> tuple[Coded, Coded]:
-    """x and x.T, from one reading."""
-    straight, flipped = room(p, x.shape, x.dtype), room(p, x.T.shape, x.dtype)
+def both_lefts(p: Plan, x: View, flipped: Coded | None = None) -> tuple[Coded, Coded]:
+    """x and x.T, from one reading. The second goes to `flipped`, if that is given."""
+    straight, flipped = room(p, x.shape, x.dtype), flipped or room(p, x.T.shape, x.dtype)
     _quantize_tiles(p, x, straight, flipped, square=False)
     return straight, flipped
 
 
 def _kept_specs(shape: Sequence[int]) -> list[Spec]:
-    forward, backward = _specs(shape[::-1], True), _specs(shape, True)
+    forward, backward = _specs(_swapped(shape), True), _specs(shape, True)
     return [*forward, *backward, Spec((math.prod(forward[1].shape),), "int64")]
 
 
@@ -202,8 +215,8 @@ def kept_bytes(shape: Sequence[int]) -> int:
     return sum(round_up(_bytes(spec), SIDE) for spec in _kept_specs(shape))
 
 
-def kept_casts(
-    p: Plan, kept: View, shape: tuple[int, ...], dtype: str, weight: View | None = None
+def _kept_casts(
+    p: Plan, kept: View, shape: tuple[int, ...], dtype: str, weight: View | None
 ) -> tuple[Coded, Coded]:
     """The right operands weight.T and weight, in `kept`. A given weight brings them up to date.
 
@@ -215,11 +228,40 @@ def kept_casts(
     for spec in _kept_specs(shape):
         views.append(rest[: _bytes(spec)].viewed_as(spec.dtype).split(0, *spec.shape))
         rest = rest[round_up(_bytes(spec), SIDE) :]
-    forward = Coded(views[0], views[1], shape[::-1], dtype)
+    forward = Coded(views[0], views[1], _swapped(shape), dtype)
     backward = Coded(views[2], views[3], shape, dtype)
     if weight:
         _quantize_tiles(p, weight, forward, backward, square=True, hashes=views[4])
     return forward, backward
+
+
+def cast_weight(
+    p: Plan,
+    t: Arrays,
+    name: str,
+    dtype: str,
+    values: Callable[[], View],
+    *,
+    transposed: bool,
+    again: bool,
+) -> Coded:
+    """A weight or its transpose as a right operand. `values` gives the weight in `dtype`.
+
+    If the op is one of `keeping_casts`, and has forward run, `again` needs no launch.
+    """
+    if kept := getattr(t, name + KEPT, None):
+        shape = getattr(t, name).shape
+        return _kept_casts(p, kept, shape, dtype, None if again else values())[not transposed]
+    return coded(p, values().mT if transposed else values(), right=True)
+
+
+@functools.cache
+def keeping_casts(op: Any) -> Any:
+    """The same op, with an input of `kept_bytes` for each weight: its name and KEPT."""
+    more = tuple(n + KEPT for n in op.inputs if n.endswith("weight") or n.startswith("w_"))
+    return op.variant(
+        **{kind: getattr(op, kind) + more for kind in ("inputs", "optional", "saves")}
+    )
 
 
 def coded_output(codes: View, scales: View, dtype: str) -> dict[str, Any]:

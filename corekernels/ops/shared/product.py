@@ -73,6 +73,7 @@ def launch_product(
     staged: bool = True,
     rows: int | None = None,
     term: Term | None = None,
+    results: int = 1,
     **arguments: Any,
 ) -> None:
     """Run a kernel with the schedule `Dense` on left[rows, terms] and right[terms, columns].
@@ -81,6 +82,7 @@ def launch_product(
         join: What several operands mean, as product_dense.cuh describes.
         staged: Whether the kernel's epilogue is `Staged`.
         rows: Those of the result, if it has room for more than the left operand's.
+        results: How many the schedule makes, from separate runs of the terms.
     """
     rows = lefts[0].shape[0] if rows is None else rows
     if term and len(term.rights) == 1:
@@ -98,7 +100,7 @@ def launch_product(
     threads, form = hopper_form(lefts[0].dtype, staged)
     p.launch(
         kernel,
-        2 * ceil_div(rows, SQUARE) * tiles,
+        2 * ceil_div(rows, SQUARE) * tiles * results,
         threads,
         cluster=2,
         persistent=2,

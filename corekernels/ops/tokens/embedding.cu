@@ -2,20 +2,25 @@
 //
 // Bytes  Forward, the rows in and y out. Backward, dy in and all of dweight out, or if it ADDS only
 //        the rows in use.
-// Work   A warp takes SPAN columns of a row. Backward sorts nothing: a first kernel finds each id's
-//        first and last place, and only the warps of a repeated id search between them.
+// Work   A warp takes a Stretch of a row. Backward sorts nothing: a first kernel finds each id's
+//        first and last place, and only the warps of a repeated id search between them. A sum is a
+//        chain of loads, so the ids with MANY places get the first warps, and narrow stretches.
 #include "pack.cuh"
 #include "reduce.cuh"
 
-constexpr int PACKS = 4, SPAN = 32 * 8 * PACKS;
+constexpr int WIDE = 4, MANY = 16;
 
+template <class A>
+DEVICE i64 warp_number(const A&) { return i64(blockIdx.x) * (A::THREADS / 32) + threadIdx.x / 32; }
+
+// 256 PACKS columns.
+template <int PACKS>
 struct Stretch {
   i64 row, column;  // this lane's first
 
-  template <class A>
-  DEVICE Stretch(const A& a) {
-    const i64 warp = i64(blockIdx.x) * (A::THREADS / 32) + threadIdx.x / 32;
-    row = warp / a.spans, column = warp % a.spans * SPAN + threadIdx.x % 32 * 8;
+  DEVICE Stretch(i64 number, i64 width) {
+    const i64 spans = (width + 256 * PACKS - 1) / (256 * PACKS);
+    row = number / spans, column = number % spans * 256 * PACKS + threadIdx.x % 32 * 8;
   }
 
   template <class Source, class P>
@@ -34,10 +39,10 @@ struct Stretch {
 };
 
 KERNEL(embedding) {
-  const Stretch own(a);
+  const Stretch<WIDE> own(warp_number(a), a.weight.shape[1]);
   if (own.row >= a.tokens) return;
   const i64 id = *a.ids.element(own.row);
-  Pack<ITEM(a.y), 8> packs[PACKS];
+  Pack<ITEM(a.y), 8> packs[WIDE];
   if (u64(id) < u64(a.weight.shape[0])) {
     own.load(packs, a.weight, id);
   } else {
@@ -47,23 +52,24 @@ KERNEL(embedding) {
   own.store(packs, a.y);
 }
 
-// `places` starts as zeros, and gets (tokens - the first place, the last place + 1) of each id.
+// `places` starts as zeros, and gets (tokens - the first place, the last place + 1, the count) of
+// each id. Its last row counts the ids that have MANY, which `frequent` lists in any order.
 KERNEL(embedding_places) {
-  const i64 i = i64(blockIdx.x) * A::THREADS + threadIdx.x;
+  const i64 i = i64(blockIdx.x) * A::THREADS + threadIdx.x, rows = a.places.shape[0] - 1;
   const i64 id = i < a.tokens ? *a.ids.element(i) : -1;
-  if (u64(id) >= u64(a.places.shape[0]) || id == a.padding) return;
-  int* const own = reinterpret_cast<int*>(a.places.at(id));
+  if (u64(id) >= u64(rows) || id == a.padding) return;
+  int* const own = a.places.at(id);
   atomicMax(own, int(a.tokens - i)), atomicMax(own + 1, int(i + 1));
+  if (atomicAdd(own + 2, 1) == MANY - 1) *a.frequent.at(atomicAdd(a.places.at(rows), 1)) = id;
 }
 
-KERNEL(embedding_backward) {
-  constexpr int AHEAD = 8, BATCH = sizeof(ITEM(a.dy)) == 4 ? 1 : 2;
-  const Stretch own(a);
-  if (own.row >= a.dweight.shape[0]) return;
-  const auto places = *reinterpret_cast<const Words<2>*>(a.places.at(own.row));
+template <class A, int PACKS>
+DEVICE void sum_row(const A& a, const Stretch<PACKS>& own, Words<4> places) {
+  constexpr int AHEAD = 8, BATCH = (PACKS == 1 ? 32 : 4) / sizeof(ITEM(a.dy));
   const int first = a.tokens - places.word[0], end = places.word[1], lane = threadIdx.x % 32;
   if (A::ADDS && end == 0) return;
   Pack<ITEM(a.dweight), 8> out[PACKS] = {};
+  if (end == 0) return own.store(out, a.dweight);
   if constexpr (A::ADDS) own.load(out, a.dweight, own.row);
   float sums[PACKS][8] = {};
   int queued = 0, place = first;  // lane n holds the n-th place that waits
@@ -94,4 +100,21 @@ KERNEL(embedding_backward) {
     out[i] = out[i].of(sums[i]);
   }
   own.store(out, a.dweight);
+}
+
+// Each of the later warps takes ROWS rows, which lie `band` apart.
+KERNEL(embedding_backward) {
+  const i64 rows = a.dweight.shape[0], width = a.dweight.shape[1];
+  const auto places_of = [&](i64 row) { return *reinterpret_cast<const Words<4>*>(a.places.at(row)); };
+  if (warp_number(a) < a.early) {
+    Stretch<1> own(warp_number(a), width);
+    if (own.row >= *a.places.at(rows)) return;
+    own.row = *a.frequent.at(own.row);
+    return sum_row(a, own, places_of(own.row));
+  }
+  Stretch<WIDE> own(warp_number(a) - a.early, width);
+  if (own.row >= a.band) return;
+  const Words<4> known = places_of(smaller(own.row + threadIdx.x % A::ROWS * a.band, rows));
+  _Pragma("unroll 1") for (int i = 0; own.row < rows; ++i, own.row += a.band)
+    if (const Words<4> places = shuffle(known, i); places.word[2] < MANY) sum_row(a, own, places);
 }

@@ -23,12 +23,12 @@ from corekernels.runtime.views import INDICES, Array, Spec, ceil_div
 _kernel = kernels(__file__, "embedding.cu")
 
 _BAD_ID = "ids must be from 0 to one below the rows of weight, got {}"
-_WARPS, _SPAN = 4, 1024
+_WARPS, _ROWS = 4, 4
+_NARROW, _WIDE, _MANY = 256, 1024, 16  # as in embedding.cu
 
 
-def _launch(p: Plan, name: str, rows: int, width: int, **arguments: Any) -> None:
-    spans = ceil_div(width, _SPAN)
-    p.launch(_kernel(name), ceil_div(rows * spans, _WARPS), 32 * _WARPS, spans=spans, **arguments)
+def _launch(p: Plan, name: str, warps: int, **arguments: Any) -> None:
+    p.launch(_kernel(name), ceil_div(warps, _WARPS), 32 * _WARPS, **arguments)
 
 
 @dataclass(frozen=True)
@@ -55,21 +55,22 @@ class Embedding(Op):
     def forward(self, p: Plan, t: Arrays) -> None:
         arrays = {"ids": t.ids.merged(), "weight": t.weight, "y": t.y.merged(keep=1)}
         flag = p.error_flag(_BAD_ID)
-        _launch(
-            p, "embedding", t.ids.size, t.weight.shape[1], tokens=t.ids.size, flag=flag, **arrays
-        )
+        warps = t.ids.size * ceil_div(t.weight.shape[1], _WIDE)
+        _launch(p, "embedding", warps, tokens=t.ids.size, flag=flag, **arrays)
 
     def backward(self, p: Plan, t: Arrays) -> None:
-        out = t.onto_weight or t.dweight
-        places = p.empty((out.shape[0], 2), "float32")  # which holds integers
-        copy(p, None, places)
-        common: Any = {"ids": t.ids.merged(), "places": places, "tokens": t.ids.size}
+        out, tokens = t.onto_weight or t.dweight, t.ids.size
+        (rows, width), frequent = out.shape, p.empty((tokens // _MANY,), "int64")
+        places = p.empty((rows + 1, 4), "int32")
+        copy(p, None, places.viewed_as("float32"))  # zero has the same bits
+        common: Any = {"ids": t.ids.merged(), "places": places, "frequent": frequent}
         padding = -1 if self.padding_idx is None else self.padding_idx
-        p.launch(
-            _kernel("embedding_places"), ceil_div(t.ids.size, 256), 256, padding=padding, **common
-        )
-        arrays = {"dy": t.dy.merged(keep=1), "dweight": out, "ADDS": bool(t.onto_weight)}
-        _launch(p, "embedding_backward", out.shape[0], out.shape[1], **arrays, **common)
+        kernel = _kernel("embedding_places")
+        p.launch(kernel, ceil_div(tokens, 256), 256, tokens=tokens, padding=padding, **common)
+        early, band = frequent.size * ceil_div(width, _NARROW), ceil_div(rows, _ROWS)
+        common |= {"dy": t.dy.merged(keep=1), "dweight": out, "ADDS": bool(t.onto_weight)}
+        common |= {"tokens": tokens, "early": early, "band": band, "ROWS": _ROWS}
+        _launch(p, "embedding_backward", early + band * ceil_div(width, _WIDE), **common)
 
     def forward_numpy(self, t: Arrays) -> None:
         if (bad := t.ids[(t.ids < 0) | (t.ids >= len(t.weight))]).size:

@@ -19,3 +19,9 @@ inline u32 e4m3_pair_to_halves(u16 pair) {
   const auto widen = [](u8 code) { return u32(__builtin_bit_cast(u16, _Float16(emu_e4m3(code)))); };
   return widen(pair) | widen(pair >> 8) << 16;
 }
+
+template <class T>
+inline u32 larger_magnitudes(T, u32 peak, u32 x) {
+  const auto of = [&](u32 mask) { return (peak & mask) > (x & mask) ? peak & mask : x & mask; };
+  return of(0x7fff) | of(0x7fff0000);
+}
