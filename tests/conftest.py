@@ -1,8 +1,10 @@
 import os
+import sys
 
 import pytest
 from hypothesis import HealthCheck, settings
 
+sys.modules["fla"] = None  # stock models would use it, and it rounds float32 to TF32
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
 if "PYTEST_XDIST_WORKER" in os.environ:
     for threads in ("OMP_NUM_THREADS", "TORCHINDUCTOR_COMPILE_THREADS"):

@@ -72,9 +72,9 @@ struct Pipeline {
   Barrier full[STAGES], empty[STAGES];
 
   // By one thread. Follow it with fence_shared() and __syncthreads().
-  DEVICE void init(int producer_arrivals, int consumer_warps) {
+  DEVICE void init(int producer_arrivals, int consumer_arrivals) {
     for (int stage = 0; stage < STAGES; ++stage)
-      init_barrier(full[stage], producer_arrivals), init_barrier(empty[stage], consumer_warps);
+      init_barrier(full[stage], producer_arrivals), init_barrier(empty[stage], consumer_arrivals);
   }
 
   // A producer waits until the buffer is free, and gets the barrier to arrive at.
@@ -88,6 +88,10 @@ struct Pipeline {
   DEVICE void release(u32 turn) {
     if (threadIdx.x % 32 == 0) arrive(empty[turn % STAGES]);
   }
+
+  // The same as 32 arrivals, for what threads both write and read. A lane's arrival orders only its
+  // own reads, and racecheck does not follow them through __syncwarp().
+  DEVICE void release_by_lanes(u32 turn) { arrive(empty[turn % STAGES]); }
 };
 
 // This thread's warp, in a form that the compiler knows to be the same in all lanes.

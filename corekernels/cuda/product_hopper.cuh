@@ -106,7 +106,7 @@ struct HopperProduct {
     auto& s = *shared_memory<HopperProduct>();
     if (threadIdx.x == 0) {
       s.ring.init(1 + 128 * S::GATHERED, 8 * S::CLUSTER);
-      s.announced.init(1, 8 + SPARE * STAGED + 4 * S::GATHERED);
+      s.announced.init(1, 32 * (8 + SPARE * STAGED + 4 * S::GATHERED));
       init_barrier(s.vacant, SPARE), init_barrier(s.filled, 8);
     }
     fence_shared();
@@ -136,8 +136,7 @@ struct HopperProduct {
     Job job = jobs[count % JOBS];
     job.steps = shuffle(job.steps, 0), job.rows = shuffle(job.rows, 0);
     job.last = STAGED && shuffle(job.last, 0);
-    __syncwarp();  // every lane has read it
-    announced.release(count);
+    announced.release_by_lanes(count);
     return job;
   }
 

@@ -89,6 +89,11 @@ DEVICE void sync_at(int number, int threads) {
   asm volatile("bar.sync %0, %1;" ::"r"(number), "r"(threads) : "memory");
 }
 
+// The same for warps that wait at different places in the code.
+DEVICE void sync_apart_at(int number, int threads) {
+  asm volatile("barrier.sync %0, %1;" ::"r"(number), "r"(threads) : "memory");
+}
+
 DEVICE u32 lanes_where(bool vote) { return __ballot_sync(~0u, vote); }
 
 // *to = x in one instruction. NVRTC splits some plain assignments to global memory into words.

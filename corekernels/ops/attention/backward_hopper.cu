@@ -51,9 +51,9 @@ struct Pass {
   Buffers& buffers = *reinterpret_cast<Buffers*>(shared_memory<u8>() + SIGNAL_BYTES);
 
   DEVICE void init() {
-    signals.task_ring.init(1, 5 * GROUPS + BY_KEYS);
+    signals.task_ring.init(1, 32 * (5 * GROUPS + BY_KEYS));
     for (auto& ring : signals.own_rings) ring.init(1, 4);
-    signals.x_ring.init(BY_KEYS ? 33 : 1, 4 * GROUPS);
+    signals.x_ring.init(BY_KEYS ? 33 : 1, (BY_KEYS ? 128 : 4) * GROUPS);
     signals.y_ring.init(1, 4 * GROUPS);
   }
 
@@ -75,7 +75,7 @@ struct Pass {
       if (shuffle(task.head, 0) < 0) return;
       work(task, round);
       __syncwarp();
-      signals.task_ring.release(round);
+      signals.task_ring.release_by_lanes(round);
     }
   }
 
@@ -147,12 +147,18 @@ struct Pass {
     if constexpr (BY_KEYS) arrive_at(TURN + 1 - group, 256);
   }
 
+  // By keys, the ring also holds the terms.
+  DEVICE void release_x(u32 turn) {
+    if constexpr (BY_KEYS) signals.x_ring.release_by_lanes(turn);
+    else signals.x_ring.release(turn);
+  }
+
   DEVICE void skip(u32& turn, int steps, int group) {
     for (; steps > 0; --steps, ++turn) {
       signals.x_ring.wait(turn), signals.y_ring.wait(turn);
       __syncwarp();
       wait_for_turn(group), pass_turn(group);
-      signals.x_ring.release(turn), signals.y_ring.release(turn);
+      release_x(turn), signals.y_ring.release(turn);
     }
   }
 
@@ -186,7 +192,7 @@ struct Pass {
   }
 
   DEVICE void release_tiles(u32 turn) {
-    signals.x_ring.release(turn);
+    release_x(turn);
     if constexpr (DY) signals.y_ring.release(turn);
   }
 
@@ -272,7 +278,7 @@ KERNEL(attention_backward_hopper) {
       } else if (warp > 0) pass.bring_own_rows(warp - 1);
       else if (threadIdx.x == 0) pass.stream();
       __syncwarp();
-      sync_at(PASS_ENDED, A::THREADS);
+      sync_apart_at(PASS_ENDED, A::THREADS);
     });
   } else {
     raise_registers<240>();
@@ -282,7 +288,7 @@ KERNEL(attention_backward_hopper) {
       u32 turn = 0;
       pass.each_task([&](auto& task, u32 round) { pass.consume(task, round, turn, warp - 4); });
       fence_shared();
-      sync_at(PASS_ENDED, A::THREADS);
+      arrive_at(PASS_ENDED, A::THREADS);  // the next pass's first task comes only after it
     });
   }
 }

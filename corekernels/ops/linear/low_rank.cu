@@ -48,7 +48,7 @@ DEVICE float total(const float (&sums)[WARPS][SIZE], int index) {
 // thin[rows, ranks] = wide[rows, terms] factor[ranks, terms]^T, 32 rows to a block.
 KERNEL(project_to_ranks) {
   using T = typename A::T;
-  constexpr int WARPS = A::THREADS / 32, TILES = A::RANKS / 8, AHEAD = A::AHEAD;
+  constexpr int WARPS = A::THREADS / 32, TILES = A::RANKS / 8, AHEAD = TILES > 2 ? 2 : 4;
   const auto [part, block] = place(a);
   const auto &wide = a.wide[part], &factor = a.factor[part];
   const auto& thin = a.thin[part];
@@ -90,7 +90,7 @@ DEVICE u32 pair_of(u32 low, u32 high, int j) {
 // out[ranks, columns] (+)= thin[rows, 16]^T wide[rows, columns], 64 columns to a block.
 KERNEL(factor_gradients) {
   using T = typename A::T;
-  constexpr int WARPS = A::THREADS / 32, AHEAD = A::AHEAD;
+  constexpr int WARPS = A::THREADS / 32, AHEAD = 2;
   const auto [part, block] = place(a);
   const auto &wide = a.wide[part], &thin = a.thin[part];
   const auto& out = a.out[part];

@@ -27,8 +27,6 @@ _kernel = kernels(__file__, "low_rank.cu")
 
 _TILE, _THREADS = 16, 256
 _MOST_PROJECTED, _MOST_DIFFERENTIATED = 64, 32  # ranks, above which cuBLAS is faster
-# Threads of a block, groups of loads that each has in flight, and blocks to a multiprocessor.
-_PROJECTING, _DIFFERENTIATING = ((256, 4, 1), (256, 2, 1)), (256, 2, 3)
 
 
 class _Layer(NamedTuple):
@@ -97,11 +95,11 @@ class LowRank:
             sources, targets, first, scale = zip(*casts, strict=True)
             sizes = [ceil_div(to.shape[0] * ceil_div(to.shape[1], 8), _THREADS) for to in targets]
             arrays = {"from": sources, "to": targets, "first": first, "scale": scale}
-            self._launch("lay_out_factors", sizes, _THREADS, **arrays)
+            self._launch("lay_out_factors", sizes, **arrays)
 
-    def _launch(self, name: str, sizes: Sequence[int], threads: int, **arguments: Any) -> None:
+    def _launch(self, name: str, sizes: Sequence[int], **arguments: Any) -> None:
         self.p.launch(
-            _kernel(name), sum(sizes), threads, sizes=tuple(sizes), T=self.dtype, **arguments
+            _kernel(name), sum(sizes), _THREADS, sizes=tuple(sizes), T=self.dtype, **arguments
         )
 
     def _empty(self, rows: int, columns: int) -> View:
@@ -137,9 +135,7 @@ class LowRank:
             return
         sizes = [ceil_div(wide.shape[0], 32) for wide in wides]
         arrays = {"wide": tuple(w.read_only() for w in wides), "factor": factors, "thin": thins}
-        threads, ahead, blocks = _PROJECTING[ranks > _TILE]
-        settings = {"shared": 4 * threads * ranks, "occupancy": blocks, "AHEAD": ahead}
-        self._launch("project_to_ranks", sizes, threads, RANKS=ranks, **settings, **arrays)
+        self._launch("project_to_ranks", sizes, shared=4 * _THREADS * ranks, RANKS=ranks, **arrays)
 
     def term(self, group: str, x: View) -> Term | None:
         """What the factors add to the results of a group's layers."""
@@ -192,10 +188,9 @@ class LowRank:
         for (_, adds), parts in self._gradients.items():
             wide, thin, out = zip(*parts, strict=True)
             sizes = [ceil_div(each.shape[1], 64) for each in wide]
-            threads, ahead, blocks = _DIFFERENTIATING
-            settings = {"shared": threads // 8 * _TILE * 65, "occupancy": blocks, "AHEAD": ahead}
+            shared = 4 * _THREADS // 32 * _TILE * 65
             arrays = {"wide": wide, "thin": thin, "out": out, "ADDS": adds}
-            self._launch("factor_gradients", sizes, threads, **settings, **arrays)
+            self._launch("factor_gradients", sizes, shared=shared, occupancy=3, **arrays)
 
 
 def host_terms(op: Dense, t: Arrays, group: str, x: Floats, count: int = 1) -> list[Floats]:

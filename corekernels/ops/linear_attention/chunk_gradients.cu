@@ -320,8 +320,7 @@ struct Gradients {
     finish(a.dk, dk, m.k, m.k_factor);
   }
 
-  // The two roles meet from different places in the code.
-  static DEVICE void sync_block() { sync_at(1, A::THREADS); }
+  static DEVICE void sync_block() { sync_apart_at(1, A::THREADS); }
 };
 
 // A block has its multiprocessor to itself, so nothing hides its first loads. It asks L2 for those of

@@ -25,10 +25,9 @@ from .sequences import Sequences, host_spans
 _kernel = kernels(__file__, "convolution.cu")
 
 MAX_TAPS = 32
-TILE, BACKWARD_TILE, THREADS = 16, 128, 128
-VECTORS, OCCUPANCY = (4, 4), (6, 4)
+THREADS, BACKWARD_TILE = 128, 192
 AHEAD, BACKWARD_AHEAD = 8, 4
-"""Tokens that a thread loads before it uses the first."""
+"""Tokens that a thread loads while it uses those before them."""
 
 
 @dataclass(frozen=True)
@@ -59,7 +58,8 @@ class _Convolution(Op):
     ) -> None:
         channels, taps = t.weight.shape
         backward = "dx" in outputs
-        vector = VECTORS[backward] if taps <= 8 else 1
+        vector = 4 if taps <= 8 else 1
+        lean = taps <= 4 and t.x.itemsize == 2 and not getattr(t, "b", None)
         parts = ceil_div(channels, THREADS * vector)
         arrays: Any = {
             name: getattr(t, name, None) for name in ("x", "b", "c", "weight", "bias", "state")
@@ -75,7 +75,7 @@ class _Convolution(Op):
             TAPS=taps,
             TILE=tile,
             VEC=vector,
-            occupancy=OCCUPANCY[backward] if taps <= 4 else 1,
+            occupancy=(4 if backward else 6) if lean else 1,
             PACKED_TAPS=taps == 4
             and t.weight.dense_rows
             and t.weight.alignment >= 4 * t.weight.itemsize,
@@ -86,7 +86,8 @@ class _Convolution(Op):
 
     def forward(self, p: Plan, t: Arrays) -> None:
         sequences = Sequences.checked(p, t.cu_seqlens, t.y)
-        self._launch(p, t, "causal_conv", sequences, TILE, y=t.y, final_state=t.final_state)
+        tile = 16 if t.weight.shape[1] <= 8 else MAX_TAPS
+        self._launch(p, t, "causal_conv", sequences, tile, y=t.y, final_state=t.final_state)
 
     def _windows(self, t: Arrays) -> Iterator[tuple[slice, slice, Floats, Floats]]:
         """For each of `host_spans`, also its state and inputs in a row, and their convolution."""

@@ -15,13 +15,16 @@
 // h = GATE(gate, up), where the product before could not apply it. A warp takes a position.
 KERNEL(moe_activate) {
   const i64 row = i64(blockIdx.x) * (A::THREADS / 32) + threadIdx.x / 32, inner = a.h.shape[1];
-  if (row >= *a.placed.data) return;
+  if (row >= a.h.shape[0]) return;
+  const bool live = row < *a.placed.data;
   for (i64 column = threadIdx.x % 32 * 8; column < inner; column += 256) {
-    const auto gate = load_some<8>(a.gate, a.gate.at(row, column), inner - column);
-    const auto up = load_some<8>(a.up, a.up.at(row, column), inner - column);
-    float h[8];
-    UNROLL for (int j = 0; j < 8; ++j) h[j] = A::GATE::at(gate[j], up[j]).value;
-    gate.of(h).store(a.h.at(row, column));
+    float h[8] = {};
+    if (live) {
+      const auto gate = load_some<8>(a.gate, a.gate.at(row, column), inner - column);
+      const auto up = load_some<8>(a.up, a.up.at(row, column), inner - column);
+      UNROLL for (int j = 0; j < 8; ++j) h[j] = A::GATE::at(gate[j], up[j]).value;
+    }
+    Pack<ITEM(a.h), 8>::of(h).store(a.h.at(row, column));
   }
 }
 
@@ -32,6 +35,12 @@ KERNEL(moe_clear_unplaced) {
       store_float(a.kept.at(row, column), 0.0f);
 }
 
+// Whether nothing reads this row of a tile. Casts to FP8 read all rows.
+template <class A>
+DEVICE bool is_unread(const A&, const int* tile, int own) {
+  return A::STEP < TILE_ROWS && own >= tiles(tile[2], A::STEP) * A::STEP;
+}
+
 // A warp takes a padded row. It finds dh in `h`, and leaves w h there.
 //
 // Bytes  dh, gate and up in; h, dgate and dup out.
@@ -40,7 +49,7 @@ KERNEL(moe_slot_gradients) {
   const i64 row = i64(blockIdx.x) * (A::THREADS / 32) + threadIdx.x / 32, inner = a.h.shape[1];
   const int* const tile = a.tiles.at(row / TILE_ROWS);
   const int own = row % TILE_ROWS, lane = threadIdx.x % 32, position = tile[1] + own;
-  if (own >= tiles(tile[2], A::STEP) * A::STEP) return;
+  if (is_unread(a, tile, own)) return;
   const bool live = own < tile[2];
   const int slot = live ? *a.order.at(position) : 0;
   const float w = live ? value_or(a.weights, slot, 0.0f) : 0.0f;
@@ -76,7 +85,7 @@ KERNEL(moe_gather) {
   const i64 row = i64(blockIdx.x) * (A::THREADS / 32) + threadIdx.x / 32, hidden = a.x.shape[1];
   const int* const tile = a.tiles.at(row / TILE_ROWS);
   const int own = row % TILE_ROWS;
-  if (own >= tiles(tile[2], A::STEP) * A::STEP) return;
+  if (is_unread(a, tile, own)) return;
   const bool live = own < tile[2];
   const u32 token = live ? u32(*a.order.at(tile[1] + own)) / u32(a.top_k) : 0;
   for (i64 first = threadIdx.x % 32 * 8; first < hidden; first += 1024) {

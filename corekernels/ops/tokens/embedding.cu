@@ -65,7 +65,7 @@ KERNEL(embedding_places) {
 
 template <class A, int PACKS>
 DEVICE void sum_row(const A& a, const Stretch<PACKS>& own, Words<4> places) {
-  constexpr int AHEAD = 8, BATCH = (PACKS == 1 ? 32 : 4) / sizeof(ITEM(a.dy));
+  constexpr int AHEAD = PACKS == 1 ? 32 : 16, BATCH = (PACKS == 1 ? 32 : 4) / sizeof(ITEM(a.dy));
   const int first = a.tokens - places.word[0], end = places.word[1], lane = threadIdx.x % 32;
   if (A::ADDS && end == 0) return;
   Pack<ITEM(a.dweight), 8> out[PACKS] = {};

@@ -43,3 +43,4 @@ T* in_block(T* address, int rank) {
 }
 extern "C" void emu_numbered_barrier(int number, int threads, bool wait);
 inline void sync_at(int number, int threads) { emu_numbered_barrier(number, threads, true); }
+inline void sync_apart_at(int number, int threads) { sync_at(number, threads); }
