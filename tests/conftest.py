@@ -4,7 +4,6 @@ import sys
 import pytest
 from hypothesis import HealthCheck, settings
 
-sys.modules["fla"] = None  # stock models would use it, and it rounds float32 to TF32
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
 if "PYTEST_XDIST_WORKER" in os.environ:
     for threads in ("OMP_NUM_THREADS", "TORCHINDUCTOR_COMPILE_THREADS"):
@@ -16,6 +15,7 @@ from corekernels.adapters.torch import _dispatch
 from corekernels.runtime import execute
 from tests import targets
 
+sys.modules["fla"] = None  # stock models would use it, and it rounds float32 to TF32
 settings.register_profile(
     "quick", derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)
 )

@@ -278,7 +278,7 @@ KERNEL(attention_backward_hopper) {
       } else if (warp > 0) pass.bring_own_rows(warp - 1);
       else if (threadIdx.x == 0) pass.stream();
       __syncwarp();
-      sync_apart_at(PASS_ENDED, A::THREADS);
+      sync_at(PASS_ENDED, A::THREADS);
     });
   } else {
     raise_registers<240>();

@@ -26,7 +26,7 @@ _kernel = kernels(__file__, "convolution.cu")
 
 MAX_TAPS = 32
 THREADS, BACKWARD_TILE = 128, 192
-AHEAD, BACKWARD_AHEAD = 8, 4
+AHEAD, BACKWARD_AHEAD = 6, 4
 """Tokens that a thread loads while it uses those before them."""
 
 
@@ -86,7 +86,7 @@ class _Convolution(Op):
 
     def forward(self, p: Plan, t: Arrays) -> None:
         sequences = Sequences.checked(p, t.cu_seqlens, t.y)
-        tile = 16 if t.weight.shape[1] <= 8 else MAX_TAPS
+        tile = 3 * AHEAD if t.weight.shape[1] <= 8 else MAX_TAPS
         self._launch(p, t, "causal_conv", sequences, tile, y=t.y, final_state=t.final_state)
 
     def _windows(self, t: Arrays) -> Iterator[tuple[slice, slice, Floats, Floats]]:
