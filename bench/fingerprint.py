@@ -21,6 +21,7 @@ import numpy as np
 
 from corekernels.adapters.torch import _dispatch
 from corekernels.ops.shared.chain import Chain, Step, chain
+from corekernels.ops.shared.fp8 import KEPT, keeping_casts
 from corekernels.runtime import execute
 from corekernels.runtime.backend import HOST
 from corekernels.runtime.index_errors import FLAG_WORDS, ErrorFlags
@@ -93,11 +94,15 @@ def _tuples(value: Any) -> Any:
     return tuple(map(_tuples, value)) if isinstance(value, list) else value
 
 
-def _op(name: Any, options: dict[str, Any]) -> Op:
+def _op(name: Any, options: dict[str, Any], wires: Sequence[Sequence[str]] = ()) -> Op:
     """A chain has its steps and results in place of a name."""
     if isinstance(name, str):
-        return OPS[name](**{option: _tuples(value) for option, value in options.items()})
-    steps = (Step(_op(*each[:2]), *_tuples(each[2:])) for each in name[0])
+        kind = (
+            keeping_casts(OPS[name]) if any(own.endswith(KEPT) for own, _ in wires) else OPS[name]
+        )
+        op: Op = kind(**{option: _tuples(value) for option, value in options.items()})
+        return op
+    steps = (Step(_op(*each[:3]), *_tuples(each[2:])) for each in name[0])
     return chain(tuple(steps), tuple(name[1]))()
 
 
