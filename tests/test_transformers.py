@@ -132,12 +132,12 @@ def test_backward_keeps_neither_norm_outputs_nor_the_gated_product():
             model(input_ids=ids, labels=ids)
         return sum(storage.nbytes() for storage in storages.values())
 
-    model, ids = twins()[0], batch()["input_ids"]
+    model, ids = twins()[0], torch.randint(10, (8, 16))  # a block pads each array to 512 bytes
     recomputing = kept_bytes(model)
     for module in model.model.modules():
         if isinstance(module, nn.Linear):
             module.register_forward_hook(lambda *_: None)
-    layers, tokens, hidden, inner = 2, 18, 32, 48
+    layers, tokens, hidden, inner = 2, 128, 32, 48
     assert kept_bytes(model) - recomputing == 4 * layers * tokens * (2 * hidden + inner)
 
 

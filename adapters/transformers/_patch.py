@@ -370,9 +370,10 @@ def patch(
             too, and then the hidden states at padded positions are zeros. With False, never.
         skip: Parts to leave, with whatever builds on them: "norms", "RoPE", "MLP", "residual adds",
             "recomputed inputs", "masks", "attention", "padding", "loss", "LoRA",
-            "log-probabilities", "experts", "routers", "expert blocks" and "linear attention".
-        fp8: Round the operands of the attention's and the MLP's linear layers to FP8, forward and
-            backward. This changes the results. The weights, the head and routed experts stay as
+            "log-probabilities", "experts", "routers", "expert blocks", "linear attention", and
+            "FP8 casts", which `fp8` otherwise keeps of the weights.
+        fp8: Round the operands of the attention's, the MLP's and the experts' linear layers to
+            FP8, forward and backward. This changes the results. The weights and the head stay as
             they are. Of the GPUs only Hopper can.
 
     Returns:

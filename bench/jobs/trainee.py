@@ -20,7 +20,8 @@ WARM, TIMED, PROFILED = 3, 8, 2
 _KINDS = {
     "optimizer": r"adam|multi_tensor_apply",
     "attention": r"attention|sdpa|flash|fmha|flex|cudnn::fusion|delta|chunk_|wy_repr|w_u_fwd",
-    "products": r"nvjet|gemm|cutlass|cublas|splitk|product|gate_and_up|project_and|exponentials_of",
+    "products": r"nvjet|gemm|cutlass|cublas|splitk|product|gate_and_up|project_and|exponentials_of"
+    r"|moe_prefill|moe_weight",
     "rest": "",
 }
 """A kernel is of the first kind whose pattern is in its name. The delta rule is attention."""
