@@ -1,5 +1,4 @@
 import os
-import sys
 
 import pytest
 from hypothesis import HealthCheck, settings
@@ -15,7 +14,6 @@ from corekernels.adapters.torch import _dispatch
 from corekernels.runtime import execute
 from tests import targets
 
-sys.modules["fla"] = None  # stock models would use it, and it rounds float32 to TF32
 settings.register_profile(
     "quick", derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)
 )

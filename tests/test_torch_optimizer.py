@@ -161,3 +161,26 @@ def test_a_step_never_waits_and_can_be_captured():
         graph.replay()
         optimizers[1].step()
     torch.testing.assert_close(model.state_dict(), plain.state_dict(), rtol=0, atol=0)
+
+
+@pytest.mark.parametrize(
+    "relaid",
+    [
+        lambda g: g.T.contiguous().T,
+        lambda g: torch.cat([g.new_zeros(1), g.flatten()])[1:].view_as(g),
+        lambda g: torch._neg_view(-g),
+    ],
+    ids=["transposed", "unaligned", "negated"],
+)
+def test_a_gradient_may_change_its_layout_after_steps_have_repeated(relaid, device):
+    models = [model_on(device) for _ in KINDS]
+    for kind, model in zip(KINDS, models, strict=True):
+        optimizer, weight = kind(model.parameters(), lr=0.01), model[0].weight
+
+        def lay_out(weight=weight):
+            weight.grad = relaid(weight.grad)
+
+        train(model, optimizer, range(4))
+        train(model, optimizer, range(4, 8), before_step=lay_out)
+        train(model, optimizer, range(8, 10))
+    assert_alike(*models)

@@ -44,7 +44,7 @@ def moe(r, x, routing_weights, expert_ids, activation="silu", interleaved=False,
         )
 
     y = torch.zeros_like(x)
-    for e in range(len(p["w_gate"])):
+    for e in sorted({0, *expert_ids.flatten().tolist()} - {-1}):
         both = layer("gate", e, x), layer("up", e, x)
         h = r(
             ACTIVATIONS[activation](*map(r, both) if p.get("transposed") or "times" in p else both)
@@ -100,7 +100,7 @@ CASES = [
     GROUPED.but("grouped", inputs=GROUPED.inputs | {"bias": normal(48, std=0.2)}),
     DECODE,
     mixture("decode-several-tiles-an-expert", (16,), 5, 2, 136, 40),
-    mixture("decode-more-experts-than-threads", (3,), 2, 1100, 136, 40),
+    mixture("decode-more-experts-than-threads", (3,), 2, 1100, 136, 40, wrt=("x", "w_down")),
     mixture("decode-odd", (5,), 2, 3, 21, 13, ids="int64", **GPT_OSS),
     mixture("no-rows", (0,), 2, 3, 16, 8),
     DECODE.laid_out("flipped", "x", "w_up", "expert_ids", "routing_weights", dtypes=(BF16,)),

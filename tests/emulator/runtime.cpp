@@ -9,6 +9,7 @@
 #include <xmmintrin.h>
 
 #include <algorithm>
+#include <deque>
 #include <numeric>
 #include <random>
 #include <vector>
@@ -67,6 +68,10 @@ const void* arguments;
 size_t shared_bytes;
 sigjmp_buf failed;
 const char* failure;
+// The right operands that the lanes of one warp share, for the span between two of its barriers.
+struct Decoded { unsigned long long descriptor; float values[256][32]; };
+std::deque<Decoded> decoded;
+std::pair<const Warp*, unsigned> decoded_for;
 
 void fiber_main() {
   entry(arguments);
@@ -87,7 +92,7 @@ std::vector<int> ordered(int count, int order) {
 void run_cluster(int first_block, int cluster, int threads, int order) {
   Barrier whole{cluster * threads};
   blocks.assign(cluster, {threads}), warps.assign(cluster * threads / 32, {}), fibers.assign(cluster * threads, {});
-  numbered.assign(16 * cluster, {});
+  numbered.assign(16 * cluster, {}), decoded_for = {};
   for (int rank = 0; rank < cluster; ++rank) memset(emu_shared(rank), 0xff, shared_bytes);
   for (size_t i = 0; i < fibers.size(); ++i) {
     Fiber& f = fibers[i];
@@ -133,6 +138,19 @@ float operand_at(Kind kind, unsigned long long descriptor, bool transposed, int 
   return widen(kind == HALF, *(const unsigned short*)(emu_shared(-1) + at), 0);
 }
 
+const Decoded& right_operand(const Product& p, int terms) {
+  const std::pair now{(const Warp*)self->warp, self->warp->barrier.phase};
+  if (decoded_for != now) decoded.clear(), decoded_for = now;
+  const unsigned long long key = p.b ^ (unsigned long long)(p.columns * 8 + p.kind * 2 + p.transposed % 2) << 48;
+  for (const Decoded& known : decoded)
+    if (known.descriptor == key) return known;
+  Decoded& made = decoded.emplace_back();
+  made.descriptor = key;
+  for (int j = 0; j < p.columns; ++j)
+    for (int k = 0; k < terms; ++k) made.values[j][k] = operand_at(p.kind, p.b, p.transposed & 1, j, k);
+  return made;
+}
+
 void multiply(const Product& p) {
   const int row = self->thread % 128 / 32 * 16 + self->thread % 32 / 4, column = self->thread % 4 * 2;
   const int terms = p.kind == E4M3 ? 32 : 16;
@@ -140,11 +158,12 @@ void multiply(const Product& p) {
   for (int r = 0; r < 2; ++r)
     for (int k = 0; k < terms; ++k)
       a[r][k] = p.a ? operand_at(p.kind, p.a, p.transposed & 2, row + 8 * r, k) : widen(p.kind == HALF, p.held[r][k / 2], k % 2);
+  const Decoded& right = right_operand(p, terms);
   for (int j = 0; j < p.columns / 4; ++j) {
     float* d = p.d + j / 2 * 4 + j % 2;
     if (!p.add) d[0] = d[2] = 0;
     for (int k = 0; k < terms; ++k) {
-      const float b = operand_at(p.kind, p.b, p.transposed & 1, j / 2 * 8 + column + j % 2, k);
+      const float b = right.values[j / 2 * 8 + column + j % 2][k];
       d[0] += a[0][k] * b, d[2] += a[1][k] * b;
     }
   }

@@ -13,8 +13,8 @@ constexpr int WIDE = 4, MANY = 16;
 template <class A>
 DEVICE i64 warp_number(const A&) { return i64(blockIdx.x) * (A::THREADS / 32) + threadIdx.x / 32; }
 
-// 256 PACKS columns.
-template <int PACKS>
+// 256 PACKS columns. With A::WHOLE, rows are multiples of 8 long.
+template <class A, int PACKS>
 struct Stretch {
   i64 row, column;  // this lane's first
 
@@ -27,19 +27,22 @@ struct Stretch {
   DEVICE void load(P (&packs)[PACKS], const Source& x, i64 index) const {
     const i64 room = x.shape[Source::rank - 1] - column, step = x.step(Source::rank - 1);
     const auto* const from = x.row(index) + column * step;
-    UNROLL for (int i = 0; i < PACKS; ++i) packs[i] = load_some<8>(x, from + 256 * i * step, room - 256 * i);
+    UNROLL for (int i = 0; i < PACKS; ++i)
+      if (room <= 256 * i) packs[i] = {};
+      else packs[i] = load_some<8>(x, from + 256 * i * step, A::WHOLE ? 8 : room - 256 * i);
   }
 
   template <class Target, class P>
   DEVICE void store(const P (&packs)[PACKS], const Target& y) const {
     const i64 room = y.shape[Target::rank - 1] - column, step = y.step(Target::rank - 1);
     auto* const to = y.row(row) + column * step;
-    UNROLL for (int i = 0; i < PACKS; ++i) store_some(y, to + 256 * i * step, room - 256 * i, packs[i]);
+    UNROLL for (int i = 0; i < PACKS; ++i)
+      if (room > 256 * i) store_some(y, to + 256 * i * step, A::WHOLE ? 8 : room - 256 * i, packs[i]);
   }
 };
 
 KERNEL(embedding) {
-  const Stretch<WIDE> own(warp_number(a), a.weight.shape[1]);
+  const Stretch<A, WIDE> own(warp_number(a), a.weight.shape[1]);
   if (own.row >= a.tokens) return;
   const i64 id = *a.ids.element(own.row);
   Pack<ITEM(a.y), 8> packs[WIDE];
@@ -64,7 +67,7 @@ KERNEL(embedding_places) {
 }
 
 template <class A, int PACKS>
-DEVICE void sum_row(const A& a, const Stretch<PACKS>& own, Words<4> places) {
+DEVICE void sum_row(const A& a, const Stretch<A, PACKS>& own, Words<4> places) {
   constexpr int AHEAD = PACKS == 1 ? 32 : 16, BATCH = (PACKS == 1 ? 32 : 4) / sizeof(ITEM(a.dy));
   const int first = a.tokens - places.word[0], end = places.word[1], lane = threadIdx.x % 32;
   if (A::ADDS && end == 0) return;
@@ -107,12 +110,12 @@ KERNEL(embedding_backward) {
   const i64 rows = a.dweight.shape[0], width = a.dweight.shape[1];
   const auto places_of = [&](i64 row) { return *reinterpret_cast<const Words<4>*>(a.places.at(row)); };
   if (warp_number(a) < a.early) {
-    Stretch<1> own(warp_number(a), width);
+    Stretch<A, 1> own(warp_number(a), width);
     if (own.row >= *a.places.at(rows)) return;
     own.row = *a.frequent.at(own.row);
     return sum_row(a, own, places_of(own.row));
   }
-  Stretch<WIDE> own(warp_number(a) - a.early, width);
+  Stretch<A, WIDE> own(warp_number(a) - a.early, width);
   if (own.row >= a.band) return;
   const Words<4> known = places_of(smaller(own.row + threadIdx.x % A::ROWS * a.band, rows));
   _Pragma("unroll 1") for (int i = 0; own.row < rows; ++i, own.row += a.band)

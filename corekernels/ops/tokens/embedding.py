@@ -27,8 +27,8 @@ _WARPS, _ROWS = 4, 4
 _NARROW, _WIDE, _MANY = 256, 1024, 16  # as in embedding.cu
 
 
-def _launch(p: Plan, name: str, warps: int, **arguments: Any) -> None:
-    p.launch(_kernel(name), ceil_div(warps, _WARPS), 32 * _WARPS, **arguments)
+def _launch(p: Plan, name: str, warps: int, width: int, **arguments: Any) -> None:
+    p.launch(_kernel(name), ceil_div(warps, _WARPS), 32 * _WARPS, WHOLE=width % 8 == 0, **arguments)
 
 
 @dataclass(frozen=True)
@@ -56,7 +56,7 @@ class Embedding(Op):
         arrays = {"ids": t.ids.merged(), "weight": t.weight, "y": t.y.merged(keep=1)}
         flag = p.error_flag(_BAD_ID)
         warps = t.ids.size * ceil_div(t.weight.shape[1], _WIDE)
-        _launch(p, "embedding", warps, tokens=t.ids.size, flag=flag, **arrays)
+        _launch(p, "embedding", warps, t.weight.shape[1], tokens=t.ids.size, flag=flag, **arrays)
 
     def backward(self, p: Plan, t: Arrays) -> None:
         out, tokens = t.onto_weight or t.dweight, t.ids.size
@@ -70,7 +70,7 @@ class Embedding(Op):
         early, band = frequent.size * ceil_div(width, _NARROW), ceil_div(rows, _ROWS)
         common |= {"dy": t.dy.merged(keep=1), "dweight": out, "ADDS": bool(t.onto_weight)}
         common |= {"tokens": tokens, "early": early, "band": band, "ROWS": _ROWS}
-        _launch(p, "embedding_backward", early + band * ceil_div(width, _WIDE), **common)
+        _launch(p, "embedding_backward", early + band * ceil_div(width, _WIDE), width, **common)
 
     def forward_numpy(self, t: Arrays) -> None:
         if (bad := t.ids[(t.ids < 0) | (t.ids >= len(t.weight))]).size:
