@@ -97,9 +97,8 @@ def _tuples(value: Any) -> Any:
 def _op(name: Any, options: dict[str, Any], wires: Sequence[Sequence[str]] = ()) -> Op:
     """A chain has its steps and results in place of a name."""
     if isinstance(name, str):
-        kind = (
-            keeping_casts(OPS[name]) if any(own.endswith(KEPT) for own, _ in wires) else OPS[name]
-        )
+        kind: Any = OPS[name]
+        kind = keeping_casts(kind) if any(own.endswith(KEPT) for own, _ in wires) else kind
         op: Op = kind(**{option: _tuples(value) for option, value in options.items()})
         return op
     steps = (Step(_op(*each[:3]), *_tuples(each[2:])) for each in name[0])

@@ -214,7 +214,7 @@ class Decoder:
                     else:
                         self._begin(prompts, sampling)
                     # The layers take the new tokens while the host deals with them.
-                    tokens = self._read_tokens(advance if done + 1 < count else int)[rows]
+                    tokens = self._read_tokens(advance if done + 1 < count else lambda: None)[rows]
                 if min(tokens) < 0:
                     ck.check_errors()
             except ck.OutOfBoundsError:
