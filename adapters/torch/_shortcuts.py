@@ -9,7 +9,7 @@ from __future__ import annotations
 
 import functools
 import operator
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import torch
@@ -23,7 +23,12 @@ from ._autograd import Differentiation
 from ._backend import BACKEND
 from ._eager import _changed, may_bypass, run, written
 
-_Guards = getattr(torch._C._dynamo.guards, "TensorGuards", None)
+_Guards: Any = getattr(torch._C._dynamo.guards, "TensorGuards", None)
+
+
+def _matcher(tensors: Iterable[Array]) -> Any:
+    """A test of whether its arguments are like these tensors."""
+    return _Guards(*tensors, dynamic_dims_sizes=None, dynamic_dims_strides=None).check
 
 
 def add(
@@ -36,7 +41,7 @@ def add(
     if not is_due(key, BACKEND, arrays):
         return
     tensors = {f"t{at}": arrays[at] for at in first_occurrences(arrays)}
-    guards = _Guards(*tensors.values(), dynamic_dims_sizes=None, dynamic_dims_strides=None)
+    matches = _matcher(tensors.values())
     conditions = [f"matches({', '.join(tensors)})"]
     if any(t.requires_grad for t in tensors.values()):
         conditions.insert(0, f"grad_enabled() is {recorded is not None}")
@@ -50,7 +55,7 @@ def add(
         arrays,
         conditions,
         "{}.data_ptr()",
-        {"matches": guards.check, "changed": _changed, "grad_enabled": torch.is_grad_enabled},
+        {"matches": matches, "changed": _changed, "grad_enabled": torch.is_grad_enabled},
         one_launch=one_launch,
         after=f"changed(({', '.join(changed)},))" if changed else "",
         spread=recorded is not None,
@@ -73,10 +78,9 @@ def run_lists(stage: Stage, arrays: Sequence[Array], options: Any) -> Sequence[A
     outputs, (earlier, _) = run(stage, arrays, options), recall(stage, (None, None))
     known = None
     if _Guards and earlier == options and not (placed := _addresses(arrays)[1])[0]:
-        given = [t for t in arrays if t is not None]
-        guards = _Guards(*given, dynamic_dims_sizes=None, dynamic_dims_strides=None)
+        matches = _matcher(t for t in arrays if t is not None)
         program = program_for(BACKEND, stage, arrays, options)
-        known = [t is None for t in arrays], guards.check, placed, program.run
+        known = [t is None for t in arrays], matches, placed, program.run
     remember(stage, (options, known))
     return outputs
 

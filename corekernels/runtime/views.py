@@ -114,6 +114,10 @@ class Spec(NamedTuple):
         return len(self.shape)
 
     @property
+    def nbytes(self) -> int:
+        return math.prod(self.shape) * itemsize(self.dtype)
+
+    @property
     def strides(self) -> tuple[int, ...]:
         strides, step = [0] * self.ndim, 1
         for axis in reversed(self.order or range(self.ndim)):

@@ -50,12 +50,12 @@ inline int __clz(int x) { return x ? __builtin_clz(x) : 32; }
 inline unsigned __funnelshift_r(unsigned low, unsigned high, unsigned shift) {
   return ((unsigned long long)high << 32 | low) >> (shift & 31);
 }
-// Threads take turns, so a plain update is atomic.
 inline unsigned __byte_perm(unsigned low, unsigned high, unsigned which) {
   unsigned picked = 0;
   for (int i = 0; i < 4; ++i) picked |= ((low | (unsigned long long)high << 32) >> 8 * (which >> 4 * i & 7) & 255) << 8 * i;
   return picked;
 }
+// Threads take turns, so a plain update is atomic.
 template <class T> T atomicAdd(T* at, T x) { const T old = *at; *at = old + x; return old; }
 template <class T> T atomicMax(T* at, T x) { const T old = *at; *at = old < x ? x : old; return old; }
 template <class T> T atomicExch(T* at, T x) { const T old = *at; *at = x; return old; }

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from copy import deepcopy
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -172,7 +172,7 @@ class _Allocate(Op):
         return {"k_cache": cache, "v_cache": cache, "lengths": Spec((batch,), "int32")}
 
     def forward(self, p: Plan, t: Arrays) -> None:
-        copy(p, None, replace(t.lengths, dtype="float32"))  # zero has the same bits
+        copy(p, None, t.lengths.viewed_as("float32"))  # zero has the same bits
 
     def forward_numpy(self, t: Arrays) -> None:
         t.lengths[...] = 0

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-import math
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from typing import Any, ClassVar, NamedTuple
@@ -57,7 +56,7 @@ def _spec(array: Any) -> Spec | None:
 
 
 def _blocks(spec: Spec | None) -> int:
-    return ceil_div(math.prod(spec.shape) * itemsize(spec.dtype), _BLOCK) if spec else 0
+    return ceil_div(spec.nbytes, _BLOCK) if spec else 0
 
 
 def _part(whole: Any, block: int, spec: Spec) -> Any:

@@ -19,7 +19,6 @@ from corekernels.runtime.views import (
     Spec,
     View,
     ceil_div,
-    itemsize,
     numpy_dtype,
     round_up,
 )
@@ -206,13 +205,9 @@ def _kept_specs(shape: Sequence[int]) -> list[Spec]:
     return [*forward, *backward, Spec((math.prod(forward[1].shape),), "int64")]
 
 
-def _bytes(spec: Spec) -> int:
-    return math.prod(spec.shape) * itemsize(spec.dtype)
-
-
 def kept_bytes(shape: Sequence[int]) -> int:
     """The size of an array of uint8 that keeps the casts of such a weight. It starts as zeros."""
-    return sum(round_up(_bytes(spec), SIDE) for spec in _kept_specs(shape))
+    return sum(round_up(spec.nbytes, SIDE) for spec in _kept_specs(shape))
 
 
 def _kept_casts(
@@ -226,8 +221,8 @@ def _kept_casts(
     _require_hopper(p)
     views, rest = [], replace(kept, writable=True)
     for spec in _kept_specs(shape):
-        views.append(rest[: _bytes(spec)].viewed_as(spec.dtype).split(0, *spec.shape))
-        rest = rest[round_up(_bytes(spec), SIDE) :]
+        views.append(rest[: spec.nbytes].viewed_as(spec.dtype).split(0, *spec.shape))
+        rest = rest[round_up(spec.nbytes, SIDE) :]
     forward = Coded(views[0], views[1], _swapped(shape), dtype)
     backward = Coded(views[2], views[3], shape, dtype)
     if weight:
