@@ -47,14 +47,14 @@ def recognise_tables(probe: Probe) -> Fusion:
     """It may take several axes of positions, and the type of a layer."""
     typed = "layer_type" in inspect.signature(probe.bare).parameters
     kinds = [{"layer_type": k} for k in set(probe.module.config.layer_types)] if typed else [{}]
-    found: list[Tensor] = []
+    found: list[Any] = []
     for positions in (torch.arange(9).view(3, 1, 3), torch.arange(3)[None]):
         for kind in kinds:
             with contextlib.suppress(Exception):
-                found += probe.bare(probe.spy(), numbers(1, 3, 8), positions, **kind)
-    if not found:
+                found.append(probe.bare(probe.spy(), numbers(1, 3, 8), positions, **kind))
+    if not found or not all(type(pair) is tuple and len(pair) == 2 for pair in found):
         raise Unrecognised(f"{probe.kind.__name__} makes no tables that we know")
-    doubled = all(torch.equal(*table.chunk(2, -1)) for table in found)
+    doubled = all(torch.equal(*table.chunk(2, -1)) for pair in found for table in pair)
     return probe.fusion("tables", _tables_forward, doubled)
 
 
