@@ -37,6 +37,7 @@ def _axes(*sections, **more):
     }
 
 
+_NO_ROPE = {"no_rope_layers": [1, 0]}
 _HALF = {"partial_rotary_factor": 0.5}
 TEXT = {
     "deepseek_v2": _ROUTED | _LATENT,
@@ -58,7 +59,7 @@ TEXT = {
     "hunyuan_v1_dense": _HEADS,
     "hunyuan_v1_moe": _HEADS | {"num_experts": 4, "moe_topk": 2},
     "llama": {},
-    "llama4_text": _HEADS | {"num_local_experts": 2, "intermediate_size_mlp": 48},
+    "llama4_text": _HEADS | {"num_local_experts": 2, "intermediate_size_mlp": 48} | _NO_ROPE,
     "ministral": _HEADS | _WINDOW,
     "mistral": {},
     "mixtral": {"num_local_experts": 4},
@@ -72,7 +73,7 @@ TEXT = {
     "qwen3_5_text": _HYBRID | _axes(1, 1, 0, **_HALF),
     "qwen3_moe": _QWEN_MOE | {"norm_topk_prob": True},
     "qwen3_next": _HYBRID | _QWEN_MOE,
-    "smollm3": {"no_rope_layers": [1, 0]},
+    "smollm3": _NO_ROPE,
 }
 MULTIMODAL = {
     "gemma3": TEXT["gemma3_text"],
@@ -118,6 +119,12 @@ def tiny(kind, device="cpu", **changes):
         if hasattr(config.vision_config, name):
             setattr(config.vision_config, name, value)
     return scrambled(transformers.AutoModelForImageTextToText.from_config(config)).to(device)
+
+
+def tiny_twins(kind, device="cpu", **changes):
+    stock = tiny(kind, device, **changes)
+    patched = copy.deepcopy(stock)
+    return patched, stock, patch(patched)
 
 
 _COLUMNS = ("norms", "RoPE", "MLP", "residual adds", "attention", "padding", "loss")

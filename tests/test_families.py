@@ -14,19 +14,13 @@ from bench.suites import BENCHMARKS
 from corekernels.adapters import liger
 from corekernels.adapters.transformers import patch
 from corekernels.adapters.transformers._patch import PARTS
-from tests.families import PAGE, TYPES, row, tiny
+from tests.families import PAGE, TYPES, row, tiny_twins
 from tests.models import batch, build, compare, recorded_ops, scrambled, step, twins
 
 MOE = {"moe_backward", "moe_route_backward"}
 HYBRID = {"linear_attention_backward", "causal_conv_backward", "gated_rms_norm_backward"}
 WHOLLY_FUSED = dict.fromkeys(("qwen3_moe", "mixtral", "gpt_oss", "deepseek_v3"), MOE)
 WHOLLY_FUSED |= {"qwen3_next": MOE | HYBRID, "qwen3_5_text": HYBRID, "qwen3_5_moe": MOE | HYBRID}
-
-
-def tiny_twins(kind, device="cpu", **changes):
-    stock = tiny(kind, device, **changes)
-    patched = copy.deepcopy(stock)
-    return patched, stock, patch(patched)
 
 
 @pytest.mark.parametrize(
@@ -38,10 +32,10 @@ def test_loss_and_gradients_are_the_stock_models(kind, device):
     patched, stock, report = tiny_twins(kind, device)
     if device == "cpu":
         assert row(kind, report) in PAGE.read_text(), "run python -m tests.families"
-    inputs = batch(device)
+    inputs, left = batch(device), set(report.left)
     ran = set(compare(patched, stock, inputs))
     if kind in WHOLLY_FUSED:
-        assert set(report.left) <= {"padding", "vision tower"}
+        assert left <= {"vision tower"}
         ran |= set(compare(patched, stock, inputs | {"attention_mask": None}))
         assert ran >= WHOLLY_FUSED[kind] | {"attention_backward", "fused_linear_cross_entropy"}
 
@@ -144,4 +138,4 @@ def test_ligers_ways_in(tmp_path, monkeypatch):
 def test_the_probes_hold_at_real_sizes(name):
     with torch.device("meta"):
         model = BENCHMARKS[name].workload.cut().model()
-    assert set(patch(model).left) <= ({"padding"} if name == "hybrid" else set())
+    assert not patch(model).left

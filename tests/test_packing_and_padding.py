@@ -5,6 +5,7 @@ import torch
 from torch import nn
 
 from corekernels.adapters.transformers import patch
+from tests.families import tiny_twins
 from tests.models import assert_same, batch, build, compare, recorded_ops, step, twins
 
 MASKS = {
@@ -135,3 +136,39 @@ def test_padding_stays_if_something_would_miss_it(hooked):
             linear.__class__ = _MixesTokens
     compare(*models, padded("holes"))
     assert "padding" in patch(models[0]).left
+
+
+def test_padding_stays_in_a_dtype_that_the_ops_do_not_take():
+    models = twins("qwen3")
+    patch(models[0], unpad=True)
+    assert not compare(*(model.double() for model in models), padded("holes"))
+
+
+@pytest.mark.parametrize("kind", ["qwen3_5_text", "qwen3_next"])
+@pytest.mark.parametrize(("mask", "rows"), [("right", 15), ("left", 27), ("holes", 27)])
+def test_a_hybrid_loses_the_padding_on_its_right(kind, mask, rows, device):
+    patched, stock, report = tiny_twins(kind, device, use_cache=False)
+    assert rows_seen(patched, padded(mask, device)) == rows
+    assert ("padding" in report.left) == (mask != "right")
+    for live_padding in (False, True):
+        compare(patched, stock, padded(mask, device, live_padding))
+
+
+def test_a_hybrid_keeps_its_padding_for_a_cache():
+    (patched, stock, report), inputs = tiny_twins("qwen3_5_text"), padded("right")
+    states = (m(**inputs).past_key_values.layers[0].recurrent_states[0] for m in (patched, stock))
+    torch.testing.assert_close(*states, rtol=1e-4, atol=1e-5)
+    assert "use_cache" in report.left["padding"]["model"]
+
+
+@pytest.mark.parametrize("kind", ["qwen3_5_text", "qwen3_next"])
+def test_a_hybrids_documents_are_kept_apart_by_their_offsets(kind, device):
+    patched, stock, _ = tiny_twins(kind, device, use_cache=False)
+    ids, positions = batch(device, rows=1)["input_ids"], torch.tensor([[0, 1, 2, 0, 1, 2, 3, 4, 5]])
+    packed = {"input_ids": ids, "position_ids": positions.to(device)}
+    offsets = torch.tensor([0, 3, 9, 9], dtype=torch.int32, device=device)  # TRL adds empty ones
+    apart = torch.cat([stock(input_ids=each).logits for each in ids.split([3, 6], 1)], 1)
+    found = patched(**packed, cu_seq_lens_q=offsets, cu_seq_lens_k=offsets).logits
+    torch.testing.assert_close(found, apart, rtol=1e-4, atol=1e-4)
+    with pytest.warns(UserWarning, match="also pass cu_seq_lens_q"):
+        compare(patched, stock, packed | {"labels": ids})

@@ -3,15 +3,17 @@
 from __future__ import annotations
 
 import inspect
-from typing import Any
+from types import SimpleNamespace
+from typing import Any, NamedTuple
 
+import torch
 from torch import Tensor
 
 import corekernels as ck
 
 from ._binding import Fusion, Overlay, supported
 from ._linears import linear_children
-from ._probes import Probe, numbers, require_same
+from ._probes import Operators, Probe, Submodules, numbers, passes, require_same
 from ._watch import (
     Forward,
     Unrecognised,
@@ -25,13 +27,21 @@ from ._watch import (
 
 _CONVOLUTION, _AROUND_IT = "causal_conv1d_fn", "causal_conv1d_forward"
 _RULES = ("torch_chunk_gated_delta_rule", "torch_recurrent_gated_delta_rule")
+OFFSETS = "cu_seq_lens_q"
+
+
+class Form(NamedTuple):
+    forward: Forward
+    """The class's, around our ops."""
+    token_wise: bool
+    """Whether only those ops mix tokens, and it hands them the offsets of packed sequences."""
 
 
 def _convolution(stock: Forward) -> Forward:
     def convolve(
         x: Tensor, weight: Tensor, bias: Any = None, activation: Any = None, **more: Any
     ) -> Tensor:
-        offsets = more.get("cu_seq_lens_q")
+        offsets = more.get(OFFSETS)
         packed = offsets is None and more.get("seq_idx") is not None
         usual = activation in (None, "silu", "swish") and more.get("dilation", 1) == 1
         if packed or not (usual and supported(x, weight, bias) and weight.shape[-1] <= 32):
@@ -71,7 +81,7 @@ def _rule(stock: Forward) -> Forward:
 
 def _forward(fusion: Fusion, self: Any, *args: Any, **kwargs: Any) -> Any:
     known = linear_children(self, fusion)
-    return fusion.detail(Overlay(self, known) if known else self, *args, **kwargs)
+    return fusion.detail.forward(Overlay(self, known) if known else self, *args, **kwargs)
 
 
 def _checked(home: Any, name: str, make: Any, *args: Any, **kwargs: Any) -> Forward:
@@ -83,6 +93,16 @@ def _checked(home: Any, name: str, make: Any, *args: Any, **kwargs: Any) -> Forw
         make(stock)(*args, **kwargs), inspect.unwrap(function_of(stock))(*args, **kwargs), 1e-4
     )
     return make(stock)
+
+
+def _check_apart(probe: Probe, forward: Forward) -> None:
+    """A token's result depends on no later token, and on no other sequence."""
+    parts: dict[str, Any] = Submodules(probe.module, Operators()).stand_ins
+    parts["conv1d"] = SimpleNamespace(weight=numbers(*probe.module.conv1d.weight.shape), bias=None)
+    spy, x = probe.spy(**parts | {"norm": lambda y, z: y * z.cos()}, layer_idx=0), numbers(1, 5, 8)
+    apart = [forward(spy, each) for each in x.split([2, 3], 1)]
+    require_same(forward(spy, x, **{OFFSETS: torch.tensor([0, 2, 5])}), torch.cat(apart, 1), 1e-3)
+    require_same(forward(spy, x)[:, :2], apart[0], 1e-3)
 
 
 def recognise(probe: Probe) -> Fusion:
@@ -105,4 +125,6 @@ def recognise(probe: Probe) -> Fusion:
     elif _AROUND_IT in used:
         around = function_of(getattr(home, _AROUND_IT))
         ours[_AROUND_IT], watch = with_globals(around, convolution), watch + globals_of(around)
-    return probe.fusion("linear attention", _forward, with_globals(probe.kind.forward, ours), watch)
+    apart = passes(_check_apart, probe, with_globals(probe.bare, ours))
+    form = Form(with_globals(probe.kind.forward, ours), apart)
+    return probe.fusion("linear attention", _forward, form, watch, probe.settings())

@@ -13,6 +13,7 @@ from torch import Tensor, nn
 from ._attention import CAPTURING, FSDP, Visibility
 from ._binding import global_hooks, hooks, inserted_by, wrapped
 from ._blocks import is_one_block
+from ._delta_net import OFFSETS
 from ._methods import STATE
 from ._watch import original, package_of
 
@@ -32,6 +33,16 @@ def _token_wise(kind: Any) -> bool:
     return home.startswith(_TOKEN_WISE_HOMES) and home.startswith(package_of(kind.forward))
 
 
+def recurrent_layers(stack: Any) -> list[Any]:
+    """Those with a delta rule. All of the stack's layers and their mixers must be fused."""
+    return [
+        layer
+        for layer in stack.layers
+        if layer._modules[layer._corekernels.detail.mixing.main]._corekernels.part
+        == "linear attention"
+    ]
+
+
 def obstacle(stack: Any) -> str | None:
     """What would notice that the tokens have another shape. The embedding still gets them all."""
     own = stack._corekernels
@@ -41,8 +52,14 @@ def obstacle(stack: Any) -> str | None:
         )
     if global_hooks():
         return "there is a hook on all modules"
+    recurrent = recurrent_layers(stack)
+    if not all(
+        own.detail.passes_others and OFFSETS in layer._corekernels.detail.arguments({OFFSETS: 0})
+        for layer in recurrent
+    ):
+        return "a delta-rule layer can't be told where the rows start"
     waiting = [module for name, module in stack._modules.items() if name != "embed_tokens"]
-    kinds = set()
+    kinds, convolutions = set(), set()
     while waiting:
         module = waiting.pop()
         if not is_one_block(module):
@@ -50,10 +67,10 @@ def obstacle(stack: Any) -> str | None:
         if wrapped(module) or not inserted_by(hooks(module), (FSDP, CAPTURING)):
             return f"a {type(module).__name__} has a hook, or a forward of its own"
         fusion = module.__dict__.get(STATE)
-        mixes = fusion and not getattr(
-            fusion.detail, "token_wise", fusion.part != "linear attention"
-        )
-        if fusion is None or mixes or fusion.obstacle(module):
+        if fusion and getattr(fusion.detail, "token_wise", True) and not fusion.obstacle(module):
+            if fusion.part == "linear attention":  # which only reads its weights
+                convolutions.add(module.conv1d)
+        elif type(module) is not nn.Conv1d or module not in convolutions:
             kinds.add(type(module))
         if type(module) is nn.Dropout and module.training and module.p:
             return "dropout would draw other numbers"
@@ -93,6 +110,11 @@ class Packing(NamedTuple):
             fields = {field.name for field in dataclasses.fields(output)}
             items["cache" if "cache" in fields else "past_key_values"] = cache
         return type(output)(**items)
+
+
+def only_trails(real: Flags, needed: Flags) -> bool:
+    """Whether all padding comes after the tokens that matter, where no recurrence can notice it."""
+    return not ((needed & ~real).any() or (real[:, 1:] > real[:, :-1]).any())
 
 
 def pack(real: Flags, needed: Flags, furthest: int, window: int | None, device: Any) -> Packing:

@@ -162,9 +162,10 @@ class _Patcher:
                 self.note(part, "", "found none")
         for name, layer in self.members("residual adds"):
             self.note("recomputed inputs", name, _recompute_obstacle(layer, self.skip))
-        for name in self.report.fused.get("masks", ()):
-            stack = self.modules[name]
-            self.note("attention", name, why := _stack.attention_obstacle(stack, {}))
+        for name, stack in self.members("masks"):
+            fused = name in self.report.fused.get("masks", ())
+            why = _stack.attention_obstacle(stack, {}) if fused else "the masks are left"
+            self.note("attention", name, why)
             why = "unpad is False" if self.unpad is False else why and "the attention is left"
             self.note("padding", name, why or _padding.obstacle(stack))
         for name, module in self.modules.items():

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import inspect
+import warnings
 from collections.abc import Callable
 from contextvars import ContextVar
 from dataclasses import dataclass
@@ -19,6 +20,7 @@ from transformers.cache_utils import DynamicCache
 from . import _attention, _padding
 from ._attention import Visibility
 from ._binding import CalledOverlay, Fusion, restore_forwards, supported
+from ._delta_net import OFFSETS
 from ._probes import Operators, Probe, numbers, require_same, trial
 from ._watch import Forward, Unrecognised, globals_of, home_of, names_in, originals, with_globals
 
@@ -27,6 +29,10 @@ MASKS = ("create_causal_mask", "create_sliding_window_causal_mask")
 _CACHES, _EMBEDS = ("cache", "past_key_values"), ("inputs_embeds", "input_embeds")
 _USUAL = {"config", "attention_mask", "position_ids", "cache_position", *_CACHES, *_EMBEDS}
 """The arguments of a mask that has no overlay, under their names in any version."""
+_LEAK = (
+    "corekernels: position_ids marks packed documents, but delta-rule layers carry their state "
+    f"from one into the next, as in the stock model. To keep them apart, also pass {OFFSETS}."
+)
 
 
 class Settings(NamedTuple):
@@ -45,12 +51,15 @@ class Settings(NamedTuple):
     """Whether it does nothing with `input_ids` but look them up in `embed_tokens`."""
     token_wise: bool = False
     """Whether, beyond that, only its layers and RoPE depend on a token's place."""
+    passes_others: bool = False
+    """Whether its layers get the keywords that it does not know."""
 
 
 @dataclass
 class _Call:
     """What the mask makers need to know of the stack's call."""
 
+    stack: Any
     settings: Settings
     given: dict[str, Any]
     seen: Visibility | None = None
@@ -119,7 +128,7 @@ def _visibility(call: _Call, kwargs: dict[str, Any]) -> Visibility | None:
 
 
 def _packed(call: _Call, kwargs: dict[str, Any], x: Tensor) -> Visibility | None:
-    (batch, width, _), offsets = x.shape, call.given.get("cu_seq_lens_q")
+    (batch, width, _), offsets = x.shape, call.given.get(OFFSETS)
     if offsets is not None:  # a collator may have padded the row beyond them
         return Visibility(offsets=F.pad(offsets.to(x.device), (0, 1), value=batch * width))
     positions = kwargs.get("position_ids")
@@ -127,7 +136,10 @@ def _packed(call: _Call, kwargs: dict[str, Any], x: Tensor) -> Visibility | None
         return Visibility()  # then transformers looks for no documents either
     if positions.ndim != 2 or positions.shape[1] != width or not _may_wait(x):
         return None
-    return Visibility(offsets=_padding.offsets_of(positions, batch, x.device))
+    offsets = _padding.offsets_of(positions, batch, x.device)
+    if offsets is not None and _padding.recurrent_layers(call.stack):
+        warnings.warn(_LEAK, stacklevel=1)
+    return Visibility(offsets=offsets)
 
 
 def attention_obstacle(stack: Any, given: dict[str, Any]) -> str | None:
@@ -141,20 +153,20 @@ def attention_obstacle(stack: Any, given: dict[str, Any]) -> str | None:
     return next(filter(None, map(_attention.layer_obstacle, stack.layers)), None)
 
 
-def _run(call: _Call, stack: Any, given: dict[str, Any]) -> Any:
+def _run(call: _Call, given: dict[str, Any]) -> Any:
     token = _CALL.set(call)
     try:
-        return call.settings.ours(stack, **given)
+        return call.settings.ours(call.stack, **given)
     finally:
         _CALL.reset(token)
 
 
-def _may_unpad(call: _Call, stack: Any, needed: Tensor | None) -> bool:
-    given, unpad = call.given, call.settings.unpad
+def _may_unpad(call: _Call, needed: Tensor | None) -> bool:
+    stack, given, unpad = call.stack, call.given, call.settings.unpad
     mask, positions = given.get("attention_mask"), given.get("position_ids")
     if unpad is False or mask is None or not mask.numel() or not _may_wait(mask):
         return False
-    if _first(given, (*_CACHES, "cache_position", "cu_seq_lens_q")) is not None:
+    if _first(given, (*_CACHES, "cache_position", OFFSETS)) is not None:
         return False
     if given.get("output_router_logits", getattr(stack.config, "output_router_logits", False)):
         return False  # the balancing loss lays them beside the mask
@@ -167,9 +179,9 @@ def _may_unpad(call: _Call, stack: Any, needed: Tensor | None) -> bool:
     return positions is None or positions.shape in (mask.shape, (1, mask.shape[1]))
 
 
-def _without_padding(call: _Call, stack: Any, needed: Tensor | None) -> Any:
+def _without_padding(call: _Call, needed: Tensor | None) -> Any:
     """The stack's output, or None if every token must be run."""
-    given, config = dict(call.given), stack.config
+    stack, given, config = call.stack, dict(call.given), call.stack.config
     if why := _padding.obstacle(stack):
         return call.settings.note("padding", why)
     mask, positions = given.pop("attention_mask").bool(), given.get("position_ids")
@@ -180,20 +192,28 @@ def _without_padding(call: _Call, stack: Any, needed: Tensor | None) -> Any:
         return None
     if config._attn_implementation == "eager" and (wanted & ~real).any():
         return None
+    caching = config.use_cache if given.get("use_cache") is None else given["use_cache"]
+    caching = caching and not (stack.gradient_checkpointing and stack.training)
+    recurrent = bool(_padding.recurrent_layers(stack))
+    if recurrent and caching:
+        return call.settings.note("padding", "with use_cache, a delta rule's state takes it in")
+    if recurrent and not _padding.only_trails(real, wanted):
+        return call.settings.note("padding", "a delta rule can lose only the padding on the right")
     x = given.get("inputs_embeds")
     x = stack.embed_tokens(given.pop("input_ids")) if x is None else x
+    if not supported(x):
+        return _run(call, given | {"inputs_embeds": x, "attention_mask": mask})
     furthest = real.shape[1] - 1 if positions is None else np.argmax(positions.cpu().numpy())
     window = getattr(config, "sliding_window", None)
     packing = _padding.pack(real, wanted, int(furthest), window, x.device)
-
-    checkpointed = stack.gradient_checkpointing and stack.training
-    caching = config.use_cache if given.get("use_cache") is None else given["use_cache"]
-    cache = DynamicCache(config=config) if caching and not checkpointed else None
+    if recurrent:
+        given[OFFSETS] = packing.seen.offsets
+    cache = DynamicCache(config=config) if caching else None
     call.seen = packing.seen if cache is None else packing.storing_in(cache)
     as_dict = given.pop("return_dict", config.return_dict)
     own = packing.places[None] % real.shape[1] if positions is None else packing.drop(positions)
     given.update(inputs_embeds=packing.drop(x), position_ids=own, use_cache=False, return_dict=True)
-    output = packing.restored(_run(call, stack, given), cache)
+    output = packing.restored(_run(call, given), cache)
     return output.to_tuple() if as_dict is False else output
 
 
@@ -212,11 +232,9 @@ def _forward(
         if why := attention_obstacle(self, given):
             settings.note("attention", why)
         else:
-            call = _Call(settings, given)
-            output = (
-                _without_padding(call, self, _needed) if _may_unpad(call, self, _needed) else None
-            )
-            return _run(call, self, given) if output is None else output
+            call = _Call(self, settings, given)
+            output = _without_padding(call, _needed) if _may_unpad(call, _needed) else None
+            return _run(call, given) if output is None else output
     own_positions = given.get("position_ids") is None
     return (settings.numbered if own_positions else fusion.stock)(self, *args, **kwargs)
 
@@ -225,7 +243,7 @@ def _trial_run(probe: Probe, makers: list[str], **given: Any) -> tuple[Tensor, O
     operators, mask = Operators(), Visibility()
 
     def layer(x: Tensor, *args: Any, **kwargs: Any) -> Tensor:
-        return x.sin()
+        return x.sin() if kwargs.get(OFFSETS) is None else x.cos()
 
     parts: dict[str, Any] = {
         "embed_tokens": lambda ids: numbers(9, 8)[ids],
@@ -252,6 +270,8 @@ def _examine(probe: Probe, makers: list[str], settings: Settings) -> Settings:
         joined = _trial_run(probe, makers, input_ids=ids.flip(1).view(1, 6))[0]
         require_same(joined.view(2, 3, 8).flip(1), expected)
         settings = settings._replace(token_wise=True)
+        told = _trial_run(probe, makers, input_ids=ids, **{OFFSETS: ids})[0]
+        settings = settings._replace(passes_others=not torch.equal(told, expected))
     return settings
 
 
