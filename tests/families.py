@@ -7,7 +7,7 @@ import torch
 import transformers
 
 from corekernels.adapters.transformers import patch
-from tests.models import SIZES, scrambled
+from tests.models import SIZES, batch, recorded_ops, scrambled, watched_packing
 
 _HEADS = {"head_dim": 8}
 _EXPERTS = {"num_experts_per_tok": 2, "moe_intermediate_size": 16}
@@ -132,8 +132,16 @@ _COLUMNS += ("experts", "routers", "linear attention")
 PAGE = pathlib.Path(__file__).parent.parent / "docs/models.md"
 
 
-def row(kind, report):
+def row(kind):
+    """From the report, but for the two parts that each call decides anew: those must run."""
+    report = patch(model := tiny(kind))
+    with recorded_ops() as ran, watched_packing() as pack:
+        model(**batch(), use_cache=False)
+    decided = {"attention": "attention" in ran, "padding": pack.called}
+
     def cell(part):
+        if part in decided:
+            return "yes" if decided[part] else "no"
         left = any(why != "found none" for why in report.left.get(part, {}).values())
         return ("some" if left else "yes") if part in report.fused else "no" if left else ""
 
@@ -142,5 +150,5 @@ def row(kind, report):
 
 if __name__ == "__main__":
     head = [f"| Model type | {' | '.join(_COLUMNS)} |", "|---" * (len(_COLUMNS) + 1) + "|"]
-    table = "\n".join(head + [row(kind, patch(tiny(kind))) for kind in TYPES])
+    table = "\n".join(head + [row(kind) for kind in TYPES])
     PAGE.write_text(PAGE.read_text().partition("| Model type")[0] + table + "\n")

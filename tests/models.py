@@ -8,7 +8,7 @@ import torch
 import transformers
 
 from corekernels.adapters.torch import _dispatch, _eager
-from corekernels.adapters.transformers import patch
+from corekernels.adapters.transformers import _padding, patch
 
 VOCABULARY = 96
 SIZES = {
@@ -120,6 +120,11 @@ def recorded_ops():
     _dispatch._latest.clear()
     with no_shortcut, mock.patch.object(_eager, "execute", recording):
         yield names
+
+
+def watched_packing():
+    """A mock that is `called` if a model drops its padding."""
+    return mock.patch.object(_padding, "pack", wraps=_padding.pack)
 
 
 def twins(*args, **changes):

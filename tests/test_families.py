@@ -31,7 +31,7 @@ WHOLLY_FUSED |= {"qwen3_next": MOE | HYBRID, "qwen3_5_text": HYBRID, "qwen3_5_mo
 def test_loss_and_gradients_are_the_stock_models(kind, device):
     patched, stock, report = tiny_twins(kind, device)
     if device == "cpu":
-        assert row(kind, report) in PAGE.read_text(), "run python -m tests.families"
+        assert row(kind) in PAGE.read_text(), "run python -m tests.families"
     inputs, left = batch(device), set(report.left)
     ran = set(compare(patched, stock, inputs))
     if kind in WHOLLY_FUSED:

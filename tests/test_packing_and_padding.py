@@ -138,6 +138,29 @@ def test_padding_stays_if_something_would_miss_it(hooked):
     assert "padding" in patch(models[0]).left
 
 
+@pytest.mark.parametrize("unpad", [None, True])
+@pytest.mark.parametrize("kind", ["qwen2_vl", "llava"])
+def test_a_multimodal_models_labels_reach_its_text_model(kind, unpad):
+    patched, stock, _ = tiny_twins(kind)
+    patch(patched, unpad=unpad)
+    compare(patched, stock, padded("left"))
+    compare(patched, stock, padded("holes", live_padding=True))
+
+
+@pytest.mark.parametrize("how", ["skipped", "its own", "positional", "hooked"])
+def test_a_loss_that_tells_the_stack_nothing_gets_every_position(how):
+    models, inputs = twins("qwen3"), padded("left")
+    report = patch(models[0], unpad=True, skip=["loss"] * (how == "skipped"))
+    assert ("padding" in report.left) == (how == "skipped")
+    for model in models:
+        if how == "its own":
+            model.loss_function = lambda logits, **_: logits.square().mean()
+        if how == "hooked":
+            model.model.register_forward_hook(lambda *_: None)
+    args = [inputs.pop(name) for name in ("input_ids", "attention_mask") if how == "positional"]
+    torch.testing.assert_close(*(model(*args, **inputs).loss for model in models))
+
+
 def test_padding_stays_in_a_dtype_that_the_ops_do_not_take():
     models = twins("qwen3")
     patch(models[0], unpad=True)

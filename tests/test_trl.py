@@ -6,7 +6,7 @@ import torch
 import transformers
 
 from corekernels.adapters.transformers import patch, unpatch
-from tests.models import VOCABULARY, assert_same, build, recorded_ops
+from tests.models import VOCABULARY, assert_same, build, recorded_ops, watched_packing
 
 trl, peft, datasets = map(pytest.importorskip, ("trl", "peft", "datasets"))
 
@@ -84,8 +84,9 @@ def test_weights_and_logged_metrics_are_the_stock_trainers(kind, settings, tmp_p
     trainer = trainer_of(kind, tmp_path, **settings)
     report = patch(trainer)
     assert len(report.fused["log-probabilities"]) == 1 + (kind == "DPO" and not settings)
-    with recorded_ops() as ran:
+    with recorded_ops() as ran, watched_packing() as pack:
         logs, found = trained(trainer)
+    assert pack.called == ("max_length" not in settings)
     assert ran.count("fused_linear_log_probs_backward") == 3 and "attention_backward" in ran
     torch.testing.assert_close(logs, expected_logs, rtol=1e-3, atol=1e-4)
     assert_same(found, expected, 1e-3)

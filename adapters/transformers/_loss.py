@@ -7,7 +7,6 @@ import functools
 import inspect
 import sys
 from collections.abc import Callable
-from types import SimpleNamespace
 from typing import Any, NamedTuple
 
 import torch
@@ -25,7 +24,6 @@ from ._binding import (
     Fusion,
     Overlay,
     bare,
-    fusion_of,
     global_hooks,
     hooks,
     inserted_by,
@@ -34,6 +32,7 @@ from ._binding import (
 )
 from ._linears import LINEAR
 from ._probes import Probe, Spy, numbers, require_same
+from ._reading import Hidden, reading
 from ._watch import Forward, Unrecognised, changed, original, originals, unmet
 from ._watch import Settings as Expected
 
@@ -206,17 +205,6 @@ def _wants_logits(when: str, model: Any, kwargs: dict[str, Any]) -> bool:
     return always or _trainer_predicts(model, kwargs)
 
 
-def _needed(model: Any, labels: Any, kwargs: dict[str, Any], unseen: bool) -> Tensor | None:
-    """The positions that the loss reads, if the stack may drop the other padded ones."""
-    mask, fusion = kwargs.get("attention_mask"), fusion_of(getattr(model, "model", None), "masks")
-    if fusion is None or not (unseen or fusion.detail.unpad) or torch.compiler.is_compiling():
-        return None
-    ignored, shifted = kwargs.get("ignore_index", -100), kwargs.get("shift_labels")
-    if not isinstance(mask, Tensor) or (labels if shifted is None else shifted).shape != mask.shape:
-        return None
-    return F.pad(labels[:, 1:] != ignored, (0, 1)) if shifted is None else shifted != ignored
-
-
 def _forward(
     fusion: Fusion,
     self: Any,
@@ -231,7 +219,10 @@ def _forward(
     if labels is None or loss_obstacle(self):
         if options:
             raise ValueError(f"{', '.join(options)} needs labels and the stock loss_function")
-        return fusion.stock(self, *args, **kwargs)
+        if labels is None:
+            return fusion.stock(self, *args, **kwargs)
+        with reading(None, labels, kwargs, unseen=False):
+            return fusion.stock(self, *args, **kwargs)
     if return_logits is None and skip_logits is not None:
         return_logits = not skip_logits
     if return_logits is None:
@@ -244,10 +235,8 @@ def _forward(
         only_ids = not args and kwargs.get("inputs_embeds") is None
         if only_ids and (tied := _tied.embed(self, head, kwargs.get("input_ids"))):
             kwargs["input_ids"], (kwargs["inputs_embeds"], loss.tied_weight) = None, tied
-    if (needed := _needed(self, labels, kwargs, "lm_head" in replaced)) is not None:
-        stack = functools.partial(self.model, _needed=needed)
-        replaced["model"] = CalledOverlay(self.model, stack)
-    output = fusion.stock(Overlay(self, replaced), *args, **kwargs)
+    with reading(getattr(self, "model", None), labels, kwargs, unseen="lm_head" in replaced):
+        output = fusion.stock(Overlay(self, replaced), *args, **kwargs)
     if options and not loss.metrics:
         raise TypeError(f"{', '.join(options)} needs logits that are a plain 16 or 32-bit tensor")
     return _finished(output, loss)
@@ -263,16 +252,6 @@ def _finished(output: Any, loss: _Loss) -> Any:
     return (_with_metrics(kind) if loss.metrics else kind)(**items, **loss.metrics)
 
 
-class _Hidden(SimpleNamespace):
-    """The output of a base model: the last hidden state, and None for all else."""
-
-    def __getitem__(self, index: int) -> Tensor:
-        return self.last_hidden_state
-
-    def __getattr__(self, name: str) -> None:
-        return None
-
-
 def _bending(tiny: float, huge: float) -> dict[str, float]:
     """From what the logits 2**-40 and 2**40 have become."""
     scale = tiny * 2.0**40
@@ -284,7 +263,7 @@ def recognise(probe: Probe, logits: str) -> Fusion:
     names = list(inspect.signature(probe.kind.forward).parameters)
     if "labels" not in names or "loss_function" not in probe.bare.__code__.co_names:
         raise Unrecognised("its forward does not hand labels to loss_function")
-    hidden, seen = _Hidden(last_hidden_state=numbers(2, 3, 8).flip(1)), []
+    hidden, seen = Hidden(last_hidden_state=numbers(2, 3, 8).flip(1)), []
     inner = {name: Spy(probe, child, (name,), {}) for name, child in probe.module._modules.items()}
     parts: dict[str, Any] = {
         n: CalledOverlay(spy, lambda *_, **__: hidden) for n, spy in inner.items()

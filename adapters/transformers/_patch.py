@@ -45,8 +45,8 @@ _MODULES: dict[str, tuple[str, Any]] = {
     "routers": (r".*(Router|MoeGate|MoEGate)", _experts.recognise_router),
     "expert blocks": (r".*", _experts.recognise_block),
     "residual adds": (r".*DecoderLayer", _layers.recognise),
-    "masks": (r".*Model", _stack.recognise),
     "loss": (r".*For(CausalLM|ConditionalGeneration)", _loss.recognise),
+    "masks": (r".*Model", _stack.recognise),
 }
 """For each part, the class names worth a probe, and that. A part follows those it builds on."""
 _OF_ANY_MODEL = ("norms", "RoPE", "MLP", "residual adds", "masks", "loss")
@@ -166,7 +166,7 @@ class _Patcher:
             fused = name in self.report.fused.get("masks", ())
             why = _stack.attention_obstacle(stack, {}) if fused else "the masks are left"
             self.note("attention", name, why)
-            why = "unpad is False" if self.unpad is False else why and "the attention is left"
+            why = self.padding_obstacle(name) or (why and "the attention is left")
             self.note("padding", name, why or _padding.obstacle(stack))
         for name, module in self.modules.items():
             if is_adapted(module):
@@ -205,7 +205,8 @@ class _Patcher:
         if part in self.skip and part != "RoPE":  # whose module also has the attention
             raise Unrecognised
         late = functools.partial(_note_call, self.report, name)
-        more = {"loss": (self.logits,), "masks": (self.unpad, late)}.get(part, ())
+        unpad = False if part == "masks" and self.padding_obstacle(name) else self.unpad
+        more = {"loss": (self.logits,), "masks": (unpad, late)}.get(part, ())
         self.bind(_MODULES[part][1], module, *more)
         if wrapped(module) and (not wraps_ours(module) or _trl.head_of(module)):
             return _wrapper_obstacle(module)
@@ -228,6 +229,16 @@ class _Patcher:
             obstacle = 'logits is "always"' if self.logits == "always" else obstacle
             obstacle = obstacle and f"{obstacle}, so the logits are formed"
             return _loss.loss_obstacle(module) or obstacle
+        return None
+
+    def padding_obstacle(self, stack: str) -> str | None:
+        if self.unpad is False:
+            return "unpad is False"
+        for name in self.report.left.get("loss", ()):
+            above = self.modules[name]
+            tells = STATE in vars(above) or _trl.head_of(above)
+            if stack.startswith(name) and hasattr(above, "lm_head") and not tells:
+                return "the loss is left, and it may read padded positions"
         return None
 
     def tables(self, name: str) -> str | None:

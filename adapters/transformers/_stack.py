@@ -22,6 +22,7 @@ from ._attention import Visibility
 from ._binding import CalledOverlay, Fusion, restore_forwards, supported
 from ._delta_net import OFFSETS
 from ._probes import Operators, Probe, numbers, require_same, trial
+from ._reading import READING, Reading
 from ._watch import Forward, Unrecognised, globals_of, home_of, names_in, originals, with_globals
 
 MASKS = ("create_causal_mask", "create_sliding_window_causal_mask")
@@ -29,6 +30,8 @@ MASKS = ("create_causal_mask", "create_sliding_window_causal_mask")
 _CACHES, _EMBEDS = ("cache", "past_key_values"), ("inputs_embeds", "input_embeds")
 _USUAL = {"config", "attention_mask", "position_ids", "cache_position", *_CACHES, *_EMBEDS}
 """The arguments of a mask that has no overlay, under their names in any version."""
+_BY_TOKEN = ("input_ids", "inputs_embeds", "attention_mask", "position_ids")
+"""The arguments from which we drop the padding."""
 _LEAK = (
     "corekernels: position_ids marks packed documents, but delta-rule layers carry their state "
     f"from one into the next, as in the stock model. To keep them apart, also pass {OFFSETS}."
@@ -168,10 +171,15 @@ def _may_unpad(call: _Call, needed: Tensor | None) -> bool:
         return False
     if _first(given, (*_CACHES, "cache_position", OFFSETS)) is not None:
         return False
+    others = (given.get(name) for name in call.settings.parameters if name not in _BY_TOKEN)
+    if any(isinstance(each, (Tensor, list, tuple)) for each in others):
+        return False  # such as the places of an image
     if given.get("output_router_logits", getattr(stack.config, "output_router_logits", False)):
         return False  # the balancing loss lays them beside the mask
     shown = given.get("output_hidden_states", stack.config.output_hidden_states)
     if not unpad and (needed is None or shown):
+        return False
+    if needed is not None and needed.shape != mask.shape:
         return False
     tokens = [given[n] for n in ("input_ids", "inputs_embeds") if given.get(n) is not None]
     if len(tokens) != 1 or tokens[0].shape[:2] != mask.shape or tokens[0].is_meta:
@@ -217,10 +225,7 @@ def _without_padding(call: _Call, needed: Tensor | None) -> Any:
     return output.to_tuple() if as_dict is False else output
 
 
-def _forward(
-    fusion: Fusion, self: Any, *args: Any, _needed: Tensor | None = None, **kwargs: Any
-) -> Any:
-    """With `_needed`, the caller reads only those positions of the last hidden state."""
+def _forward(fusion: Fusion, self: Any, *args: Any, **kwargs: Any) -> Any:
     settings: Settings = fusion.detail
     named = dict(zip(settings.parameters, args, strict=False))
     given = named | kwargs
@@ -233,7 +238,9 @@ def _forward(
             settings.note("attention", why)
         else:
             call = _Call(self, settings, given)
-            output = _without_padding(call, _needed) if _may_unpad(call, _needed) else None
+            reader, needed = READING.get() or Reading(self)
+            may = reader is self and _may_unpad(call, needed)
+            output = _without_padding(call, needed) if may else None
             return _run(call, given) if output is None else output
     own_positions = given.get("position_ids") is None
     return (settings.numbered if own_positions else fusion.stock)(self, *args, **kwargs)

@@ -12,15 +12,15 @@ from collections.abc import Sequence
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 import corekernels as ck
 
-from ._binding import fusion_of, supported
+from ._binding import supported
 from ._linears import autocast_dtype
 from ._methods import TRL
 from ._probes import numbers, require_same, trial
+from ._reading import reading
 from ._watch import Forward, Unrecognised, layers_of, package_of
 
 _FUNCTION = "_ChunkedLogProbFunction"
@@ -80,17 +80,6 @@ def head_of(model: Any) -> Any:
     return next((function for function in own if package_of(function) == "trl"), None)
 
 
-def _needed(model: Any, kwargs: dict[str, Any]) -> Tensor | None:
-    """The positions that the head reads, if the stack may drop the other padded ones."""
-    mask, labels, shifted = map(kwargs.get, ("attention_mask", "labels", "shift_labels"))
-    given: Any = labels if shifted is None else shifted
-    if not fusion_of(model.base_model, "masks") or getattr(mask, "shape", 0) != getattr(
-        given, "shape", 1
-    ):
-        return None
-    return F.pad(given[:, 1:] != -100, (0, 1)) if shifted is None else shifted != -100
-
-
 def _around(theirs: Forward, ours: Forward) -> Forward:
     @functools.wraps(theirs)
     def forward(self: Any, *args: Any, **kwargs: Any) -> Any:
@@ -99,9 +88,8 @@ def _around(theirs: Forward, ours: Forward) -> Forward:
             or torch.compiler.is_compiling()
         ):
             return theirs(self, *args, **kwargs)
-        if (needed := _needed(self, kwargs)) is not None:
-            kwargs["_needed"] = needed
-        return ours(self, *args, **kwargs)
+        with reading(self.base_model, kwargs.get("labels"), kwargs, unseen=True):
+            return ours(self, *args, **kwargs)
 
     return forward
 
