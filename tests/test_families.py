@@ -64,20 +64,39 @@ def test_a_routers_setting_that_changes_later():
     assert compare(*models, batch()).count("moe_route") == 1
 
 
-def test_a_family_that_transformers_does_not_have(tmp_path, monkeypatch):
+def novel(folder, monkeypatch, changes):
+    """The module of Qwen3, with some of its source replaced."""
     source = inspect.getsource(modeling_qwen3).replace("from ...", "from transformers.")
     source = source.replace("from .conf", "from transformers.models.qwen3.conf")
-    for old, new in {"gate_proj": "w1", "up_proj": "w3", "variance_epsilon": "tiny"}.items():
+    for old, new in changes.items():
+        assert old in source
         source = source.replace(old, new)
-    (path := tmp_path / "novel.py").write_text(source)
+    (path := folder / "novel.py").write_text(source)
     home = importlib.util.module_from_spec(
         spec := importlib.util.spec_from_file_location("novel", path)
     )
     monkeypatch.setitem(sys.modules, "novel", home)
     spec.loader.exec_module(home)
+    return home
+
+
+def test_a_family_that_transformers_does_not_have(tmp_path, monkeypatch):
+    changes = {"gate_proj": "w1", "up_proj": "w3", "variance_epsilon": "tiny"}
+    home = novel(tmp_path, monkeypatch, changes)
     stock = scrambled(home.Qwen3ForCausalLM(build("qwen3").config))
     assert not patch(patched := copy.deepcopy(stock)).left
     assert compare(patched, stock, batch()).count("block") == 2
+
+
+def test_a_family_that_rotates_the_end_of_each_head(tmp_path, monkeypatch):
+    rotation = "({0} * cos) + (rotate_half({0}) * sin)"
+    kept, turned = "{0}[..., : -cos.shape[-1]]", rotation.format("{0}[..., -cos.shape[-1] :]")
+    changes = {rotation.format(x): f"torch.cat([{kept}, {turned}], -1)".format(x) for x in "qk"}
+    stock = novel(tmp_path, monkeypatch, changes).Qwen3ForCausalLM(build("qwen3").config)
+    stock.model.rotary_emb.inv_freq = stock.model.rotary_emb.inv_freq[:2]
+    patched = copy.deepcopy(scrambled(stock))
+    assert "RoPE" in patch(patched).fused
+    compare(patched, stock, batch())
 
 
 @pytest.mark.parametrize(

@@ -161,6 +161,16 @@ def test_a_loss_that_tells_the_stack_nothing_gets_every_position(how):
     torch.testing.assert_close(*(model(*args, **inputs).loss for model in models))
 
 
+@pytest.mark.parametrize("again", [False, True])
+def test_padding_stays_under_a_mask_with_an_overlay(again):
+    models = twins("gemma3_text")
+    for model in models:
+        model.config.use_bidirectional_attention = True
+    if again:
+        patch(models[0])
+    compare(*models, padded("left"))
+
+
 def test_padding_stays_in_a_dtype_that_the_ops_do_not_take():
     models = twins("qwen3")
     patch(models[0], unpad=True)

@@ -219,8 +219,8 @@ class Blocks:
         if attending is None or type(tables) is not tuple or len(tables) != 2:
             return None
         form = attending.fusion.detail
-        width = form.whole.rope.width(*tables)
-        if width is None or width > form.whole.head_dim or unmet(attending.module, form.settings):
+        width = form.whole.rope.width(*tables, form.whole.head_dim)
+        if width is None or unmet(attending.module, form.settings):
             return None
         fits = tables[0].shape[1] == x.shape[1] and len(tables[0]) in (1, len(x))
         return (width, {"cos": tables[0], "sin": tables[1]}) if fits else None

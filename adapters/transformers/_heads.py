@@ -123,7 +123,7 @@ class _Run:
         forward = with_globals(probe.bare, rotations) if ropes else probe.bare
         own = {"attend": operators.unseen(self._attend), "config___attn_implementation": _PROBE}
         self.spy = probe.spy(**self.parts.stand_ins, **own, layer_idx=7)
-        given = {"position_embeddings": (numbers(1), numbers(1)), "attention_mask": mask} | given
+        given = {"position_embeddings": numbers(2, 1), "attention_mask": mask} | given
         with operators:
             self.result = forward(self.spy, hidden_states=x, **given)[0]
         if not hasattr(self, "heads") or self.mask is not mask:
@@ -199,7 +199,7 @@ def _examine(probe: Probe, form: Form, rotations: Sequence[str]) -> Form:
     form = form._replace(drops=bool(run.options.get("dropout")), inputs=inputs)
     with contextlib.suppress(Unrecognised), trial():
         run.operators.require_only(
-            "cat", "mul", "sigmoid", "add", "constant_pad_nd", "new_empty", "copy_"
+            "cat", "mul", "sigmoid", "add", "constant_pad_nd", "new_empty", "copy_", "unbind"
         )
         moved = _Run(probe, none, x.transpose(0, 1))
         require_same(

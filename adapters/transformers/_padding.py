@@ -15,7 +15,7 @@ from ._binding import global_hooks, hooks, inserted_by, wrapped
 from ._blocks import is_one_block
 from ._delta_net import OFFSETS
 from ._methods import STATE
-from ._watch import original, package_of
+from ._watch import original, package_of, unmet
 
 Flags = npt.NDArray[np.bool_]
 
@@ -33,14 +33,11 @@ def _token_wise(kind: Any) -> bool:
     return home.startswith(_TOKEN_WISE_HOMES) and home.startswith(package_of(kind.forward))
 
 
-def recurrent_layers(stack: Any) -> list[Any]:
-    """Those with a delta rule. All of the stack's layers and their mixers must be fused."""
-    return [
-        layer
-        for layer in stack.layers
-        if layer._modules[layer._corekernels.detail.mixing.main]._corekernels.part
-        == "linear attention"
-    ]
+def is_recurrent(layer: Any) -> bool:
+    """Whether a layer is fused, and mixes tokens by a fused delta rule."""
+    own = layer.__dict__.get(STATE)
+    mixer = own and layer._modules[own.detail.mixing.main].__dict__.get(STATE)
+    return bool(mixer) and mixer.part == "linear attention"
 
 
 def obstacle(stack: Any) -> str | None:
@@ -50,12 +47,13 @@ def obstacle(stack: Any) -> str | None:
         return (
             "it is in skip" if "padding" in own.skip else "the stack does more than call its layers"
         )
+    if setting := unmet(stack, own.detail.resting_on):
+        return f"{setting} has changed since the patch"
     if global_hooks():
         return "there is a hook on all modules"
-    recurrent = recurrent_layers(stack)
     if not all(
         own.detail.passes_others and OFFSETS in layer._corekernels.detail.arguments({OFFSETS: 0})
-        for layer in recurrent
+        for layer in filter(is_recurrent, stack.layers)
     ):
         return "a delta-rule layer can't be told where the rows start"
     waiting = [module for name, module in stack._modules.items() if name != "embed_tokens"]

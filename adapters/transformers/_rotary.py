@@ -17,7 +17,7 @@ from torch import Tensor, nn
 import corekernels as ck
 
 from ._binding import Fusion, bare, supported
-from ._probes import Probe, first_form, numbers, require_same
+from ._probes import Probe, first_form, numbers, passes, require_same
 from ._watch import Forward, Unrecognised
 
 
@@ -66,8 +66,10 @@ class Rope(NamedTuple):
     """Whether its tables have each angle twice."""
     pairs: str = "halves"
     """Or "neighbours", or "unzipped": neighbours, which it returns as halves."""
+    partial: bool = False
+    """Whether, with narrower tables, it rotates the start of each head."""
 
-    def width(self, cos: Any, sin: Any) -> int | None:
+    def width(self, cos: Any, sin: Any, head_dim: int) -> int | None:
         """That of the rotated part of a head, if an op may stand in with these tables."""
         if isinstance(self.stock, nn.Module) and not bare(self.stock):  # as with `kernels`
             return None
@@ -79,12 +81,13 @@ class Rope(NamedTuple):
             or (self.doubled and not (marked(cos) and marked(sin)))
         ):
             return None
-        return int(cos.shape[-1]) * (2 - self.doubled)
+        width = int(cos.shape[-1]) * (2 - self.doubled)
+        return width if width == head_dim or (self.partial and width < head_dim) else None
 
     def function(self) -> Forward:
         def rope(q: Tensor, k: Tensor, cos: Tensor, sin: Tensor, *args: Any, **kwargs: Any) -> Any:
             usual = not args and not kwargs and supported(q, k) and q.dtype == k.dtype
-            width = self.width(cos, sin) if usual else None
+            width = self.width(cos, sin, q.shape[-1]) if usual else None
             if width is None or cos.shape[1] != q.shape[2]:  # stock would broadcast
                 return self.stock(q, k, cos, sin, *args, **kwargs)
             if self.pairs == "unzipped":
@@ -102,11 +105,12 @@ class Rope(NamedTuple):
 
 
 def rope_for(stock: Forward) -> Rope:
-    def same(form: Rope) -> None:
-        arguments = (numbers(1, 2, 3, 8), numbers(1, 1, 3, 8), *form.tables(8))
+    def same(form: Rope, width: int = 8) -> None:
+        arguments = (numbers(1, 2, 3, 8), numbers(1, 1, 3, 8), *form.tables(width))
         require_same(form.function()(*arguments), stock(*arguments))
 
     layouts = ("halves", "neighbours", "unzipped")
-    return first_form(
+    form = first_form(
         [Rope(stock, twice, pairs) for twice in (True, False) for pairs in layouts], same
     )
+    return form._replace(partial=passes(same, form._replace(partial=True), 4))

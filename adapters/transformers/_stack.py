@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import inspect
 import warnings
 from collections.abc import Callable
@@ -24,6 +25,7 @@ from ._delta_net import OFFSETS
 from ._probes import Operators, Probe, numbers, require_same, trial
 from ._reading import READING, Reading
 from ._watch import Forward, Unrecognised, globals_of, home_of, names_in, originals, with_globals
+from ._watch import Settings as Expected
 
 MASKS = ("create_causal_mask", "create_sliding_window_causal_mask")
 
@@ -56,6 +58,8 @@ class Settings(NamedTuple):
     """Whether, beyond that, only its layers and RoPE depend on a token's place."""
     passes_others: bool = False
     """Whether its layers get the keywords that it does not know."""
+    resting_on: Expected = ()
+    """The attributes from which the last two come."""
 
 
 @dataclass
@@ -140,7 +144,7 @@ def _packed(call: _Call, kwargs: dict[str, Any], x: Tensor) -> Visibility | None
     if positions.ndim != 2 or positions.shape[1] != width or not _may_wait(x):
         return None
     offsets = _padding.offsets_of(positions, batch, x.device)
-    if offsets is not None and _padding.recurrent_layers(call.stack):
+    if offsets is not None and any(map(_padding.is_recurrent, call.stack.layers)):
         warnings.warn(_LEAK, stacklevel=1)
     return Visibility(offsets=offsets)
 
@@ -202,7 +206,7 @@ def _without_padding(call: _Call, needed: Tensor | None) -> Any:
         return None
     caching = config.use_cache if given.get("use_cache") is None else given["use_cache"]
     caching = caching and not (stack.gradient_checkpointing and stack.training)
-    recurrent = bool(_padding.recurrent_layers(stack))
+    recurrent = any(map(_padding.is_recurrent, stack.layers))
     if recurrent and caching:
         return call.settings.note("padding", "with use_cache, a delta rule's state takes it in")
     if recurrent and not _padding.only_trails(real, wanted):
@@ -249,7 +253,12 @@ def _forward(fusion: Fusion, self: Any, *args: Any, **kwargs: Any) -> Any:
 def _trial_run(probe: Probe, makers: list[str], **given: Any) -> tuple[Tensor, Operators]:
     operators, mask = Operators(), Visibility()
 
-    def layer(x: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+    def make(*args: Any, **kwargs: Any) -> Visibility | None:
+        return mask if not args and kwargs.keys() <= _USUAL else None
+
+    def layer(module: Any, x: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+        if kwargs.get("attention_mask") is not mask and not _padding.is_recurrent(module):
+            operators.calls.append(("another mask", (), None))
         return x.sin() if kwargs.get(OFFSETS) is None else x.cos()
 
     parts: dict[str, Any] = {
@@ -258,8 +267,11 @@ def _trial_run(probe: Probe, makers: list[str], **given: Any) -> tuple[Tensor, O
         **{name: torch.atan for name in probe.module._modules if "norm" in name},
     }
     parts = {name: operators.unseen(part) for name, part in parts.items()}
-    parts["layers"] = [CalledOverlay(each, operators.unseen(layer)) for each in probe.module.layers]
-    replaced: dict[str, Any] = dict.fromkeys(makers, lambda *args, **kwargs: mask)
+    parts["layers"] = [
+        CalledOverlay(each, operators.unseen(functools.partial(layer, each)))
+        for each in probe.module.layers
+    ]
+    replaced: dict[str, Any] = dict.fromkeys(makers, make)
     others = (n for n in names_in(probe.bare) if n.startswith("create_") and n not in makers)
     replaced |= dict.fromkeys(others, lambda *args, **kwargs: None)
     with operators:
@@ -279,7 +291,7 @@ def _examine(probe: Probe, makers: list[str], settings: Settings) -> Settings:
         settings = settings._replace(token_wise=True)
         told = _trial_run(probe, makers, input_ids=ids, **{OFFSETS: ids})[0]
         settings = settings._replace(passes_others=not torch.equal(told, expected))
-    return settings
+    return settings._replace(resting_on=probe.settings("gradient_checkpointing"))
 
 
 def recognise(probe: Probe, unpad: bool | None, note: Callable[..., None]) -> Fusion:

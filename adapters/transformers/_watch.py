@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dis
 import inspect
+import itertools
 import sys
 import types
 from collections.abc import Callable, Iterator
@@ -90,9 +91,9 @@ def check_plain(function: Any) -> None:
     stores = any(
         each.opname in ("STORE_GLOBAL", "STORE_ATTR") for each in dis.get_instructions(code)
     )
-    read = (scope[name] for name in code.co_names if name in scope)
+    read = (scope[name] for name in _names(code) if name in scope)
     known = all(callable(v) or inspect.ismodule(v) or package_of(v) == "transformers" for v in read)
-    if stores or not known or "print" in code.co_names or set(code.co_freevars) - {"__class__"}:
+    if stores or not known or "print" in _names(code) or set(code.co_freevars) - {"__class__"}:
         raise Unrecognised("its forward uses state outside its arguments")
 
 
@@ -104,10 +105,15 @@ def changed(watch: Watch) -> str | None:
     return None
 
 
+def _names(code: types.CodeType) -> tuple[str, ...]:
+    inner = (_names(each) for each in code.co_consts if isinstance(each, types.CodeType))
+    return tuple(dict.fromkeys(itertools.chain(code.co_names, *inner)))
+
+
 def names_in(function: Any) -> tuple[str, ...]:
-    """The globals and attributes that a function mentions."""
+    """The globals and attributes that a function mentions, in its lambdas too."""
     code = getattr(inspect.unwrap(function), "__code__", None)
-    return code.co_names if code else ()
+    return _names(code) if code else ()
 
 
 def home_of(function: Any) -> Any:
@@ -127,7 +133,7 @@ def with_globals(function: Any, values: dict[str, Any]) -> Forward:
     The copy does not see later changes to the other globals: watch `globals_of(function)`.
     """
     inner, scope, cells = getattr(function, "__wrapped__", None), function.__globals__, None
-    if inner is None and values.keys() <= set(function.__code__.co_names):
+    if inner is None and values.keys() <= set(_names(function.__code__)):
         # torch.compile would look globals up in the module that __name__ gives.
         scope = {key: item for key, item in scope.items() if key != "__name__"} | values
     elif inner and any(cell.cell_contents is inner for cell in function.__closure__ or ()):
