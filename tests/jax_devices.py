@@ -23,6 +23,7 @@ from tests.harness import F32, as_tuple
 
 jax.config.update("jax_platforms", "cpu")
 jax.config.update("jax_num_cpu_devices", 4)
+jax.config.update("jax_disable_most_optimizations", True)
 
 SCENARIOS = {}
 MOVES = re.compile("all-gather|all-to-all|collective-permute")

@@ -4,35 +4,46 @@
 such as 12.0, and fails on an error or a warning.
 """
 
-import functools
+import hashlib
 import os
+import pickle
 import re
 import sys
+import threading
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 from corekernels.runtime.toolchain import compile_options, nvrtc_version
 
+CACHE = Path(__file__).parent.parent / ".cache" / "nvrtc"
 _MEMORY_ACCESS = re.compile(
     r"\b(ld|ldu|st|atom|red|cp\.async)\.(?!param|const|local|bulk\.pref)\S+"
 )
 
 
-@functools.cache
-def compile_source(source, arch):
-    """Return (cubin, warnings, bytes spilled, registers)."""
+def _compile(source, options):
     from cupy_backends.cuda.libs import nvrtc
 
-    options = (*compile_options(arch), "--ptxas-options=-v")
     program = nvrtc.createProgram(source, "kernel.cu", [], [])
     try:
         nvrtc.compileProgram(program, options)
-        log, cubin = nvrtc.getProgramLog(program), nvrtc.getCUBIN(program)
-        ptx = nvrtc.getPTX(program).decode()
+        return nvrtc.getProgramLog(program), nvrtc.getCUBIN(program), nvrtc.getPTX(program).decode()
     except nvrtc.NVRTCError:
         raise AssertionError(nvrtc.getProgramLog(program)[:4000]) from None
     finally:
         nvrtc.destroyProgram(program)
+
+
+def compile_source(source, arch):
+    """Return (cubin, warnings, bytes spilled, registers)."""
+    options = (*compile_options(arch), "--ptxas-options=-v")
+    file = CACHE / hashlib.sha256(repr((source, options, nvrtc_version())).encode()).hexdigest()
+    if not file.exists():
+        made = pickle.dumps(_compile(source, options))
+        CACHE.mkdir(parents=True, exist_ok=True)
+        (partial := file.with_suffix(f".{threading.get_native_id()}")).write_bytes(made)
+        partial.replace(file)
+    log, cubin, ptx = pickle.loads(file.read_bytes())
     assert f"for 'sm_{arch}{'a' * (arch in (90, 100))}'" in log, log
     warnings = [line for line in log.splitlines() if re.search("warning|Performance Loss", line)]
     if arch >= 90 and ".entry ck_" in ptx:

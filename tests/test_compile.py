@@ -1,5 +1,7 @@
 """Every kernel compiles cleanly under NVRTC for every architecture, and is emulated."""
 
+import functools
+
 import pytest
 
 from corekernels.runtime.toolchain import nvrtc_version
@@ -10,6 +12,12 @@ pytestmark = pytest.mark.compiles
 
 HOPPER_ONLY = {}
 """Kernels that the emulator can't run, each with the portable kernel that does the same job."""
+
+
+@functools.cache
+def benchmarked_kernels():
+    launches = map(benchmark_launches, OP_BENCHMARKS.values())
+    return {launch.variant.kernel.name for each in launches for launch in each}
 
 
 def test_every_kernel_is_reached_by_an_emulated_case():
@@ -24,6 +32,8 @@ def test_compiles_without_a_warning(kernel, arch):
     if kernel not in case_variants(arch):
         assert any(kernel in case_variants(other) for other in (80, 90))
         pytest.skip("this architecture uses another kernel")
+    if arch == 90 and kernel in benchmarked_kernels():
+        pytest.skip("the test of spills compiles it")
     assert compile_source(case_variants(arch)[kernel][0].source(), arch)[1] == []
 
 

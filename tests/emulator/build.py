@@ -11,6 +11,7 @@ HERE = Path(__file__).parent
 CACHE = HERE.parent.parent / ".cache" / "emulator"
 
 COMMON = ["-std=c++20", "-shared", "-fPIC", "-pipe", "-march=x86-64-v3", "-ffp-contract=off"]
+RUNTIME = ["-O3", "-fno-strict-aliasing", "-fno-semantic-interposition"]
 KERNEL = [
     "-O0",
     "-w",
@@ -43,7 +44,7 @@ def _build(source, flags):
 def runtime():
     # PyDLL keeps the GIL, which guards the runtime's global state.
     source = (HERE / "runtime.cpp").read_text()
-    library = ctypes.PyDLL(_build(source, ["-O2", "-fno-strict-aliasing"]), ctypes.RTLD_GLOBAL)
+    library = ctypes.PyDLL(_build(source, RUNTIME), ctypes.RTLD_GLOBAL)
     library.emu_launch.restype = ctypes.c_char_p
     return library
 

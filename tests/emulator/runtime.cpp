@@ -69,7 +69,12 @@ size_t shared_bytes;
 sigjmp_buf failed;
 const char* failure;
 // The right operands that the lanes of one warp share, for the span between two of its barriers.
-struct Decoded { unsigned long long descriptor; float values[256][32]; };
+// They are laid out by a lane's place in its quad, then by term, then by that lane's columns.
+struct Decoded {
+  unsigned long long descriptor;
+  float values[4][32][64];
+  Decoded() {}
+};
 std::deque<Decoded> decoded;
 std::pair<const Warp*, unsigned> decoded_for;
 
@@ -147,25 +152,25 @@ const Decoded& right_operand(const Product& p, int terms) {
   Decoded& made = decoded.emplace_back();
   made.descriptor = key;
   for (int j = 0; j < p.columns; ++j)
-    for (int k = 0; k < terms; ++k) made.values[j][k] = operand_at(p.kind, p.b, p.transposed & 1, j, k);
+    for (int k = 0; k < terms; ++k) made.values[j % 8 / 2][k][j / 8 * 2 + j % 2] = operand_at(p.kind, p.b, p.transposed & 1, j, k);
   return made;
 }
 
 void multiply(const Product& p) {
-  const int row = self->thread % 128 / 32 * 16 + self->thread % 32 / 4, column = self->thread % 4 * 2;
+  const int row = self->thread % 128 / 32 * 16 + self->thread % 32 / 4;
   const int terms = p.kind == E4M3 ? 32 : 16;
   float a[2][32];
   for (int r = 0; r < 2; ++r)
     for (int k = 0; k < terms; ++k)
       a[r][k] = p.a ? operand_at(p.kind, p.a, p.transposed & 2, row + 8 * r, k) : widen(p.kind == HALF, p.held[r][k / 2], k % 2);
-  const Decoded& right = right_operand(p, terms);
-  for (int j = 0; j < p.columns / 4; ++j) {
-    float* d = p.d + j / 2 * 4 + j % 2;
-    if (!p.add) d[0] = d[2] = 0;
-    for (int k = 0; k < terms; ++k) {
-      const float b = right.values[j / 2 * 8 + column + j % 2][k];
-      d[0] += a[0][k] * b, d[2] += a[1][k] * b;
-    }
+  const auto& right = right_operand(p, terms).values[self->thread % 4];
+  const int count = p.columns / 4;
+  float sums[2][64];
+  for (int r = 0; r < 2; ++r) {
+    for (int j = 0; j < count; ++j) sums[r][j] = p.add ? p.d[j / 2 * 4 + j % 2 + 2 * r] : 0;
+    for (int k = 0; k < terms; ++k)
+      for (int j = 0; j < count; ++j) sums[r][j] += a[r][k] * right[k][j];
+    for (int j = 0; j < count; ++j) p.d[j / 2 * 4 + j % 2 + 2 * r] = sums[r][j];
   }
 }
 }  // namespace
@@ -202,10 +207,13 @@ const unsigned char* emu_exchange(const void* offer, int bytes) {
 void emu_mma(bool is_half, float* d, const unsigned* a_then_b) {
   const auto* offers = (const unsigned(*)[16])emu_exchange(a_then_b, 24);
   const int g = self->thread % 32 / 4, c = self->thread % 4 * 2;
-  for (int i = 0; i < 4; ++i)
-    for (int k = 0; k < 16; ++k)
-      d[i] += widen(is_half, offers[4 * g + k % 8 / 2][i / 2 + k / 8 * 2], k % 2) *
-              widen(is_half, offers[4 * (c + i % 2) + k % 8 / 2][4 + k / 8], k % 2);
+  float sums[] = {d[0], d[1], d[2], d[3]};
+#pragma GCC unroll 16
+  for (int k = 0; k < 16; ++k)
+    for (int i = 0; i < 4; ++i)
+      sums[i] += widen(is_half, offers[4 * g + k % 8 / 2][i / 2 + k / 8 * 2], k % 2) *
+                 widen(is_half, offers[4 * (c + i % 2) + k % 8 / 2][4 + k / 8], k % 2);
+  std::copy_n(sums, 4, d);
 }
 
 // The destination is poisoned at once and filled only when its group is waited for.
