@@ -200,6 +200,10 @@ def test_only_answers_count(base, tmp_path):
     for record, expected in (
         ({"text": "a b"}, "a b <end>"),
         ({"prompt": "a b", "completion": " c"}, "A B c <end>"),
+        (
+            {"messages": [turns[0], turns[1] | {"weight": 0}, *turns[2:]], "tools": None},
+            "USER A <END> ASSISTANT B <END> USER C <END> ASSISTANT d <end>",
+        ),
         ({"messages": turns}, "USER A <END> ASSISTANT b <end> USER C <END> ASSISTANT d <end>"),
         (
             {"prompt": turns[:3], "completion": turns[3:]},
@@ -207,6 +211,31 @@ def test_only_answers_count(base, tmp_path):
         ),
     ):
         assert read(base, tmp_path / "data.jsonl", json.dumps(record)) == expected
+
+
+def test_tools_reach_the_template_or_are_refused(base, tmp_path):
+    turns = [{"role": "user", "content": "a", "tool_calls": None}]
+    turns += [{"role": "assistant", "content": None, "tool_calls": ["b", "c"]}]
+    record = {"messages": turns, "tools": ["d"], "chat_template_kwargs": {"mood": "e"}}
+    for key, given in (("tools", record), ("tool_calls", {"messages": turns})):
+        with pytest.raises(ValueError, match=f'line 1: the chat template has no place for "{key}"'):
+            read(base, tmp_path / "data.jsonl", json.dumps(given))
+    calling = TEMPLATE.replace("<end>", "{{ m.tool_calls | join(' ') }} <end>")
+    knowing = shutil.copytree(base, tmp_path / "knowing")
+    (knowing / "chat_template.jinja").write_text("{{ mood }} {{ (tools or []) | join }} " + calling)
+    found = read(knowing, tmp_path / "data.jsonl", json.dumps(record))
+    assert found == "E D USER A <END> ASSISTANT b c <end>"
+
+
+def test_an_adapter_loads_by_its_name_on_the_hub(base, tmp_path, monkeypatch):
+    def download(name, allow_patterns):
+        for path in (path for each in allow_patterns for path in (tmp_path / "out").glob(each)):
+            shutil.copy(path, tmp_path)
+        return tmp_path
+
+    assert finetune(base, tmp_path / "out", "--steps", 2, "--lora", 1) == 0
+    monkeypatch.setattr("huggingface_hub.snapshot_download", download)
+    np.testing.assert_equal(models.load("some/adapter")[1], models.load(tmp_path / "out")[1])
 
 
 @pytest.mark.parametrize("name", ["data.JSONL", "data.txt"])
@@ -232,6 +261,7 @@ def test_files_as_people_save_them(name, base, tmp_path):
         ("[1]", 'it needs "text"'),
         ('{"text": 1}', "must be a string"),
         ('{"completion": "a"}', "two strings"),
+        ('{"messages": [{"role": "user", "content": "a"}], "tools": "a"}', "must be a list"),
         ('{"messages": [{"role": "user"}]}', "list of messages"),
         ('{"messages": [{"role": "user", "content": "a"}]}', "no answer"),
     ],

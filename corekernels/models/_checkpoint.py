@@ -17,6 +17,7 @@ from corekernels.runtime.views import ceil_div
 
 Weights = dict[str, np.ndarray[Any, Any]]
 
+ADAPTER_CONFIG, ADAPTER = "adapter_config.json", "adapter_model.safetensors"
 SCALES = "_scale_inv"
 """After the name of a weight in FP8, it names that one's scales."""
 
@@ -213,15 +214,16 @@ def rotary_table(config: Config, positions: int) -> np.ndarray[Any, Any]:
 
 
 def locate(name: str) -> Path:
-    """The folder called `name`, or else that of the hub's model, downloaded if need be."""
+    """The folder called `name`, or else the hub's model or adapter, downloaded if need be."""
     if Path(name).is_dir():
         return Path(name)
     from huggingface_hub import snapshot_download
 
     try:
         folder = Path(snapshot_download(name, allow_patterns=["*.json", "*.jinja"]))
-        Config.parse(read_json(folder / "config.json"))  # refuse before the large download
-        snapshot_download(name, allow_patterns=["model*.safetensors"])
+        if not (adapts := (folder / ADAPTER_CONFIG).exists()):
+            Config.parse(read_json(folder / "config.json"))  # refuse before the large download
+        snapshot_download(name, allow_patterns=[ADAPTER if adapts else "model*.safetensors"])
     except CheckpointError:
         raise
     except Exception as error:

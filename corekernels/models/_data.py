@@ -51,15 +51,25 @@ def _shared(first: Sequence[Any], second: Sequence[Any]) -> int:
 
 def _messages(given: Any, key: str) -> list[Any]:
     def whole(message: Any) -> bool:
-        return isinstance(message, dict) and all(
-            type(message.get(n)) is str for n in ("role", "content")
-        )
+        if not (isinstance(message, dict) and type(message.get("role")) is str):
+            return False
+        content = message.get("content")
+        return type(content) is str or (content is None and bool(message.get("tool_calls")))
 
     if not (isinstance(given, list) and given and all(map(whole, given))):
         raise ValueError(
             f'"{key}" must be a list of messages, each with strings for "role" and "content"'
         )
-    return given
+    # Tables write null for the keys that only other rows have.
+    return [{"content": ""} | {n: v for n, v in each.items() if v is not None} for each in given]
+
+
+def _variables(record: dict[str, Any]) -> dict[str, Any]:
+    """Those of the chat template, under the keys that TRL reads."""
+    variables, tools = record.get("chat_template_kwargs") or {}, record.get("tools") or []
+    if not (isinstance(variables, dict) and isinstance(tools, list)):
+        raise ValueError('"tools" must be a list, and "chat_template_kwargs" an object')
+    return variables | {"tools": tools} if tools else variables
 
 
 class _Encoder:
@@ -86,15 +96,27 @@ class _Encoder:
         """How many of the tokens lie wholly within this start of their text."""
         return _shared(tokens, self.encode(text, special))
 
-    def _chat(self, messages: list[Any], first: int) -> list[int]:
-        text = self.render(messages, False)
+    def _whole_chat(self, messages: list[Any], variables: dict[str, Any]) -> str:
+        """A template that knows no tools would drop them without a word."""
+        text: str = self.render(messages, False, **variables)
+        without = variables | {"tools": None}
+        if variables.get("tools") and text == self.render(messages, False, **without):
+            raise ValueError('the chat template has no place for "tools"')
+        plain = [{n: v for n, v in each.items() if n != "tool_calls"} for each in messages]
+        calls = any(each.get("tool_calls") for each in messages)
+        if calls and text == self.render(plain, False, **variables):
+            raise ValueError('the chat template has no place for "tool_calls"')
+        return text
+
+    def _chat(self, messages: list[Any], first: int, variables: dict[str, Any]) -> list[int]:
+        text = self._whole_chat(messages, variables)
         tokens = self.encode(text, False)
         found = [~token for token in tokens]
-        for at in (i for i in range(first, len(messages)) if messages[i]["role"] == "assistant"):
-            prompt, through = (
-                self.render(messages[:at], True),
-                self.render(messages[: at + 1], False),
-            )
+        for at in range(first, len(messages)):
+            if messages[at]["role"] != "assistant" or messages[at].get("weight") == 0:
+                continue
+            prompt = self.render(messages[:at], True, **variables)
+            through = self.render(messages[: at + 1], False, **variables)
             start = _shared(prompt, text)
             if text.startswith(through):
                 end = len(through)
@@ -125,15 +147,14 @@ class _Encoder:
                 raise ValueError('"text" must be a string')
             return self._ended(given), True
         if keys == ["messages"]:
-            tokens = self._chat(_messages(given, "messages"), 1)
+            tokens = self._chat(_messages(given, "messages"), 1, _variables(record))
         elif type(prompt) is str and type(given) is str:
             tokens = self._ended(prompt + given)
             start = self._before(tokens, prompt, True)
             tokens[:start] = [~token for token in tokens[:start]]
         elif isinstance(prompt, list):
-            tokens = self._chat(
-                _messages(prompt, "prompt") + _messages(given, "completion"), len(prompt)
-            )
+            messages = _messages(prompt, "prompt") + _messages(given, "completion")
+            tokens = self._chat(messages, len(prompt), _variables(record))
         else:
             raise ValueError(
                 '"prompt" and "completion" must be two strings, or two lists of messages'

@@ -7,6 +7,8 @@ from pathlib import Path
 import numpy as np
 
 from ._checkpoint import (
+    ADAPTER,
+    ADAPTER_CONFIG,
     SCALES,
     CheckpointError,
     Config,
@@ -18,11 +20,7 @@ from ._checkpoint import (
     widened,
 )
 
-ADAPTER_CONFIG, ADAPTER, ADAPTER_PREFIX = (
-    "adapter_config.json",
-    "adapter_model.safetensors",
-    "base_model.model.",
-)
+ADAPTER_PREFIX = "base_model.model."
 _PLAIN_LORA = (
     "use_dora",
     "use_rslora",

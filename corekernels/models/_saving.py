@@ -12,8 +12,8 @@ import shutil
 from pathlib import Path
 from typing import Any
 
-from ._checkpoint import CheckpointError, Weights, read_json, read_tensors
-from ._loading import ADAPTER, ADAPTER_CONFIG, ADAPTER_PREFIX
+from ._checkpoint import ADAPTER, ADAPTER_CONFIG, CheckpointError, Weights, read_json, read_tensors
+from ._loading import ADAPTER_PREFIX
 from ._model import LORA_SCALE
 
 RESUME, FORMAT, VERSION = "resume.safetensors", "corekernels-resume", 1

@@ -50,9 +50,9 @@ def _refuse(message: str) -> None:
     raise ValueError(f"the chat template refuses this: {message}")
 
 
-def chat_template(folder: Path) -> Callable[[Sequence[Any], bool], str]:
-    """A function of messages, and of whether an answer is to follow them."""
-    from jinja2 import TemplateError
+def chat_template(folder: Path) -> Callable[..., str]:
+    """A function of messages, whether an answer is to follow them, and the template's variables."""
+    from jinja2 import TemplateError, UndefinedError
     from jinja2.sandbox import ImmutableSandboxedEnvironment
 
     settings, file = read_json(folder / "tokenizer_config.json"), folder / "chat_template.jinja"
@@ -74,9 +74,11 @@ def chat_template(folder: Path) -> Callable[[Sequence[Any], bool], str]:
     }
     template = functools.cache(lambda: jinja.from_string(source, known | special_tokens(folder)))
 
-    def render(messages: Sequence[Any], prompting: bool) -> str:
+    def render(messages: Sequence[Any], prompting: bool, /, **variables: Any) -> str:
         try:
-            return template().render(messages=messages, add_generation_prompt=prompting)
+            return template().render(variables, messages=messages, add_generation_prompt=prompting)
+        except (TypeError, UndefinedError) as error:
+            raise ValueError(f"the chat template fails on these messages: {error}") from None
         except TemplateError as error:
             raise CheckpointError(f"the checkpoint's chat template is damaged: {error}") from None
 
