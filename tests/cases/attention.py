@@ -170,6 +170,7 @@ CASES = [
     attend("hopper-crossed", 80, 210, 192, (2, 2), arch=90, v_dim=128, window=50, **CROSSED, **LSE),
     attend("hopper-capped", 130, 70, 32, (2, 1), arch=90, v_dim=136, softcap=2.0, wrt=("q", "v")),
     attend("packed", 205, 205, 16, (3, 1), mask=visible(205, 205), dtypes=(F32, BF16), **PACKED),
+    attend("hopper-narrow-values", 40, 70, 256, (2, 1), arch=90, v_dim=64),  # fills shared memory
     attend("crossed", 80, 210, 64, (2, 1), v_dim=24, causal=False, window=(None, 9), **CROSSED),
     attend("wide-values", 40, 50, 192, (2, 1), v_dim=256, sinks=normal(2), dtypes=(F32,), **LSE),
     attend("sinks", 2, 0, sinks=normal(4, std=3), wrt=("sinks",), **LSE),

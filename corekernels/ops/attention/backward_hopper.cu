@@ -23,9 +23,12 @@ struct Pass {
   static constexpr int OWN_BYTES = GROUPS * 128 * (A::DIM + DX * A::V_DIM);
   static constexpr int ROOM = A::SHARED - SIGNAL_BYTES - OWN_BYTES;
   static constexpr int X_BYTES = TILE * (2 * A::DIM + BY_KEYS * 4 * PLANES<A>);
-  static constexpr int Y_BYTES = TILE * 2 * A::V_DIM, PAIRS = ROOM / (X_BYTES + Y_BYTES);
+  static constexpr int Y_BYTES = TILE * 2 * A::V_DIM;
+  // Without DX, the empty own_y still takes 16 bytes, for the terms' alignment.
+  static constexpr int PAIRS = (ROOM - 16 * !DX) / (X_BYTES + Y_BYTES);
   static constexpr int Y_STAGES = smaller(PAIRS, MOST_STAGES);
-  static constexpr int X_STAGES = smaller((ROOM - Y_STAGES * Y_BYTES) / X_BYTES, MOST_STAGES);
+  static constexpr int X_STAGES =
+      smaller((ROOM - 16 * !DX - Y_STAGES * Y_BYTES) / X_BYTES, MOST_STAGES);
   static_assert(X_STAGES >= 2 && Y_STAGES >= 1, "a tile of X' is released after the next has come");
 
   // Each pass has its own signals, and all share the buffers.
