@@ -3,6 +3,7 @@
 import pytest
 import torch
 from torch import nn
+from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoint_wrapper
 
 from corekernels.adapters.transformers import patch
 from tests.families import tiny_twins
@@ -169,6 +170,13 @@ def test_padding_stays_under_a_mask_with_an_overlay(again):
     if again:
         patch(models[0])
     compare(*models, padded("left"))
+
+
+def test_a_stack_that_is_checkpointed_whole_runs_alike_twice():
+    models = twins("qwen3", use_cache=False)
+    for model in models:
+        model.model = checkpoint_wrapper(model.model)
+    compare(*models, padded("right"))
 
 
 def test_padding_stays_in_a_dtype_that_the_ops_do_not_take():

@@ -15,6 +15,7 @@ from typing import Any, NamedTuple
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+from transformers import PreTrainedModel
 
 from ._binding import CalledOverlay, Overlay, bare, fusion_of
 from ._probes import numbers, passes
@@ -56,7 +57,9 @@ def _stack_in(base: Any) -> Any:
     """The fused stack whose last hidden state `base` returns, if nothing else sees that."""
     if fusion_of(base, "masks"):
         return base
-    for name, child in base._modules.items() if bare(base) else ():
+    if not (isinstance(base, PreTrainedModel) and bare(base)):  # a wrapper may call it again later
+        return None
+    for name, child in base._modules.items():
         if fusion_of(child, "masks"):
             if (key := (type(base).forward, name)) not in _HANDS_ON:
                 _HANDS_ON[key] = passes(_check_hands_on, base, name)
