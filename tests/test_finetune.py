@@ -262,6 +262,7 @@ def test_files_as_people_save_them(name, base, tmp_path):
         ('{"text": 1}', "must be a string"),
         ('{"completion": "a"}', "two strings"),
         ('{"messages": [{"role": "user", "content": "a"}], "tools": "a"}', "must be a list"),
+        ('{"messages": [{"role": "User", "content": "a"}]}', "lower-case word"),
         ('{"messages": [{"role": "user"}]}', "list of messages"),
         ('{"messages": [{"role": "user", "content": "a"}]}', "no answer"),
     ],

@@ -60,6 +60,8 @@ def _messages(given: Any, key: str) -> list[Any]:
         raise ValueError(
             f'"{key}" must be a list of messages, each with strings for "role" and "content"'
         )
+    for role in (each["role"] for each in given if not re.fullmatch("[a-z_]+", each["role"])):
+        raise ValueError(f'a role is a lower-case word, such as "assistant", got {role!r}')
     # Tables write null for the keys that only other rows have.
     return [{"content": ""} | {n: v for n, v in each.items() if v is not None} for each in given]
 
