@@ -89,7 +89,7 @@ def layered(case):
     def formula(r, fp8, **arguments):
         return case.formula(r, **arguments, times=lambda x, weight: Linear.apply(r(x), weight))
 
-    options, slacks = case.options | {"fp8": True}, {"slack": 12, "gradient_slack": 24}
+    options, slacks = case.options | {"fp8": True}, {"slack": 6, "gradient_slack": 24}
     return case.but("fp8-" + case.name, formula=formula, options=options, uneven=True, **slacks)
 
 
