@@ -132,9 +132,8 @@ _COLUMNS += ("experts", "routers", "linear attention")
 PAGE = pathlib.Path(__file__).parent.parent / "docs/models.md"
 
 
-def row(kind):
+def row(kind, model, report):
     """From the report, but for the two parts that each call decides anew: those must run."""
-    report = patch(model := tiny(kind))
     with recorded_ops() as ran, watched_packing() as pack:
         model(**batch(), use_cache=False)
     decided = {"attention": "attention" in ran, "padding": pack.called}
@@ -150,5 +149,5 @@ def row(kind):
 
 if __name__ == "__main__":
     head = [f"| Model type | {' | '.join(_COLUMNS)} |", "|---" * (len(_COLUMNS) + 1) + "|"]
-    table = "\n".join(head + [row(kind) for kind in TYPES])
+    table = "\n".join(head + [row(kind, model := tiny(kind), patch(model)) for kind in TYPES])
     PAGE.write_text(PAGE.read_text().partition("| Model type")[0] + table + "\n")

@@ -30,12 +30,13 @@ WHOLLY_FUSED |= {"qwen3_next": MOE | HYBRID, "qwen3_5_text": HYBRID, "qwen3_5_mo
 )
 def test_loss_and_gradients_are_the_stock_models(kind, device):
     patched, stock, report = tiny_twins(kind, device)
-    if device == "cpu":
-        assert row(kind) in PAGE.read_text(), "run python -m tests.families"
     inputs, left = batch(device), set(report.left)
+    if device == "cpu":
+        assert row(kind, patched, report) in PAGE.read_text(), "run python -m tests.families"
     ran = set(compare(patched, stock, inputs))
     if kind in WHOLLY_FUSED:
         assert left <= {"vision tower"}
+        assert set(report.left) <= {"padding", "vision tower"}  # a hybrid's cache keeps it
         ran |= set(compare(patched, stock, inputs | {"attention_mask": None}))
         assert ran >= WHOLLY_FUSED[kind] | {"attention_backward", "fused_linear_cross_entropy"}
 

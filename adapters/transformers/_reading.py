@@ -80,12 +80,12 @@ def _reading(base: Any, labels: Any, kwargs: dict[str, Any], unseen: bool) -> Re
 
 
 @contextlib.contextmanager
-def _announced(now: Reading) -> Iterator[None]:
-    token = READING.set(now)
+def holding(variable: ContextVar[Any], value: Any) -> Iterator[None]:
+    token = variable.set(value)
     try:
         yield
     finally:
-        READING.reset(token)
+        variable.reset(token)
 
 
 def reading(
@@ -98,4 +98,4 @@ def reading(
     """
     if torch.compiler.is_compiling():
         return contextlib.nullcontext()
-    return _announced(_reading(base, labels, kwargs, unseen))
+    return holding(READING, _reading(base, labels, kwargs, unseen))

@@ -23,7 +23,7 @@ from ._attention import Visibility
 from ._binding import CalledOverlay, Fusion, restore_forwards, supported
 from ._delta_net import OFFSETS
 from ._probes import Operators, Probe, numbers, require_same, trial
-from ._reading import READING, Reading
+from ._reading import READING, Reading, holding
 from ._watch import Forward, Unrecognised, globals_of, home_of, names_in, originals, with_globals
 from ._watch import Settings as Expected
 
@@ -84,6 +84,10 @@ def _may_wait(x: Tensor) -> bool:
     return not (x.is_cuda and torch.cuda.is_current_stream_capturing())
 
 
+def _has_overlay(args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
+    return bool(args) or not kwargs.keys() <= _USUAL
+
+
 def unpacked(make_mask: Forward) -> Forward:
     """The search reads the positions on the host, which waits for all earlier work of the GPU."""
     return lambda *args, position_ids=None, **kwargs: make_mask(*args, **kwargs)
@@ -94,7 +98,7 @@ def our_maker(stock: Forward, sliding: bool) -> Forward:
         call = _CALL.get()
         if call.given.get("position_ids") is None:
             kwargs.pop("position_ids", None)
-        if args or not kwargs.keys() <= _USUAL:
+        if _has_overlay(args, kwargs):
             call.settings.note("attention", "the mask has an overlay")
             return stock(*args, **kwargs)
         config, cache = kwargs["config"], _first(kwargs, _CACHES)
@@ -161,11 +165,8 @@ def attention_obstacle(stack: Any, given: dict[str, Any]) -> str | None:
 
 
 def _run(call: _Call, given: dict[str, Any]) -> Any:
-    token = _CALL.set(call)
-    try:
+    with holding(_CALL, call):
         return call.settings.ours(call.stack, **given)
-    finally:
-        _CALL.reset(token)
 
 
 def _may_unpad(call: _Call, needed: Tensor | None) -> bool:
@@ -254,7 +255,7 @@ def _trial_run(probe: Probe, makers: list[str], **given: Any) -> tuple[Tensor, O
     operators, mask = Operators(), Visibility()
 
     def make(*args: Any, **kwargs: Any) -> Visibility | None:
-        return mask if not args and kwargs.keys() <= _USUAL else None
+        return None if _has_overlay(args, kwargs) else mask
 
     def layer(module: Any, x: Tensor, *args: Any, **kwargs: Any) -> Tensor:
         if kwargs.get("attention_mask") is not mask and not _padding.is_recurrent(module):

@@ -104,10 +104,10 @@ class _Encoder:
         without = variables | {"tools": None}
         if variables.get("tools") and text == self.render(messages, False, **without):
             raise ValueError('the chat template has no place for "tools"')
-        plain = [{n: v for n, v in each.items() if n != "tool_calls"} for each in messages]
-        calls = any(each.get("tool_calls") for each in messages)
-        if calls and text == self.render(plain, False, **variables):
-            raise ValueError('the chat template has no place for "tool_calls"')
+        if any(each.get("tool_calls") for each in messages):
+            plain = [{n: v for n, v in each.items() if n != "tool_calls"} for each in messages]
+            if text == self.render(plain, False, **variables):
+                raise ValueError('the chat template has no place for "tool_calls"')
         return text
 
     def _chat(self, messages: list[Any], first: int, variables: dict[str, Any]) -> list[int]:
