@@ -11,15 +11,17 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
+import corekernels as ck
 from corekernels.adapters._arrays import register_runner
 from corekernels.runtime import execute, templates
 from corekernels.runtime.backend import Backend
+from corekernels.runtime.phantom import Phantom
 from corekernels.runtime.tracing import Trace, example
 from corekernels.runtime.views import Spec, View, ceil_div, dtype_name, next_power_of_two
 from tests.cases import CASES
 from tests.emulator import Emulator
 from tests.harness import strided
-from tests.planning import OP_BENCHMARKS, plan
+from tests.planning import OP_BENCHMARKS, Recorder, plan
 
 
 @dataclasses.dataclass
@@ -179,3 +181,23 @@ def test_a_trace_repeats_the_arithmetic_or_declines(first, second):
     assert tuple(map(example, result)) == again(first) == _arithmetic(*first)
     assert again(second) in (None, _arithmetic(*second))
     assert again((1, 0)) is None
+
+
+def test_a_plans_kernels_compile_together_and_its_grids_follow_what_they_need():
+    class Slow(Recorder):
+        compiled = frozenset()
+
+        def has_compiled(self, variant):
+            return variant in self.compiled
+
+        def compile_together(self, launches):
+            self.compiled |= {launch.variant for launch in launches}
+
+        def resident_blocks(self, launch):
+            assert self.has_compiled(launch.variant)
+            return 6
+
+    device = Slow(90)
+    x, weight = Phantom(device, (8192, 2048), "bfloat16"), Phantom(device, (8192, 2048), "bfloat16")
+    ck.gated_mlp(x, weight, weight, Phantom(device, (2048, 8192), "bfloat16"))
+    assert [launch.blocks for launch in device.launches] == [6, 6]

@@ -150,6 +150,9 @@ class CudaDevice(Device):
             self._functions.setdefault(variant, kernel)
         return c_void_p(self._functions[variant].ptr)
 
+    def has_compiled(self, variant: Variant) -> bool:
+        return variant in self._functions
+
     def compile_together(self, launches: Sequence[Launch]) -> None:
         new = {each.variant: each for each in launches if each.variant not in self._functions}
         if len(new) > 1:  # NVRTC runs without the interpreter's lock

@@ -80,6 +80,10 @@ class Device(ABC):
     @abstractmethod
     def multiplier(self, product: Product) -> Multiplier: ...
 
+    def has_compiled(self, variant: Variant) -> bool:
+        """Whether `resident_blocks` can answer at once."""
+        return True
+
     def compile_together(self, launches: Sequence[Launch]) -> None:  # noqa: B027
         """Save time by compiling these at once. Any failure is left for `launcher` to report."""
 
@@ -105,9 +109,13 @@ class Device(ABC):
 class Plan:
     """Records what an op does on a device. Nothing runs until all of it has compiled."""
 
-    def __init__(self, device: Device, op_name: str, slots: int) -> None:
-        """Buffers below `slots` are inputs and outputs. Slot `slots` is the op's error flag."""
-        self.device = device
+    def __init__(self, device: Device, op_name: str, slots: int, may_guess: bool = False) -> None:
+        """Buffers below `slots` are inputs and outputs. Slot `slots` is the op's error flag.
+
+        With `may_guess`, no persistent grid waits for its kernel to compile. A plan that has
+        `guessed` only says which kernels are needed.
+        """
+        self.device, self._may_guess, self.guessed = device, may_guess, False
         self.scratch: list[Spec] = []
         self.steps: list[Launch | Product] = []
         self._op_name, self._slots = op_name, slots
@@ -156,9 +164,12 @@ class Plan:
         threads, shared, cluster, occupancy = map(int, (threads, shared, cluster, occupancy))
         variant = Variant(kernel, members, (threads, occupancy))
         if persistent:
-            trial = Launch(variant, values, cluster, threads, shared, cluster, overlap)
-            groups = self.device.resident_blocks(trial) // persistent
-            blocks = min(blocks, max(groups, 1) * persistent)
+            if self._may_guess and not self.device.has_compiled(variant):
+                resident, self.guessed = self.device.multiprocessors * occupancy, True
+            else:
+                trial = Launch(variant, values, cluster, threads, shared, cluster, overlap)
+                resident = self.device.resident_blocks(trial)
+            blocks = min(blocks, max(resident // persistent, 1) * persistent)
         if blocks > MAX_GRID:
             raise ValueError(f"these sizes need {blocks} thread blocks, over {MAX_GRID}")
         self.steps.append(Launch(variant, values, blocks, threads, shared, cluster, overlap))

@@ -92,8 +92,12 @@ def prepare(
         for name, view in named:
             if view.phase % view.itemsize and view.size:
                 raise ValueError(f"{name} must start at a multiple of {view.itemsize} bytes")
-        plan = Plan(backend.device(index), op.name, len(names))
-        (op.backward if stage.backward else op.forward)(plan, stage.names(views, wants))
+        for may_guess in (True, False):  # so that all of a plan's kernels compile side by side
+            plan = Plan(backend.device(index), op.name, len(names), may_guess)
+            (op.backward if stage.backward else op.forward)(plan, stage.names(views, wants))
+            plan.device.compile_together([s for s in plan.steps if isinstance(s, Launch)])
+            if not plan.guessed:
+                break
         program = _on_device(backend, stage, plan, index, len(given), made, guard, later)
         route = [s.variant.kernel.name if isinstance(s, Launch) else "cuBLAS" for s in plan.steps]
     if not _LOGGING:
@@ -186,7 +190,6 @@ def _on_device(
     scratch = dict(enumerate(plan.scratch, slots + 1))
     no_buffers: list[Array] = [None] * (slots - passed + 1 + len(scratch))
     no_addresses = [0] * (slots - passed) + [device.errors.address] + [0] * len(scratch)
-    device.compile_together([step for step in plan.steps if isinstance(step, Launch)])
     steps = [
         (device.launcher(step), step.blocks, step.arguments.packer(device.map_encoder, later))
         if isinstance(step, Launch)
