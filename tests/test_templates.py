@@ -200,4 +200,4 @@ def test_a_plans_kernels_compile_together_and_its_grids_follow_what_they_need():
     device = Slow(90)
     x, weight = Phantom(device, (8192, 2048), "bfloat16"), Phantom(device, (8192, 2048), "bfloat16")
     ck.gated_mlp(x, weight, weight, Phantom(device, (2048, 8192), "bfloat16"))
-    assert [launch.blocks for launch in device.launches] == [6, 6]
+    assert [launch.blocks for launch in device.launches] == [6]
