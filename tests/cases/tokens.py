@@ -39,6 +39,7 @@ CASES = [
     PLAIN,
     PLAIN.laid_out("transposed", "ids", "weight", dtypes=(BF16,)),
     looked_up("repeated-wide", (600,), 3, 1100, "int32", padding_idx=1),
+    looked_up("few-and-many", (2200,), 150, 16),
     looked_up("odd", (5,), 7, 13),
     looked_up("no-ids", (0,), 7, 8),
     drawn("greedy", 2, 3, 50, temperature=0.0, dtypes=FLOATS),

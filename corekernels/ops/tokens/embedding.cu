@@ -1,10 +1,10 @@
-// y[i] = weight[ids[i]], and dweight[id] = the sum of dy over that id's places, in their order.
+// y[i] = weight[ids[i]], and dweight[id] = the sum of dy over that id's places, in a fixed order.
 //
 // Bytes  Forward, the rows in and y out. Backward, dy in and all of dweight out, or if it ADDS only
 //        the rows in use.
-// Work   A warp takes a Stretch of a row. Backward sorts nothing: a first kernel finds each id's
-//        first and last place, and only the warps of a repeated id search between them. A sum is a
-//        chain of loads, so the ids with MANY places get the first warps, and narrow stretches.
+// Work   A warp takes a Stretch of a row. Backward sorts nothing: a first kernel links each id's
+//        places. A sum is a chain of loads, so the ids with MANY places get the first blocks and
+//        narrow stretches, and each warp of such a block searches a part of the ids.
 #include "pack.cuh"
 #include "reduce.cuh"
 
@@ -55,69 +55,107 @@ KERNEL(embedding) {
   own.store(packs, a.y);
 }
 
-// `places` starts as zeros, and gets (tokens - the first place, the last place + 1, the count) of
-// each id. Its last row counts the ids that have MANY, which `frequent` lists in any order.
+// `places` starts as zeros, and gets each id's count and one of its places, from which `links`
+// leads to the others. Its last row counts the ids that have MANY, which `frequent` lists.
 KERNEL(embedding_places) {
   const i64 i = i64(blockIdx.x) * A::THREADS + threadIdx.x, rows = a.places.shape[0] - 1;
   const i64 id = i < a.tokens ? *a.ids.element(i) : -1;
   if (u64(id) >= u64(rows) || id == a.padding) return;
-  int* const own = a.places.at(id);
-  atomicMax(own, int(a.tokens - i)), atomicMax(own + 1, int(i + 1));
-  if (atomicAdd(own + 2, 1) == MANY - 1) *a.frequent.at(atomicAdd(a.places.at(rows), 1)) = id;
+  const int before = atomicAdd(a.places.at(id), 1);
+  if (before < MANY - 1) *a.links.at(i) = atomicExch(a.places.at(id, 1), int(i));
+  if (before == MANY - 1) *a.frequent.at(atomicAdd(a.places.at(rows), 1)) = id;
 }
 
 template <class A, int PACKS>
-DEVICE void sum_row(const A& a, const Stretch<A, PACKS>& own, Words<4> places) {
-  constexpr int AHEAD = PACKS == 1 ? 32 : 16, BATCH = (PACKS == 1 ? 32 : 4) / sizeof(ITEM(a.dy));
-  const int first = a.tokens - places.word[0], end = places.word[1], lane = threadIdx.x % 32;
-  if (A::ADDS && end == 0) return;
-  Pack<ITEM(a.dweight), 8> out[PACKS] = {};
-  if (end == 0) return own.store(out, a.dweight);
-  if constexpr (A::ADDS) own.load(out, a.dweight, own.row);
+struct RowSum {
+  const A& a;
+  const Stretch<A, PACKS>& own;
   float sums[PACKS][8] = {};
-  int queued = 0, place = first;  // lane n holds the n-th place that waits
-  const auto add_queued = [&] {
-    for (int done = 0; done < queued; done += BATCH) {
+
+  // Lane n holds the n-th place.
+  DEVICE void add(int place, int count) {
+    constexpr int BATCH = (PACKS == 1 ? 16 : 4) / sizeof(ITEM(a.dy));
+    for (int done = 0; done < count; done += BATCH) {
       Pack<ITEM(a.dy), 8> dy[BATCH][PACKS] = {};
       UNROLL for (int b = 0; b < BATCH; ++b)
-        if (const int at = shuffle(place, done + b); done + b < queued) own.load(dy[b], a.dy, at);
+        if (const int at = shuffle(place, done + b); done + b < count) own.load(dy[b], a.dy, at);
       UNROLL for (int b = 0; b < BATCH; ++b) UNROLL for (int j = 0; j < 8 * PACKS; ++j)
         sums[j / 8][j % 8] += dy[b][j / 8][j % 8];
     }
-    queued = 0;
-  };
-  for (i64 start = first; start < end; start += 32 * AHEAD) {
+  }
+
+  DEVICE void write() {
+    Pack<ITEM(a.dweight), 8> out[PACKS] = {};
+    if constexpr (A::ADDS) own.load(out, a.dweight, own.row);
+    UNROLL for (int i = 0; i < PACKS; ++i) {
+      UNROLL for (int j = 0; j < 8; ++j) sums[i][j] += out[i][j];
+      out[i] = out[i].of(sums[i]);
+    }
+    own.store(out, a.dweight);
+  }
+};
+
+template <class A>
+DEVICE void sum_linked(const A& a, const Stretch<A, WIDE>& own, int count, int link) {
+  const int lane = threadIdx.x % 32;
+  int found = link, rank = 0, place = 0;
+  for (int n = 1; n < count; ++n)
+    if (link = *a.links.at(link); lane == n) found = link;
+  for (int n = 0; n < count; ++n) rank += shuffle(found, n) < found;
+  for (int n = 0; n < count; ++n)
+    if (const int other = shuffle(found, n); shuffle(rank, n) == lane) place = other;
+  RowSum<A, WIDE> sum{a, own};
+  sum.add(place, count), sum.write();
+}
+
+template <class A>
+DEVICE void sum_frequent(const A& a, const Stretch<A, 1>& own) {
+  constexpr int WARPS = A::THREADS / 32, AHEAD = 16;
+  const int lane = threadIdx.x % 32, warp = threadIdx.x / 32;
+  RowSum<A, 1> sum{a, own};
+  int queued = 0, place = 0;
+  for (i64 start = 32 * AHEAD * warp; start < a.tokens; start += 32 * AHEAD * WARPS) {
     u32 hits = 0;
     UNROLL for (int i = 0; i < AHEAD; ++i)
-      if (const i64 at = start + 32 * i + lane; at < end) hits |= u32(*a.ids.element(at) == own.row) << i;
+      if (const i64 at = start + 32 * i + lane; at < a.tokens) hits |= u32(*a.ids.element(at) == own.row) << i;
     _Pragma("unroll 1") for (int i = 0; i < AHEAD; ++i) {
       for (u32 found = lanes_where(hits >> i & 1); found; found &= found - 1) {
         if (lane == queued++) place = int(start) + 32 * i + __popc((found & -found) - 1);
-        if (queued == 32) add_queued();
+        if (queued == 32) sum.add(place, queued), queued = 0;
       }
     }
   }
-  add_queued();
-  UNROLL for (int i = 0; i < PACKS; ++i) {
-    UNROLL for (int j = 0; j < 8; ++j) sums[i][j] += out[i][j];
-    out[i] = out[i].of(sums[i]);
+  sum.add(place, queued);
+  float* const parts = shared_memory<float>();
+  UNROLL for (int j = 0; j < 8; ++j) parts[j * A::THREADS + threadIdx.x] = sum.sums[0][j];
+  __syncthreads();
+  if (warp == 0) {
+    for (int other = 32 + lane; other < A::THREADS; other += 32)
+      UNROLL for (int j = 0; j < 8; ++j) sum.sums[0][j] += parts[j * A::THREADS + other];
+    sum.write();
   }
-  own.store(out, a.dweight);
+  __syncthreads();
 }
 
-// Each of the later warps takes ROWS rows, which lie `band` apart.
+// Each warp of the later blocks takes ROWS rows, which lie `band` apart.
 KERNEL(embedding_backward) {
   const i64 rows = a.dweight.shape[0], width = a.dweight.shape[1];
-  const auto places_of = [&](i64 row) { return *reinterpret_cast<const Words<4>*>(a.places.at(row)); };
-  if (warp_number(a) < a.early) {
-    Stretch<A, 1> own(warp_number(a), width);
-    if (own.row >= *a.places.at(rows)) return;
-    own.row = *a.frequent.at(own.row);
-    return sum_row(a, own, places_of(own.row));
+  if (blockIdx.x < a.early) {
+    for (i64 number = blockIdx.x;; number += a.early) {
+      Stretch<A, 1> own(number, width);
+      if (own.row >= *a.places.at(rows)) return;
+      own.row = *a.frequent.at(own.row);
+      sum_frequent(a, own);
+    }
   }
-  Stretch<A, WIDE> own(warp_number(a) - a.early, width);
+  Stretch<A, WIDE> own(warp_number(a) - a.early * (A::THREADS / 32), width);
   if (own.row >= a.band) return;
-  const Words<4> known = places_of(smaller(own.row + threadIdx.x % A::ROWS * a.band, rows));
-  _Pragma("unroll 1") for (int i = 0; own.row < rows; ++i, own.row += a.band)
-    if (const Words<4> places = shuffle(known, i); places.word[2] < MANY) sum_row(a, own, places);
+  const int* const places = a.places.at(smaller(own.row + threadIdx.x % A::ROWS * a.band, rows));
+  const int counts = places[0], links = places[1];
+  _Pragma("unroll 1") for (int i = 0; own.row < rows; ++i, own.row += a.band) {
+    const int count = shuffle(counts, i), link = shuffle(links, i);
+    const Pack<ITEM(a.dweight), 8> zeros[WIDE] = {};
+    if (count == 0 && !A::ADDS) own.store(zeros, a.dweight);
+    if (count > 0 && count < MANY) sum_linked(a, own, count, link);
+  }
 }

@@ -23,7 +23,8 @@ from corekernels.runtime.views import INDICES, Array, Spec, ceil_div
 _kernel = kernels(__file__, "embedding.cu")
 
 _BAD_ID = "ids must be from 0 to one below the rows of weight, got {}"
-_WARPS, _ROWS = 4, 4
+_WARPS, _ROWS = 4, 2
+_EARLY = 2  # blocks for the frequent ids, on each multiprocessor
 _NARROW, _WIDE, _MANY = 256, 1024, 16  # as in embedding.cu
 
 
@@ -61,16 +62,19 @@ class Embedding(Op):
     def backward(self, p: Plan, t: Arrays) -> None:
         out, tokens = t.onto_weight or t.dweight, t.ids.size
         (rows, width), frequent = out.shape, p.empty((tokens // _MANY,), "int64")
-        places = p.empty((rows + 1, 4), "int32")
+        places = p.empty((rows + 1, 2), "int32")
         copy(p, None, places.viewed_as("float32"))  # zero has the same bits
         common: Any = {"ids": t.ids.merged(), "places": places, "frequent": frequent}
+        common["links"] = p.empty((tokens,), "int32")
         padding = -1 if self.padding_idx is None else self.padding_idx
         kernel = _kernel("embedding_places")
         p.launch(kernel, ceil_div(tokens, 256), 256, tokens=tokens, padding=padding, **common)
-        early, band = frequent.size * ceil_div(width, _NARROW), ceil_div(rows, _ROWS)
+        early = min(frequent.size * ceil_div(width, _NARROW), _EARLY * p.device.multiprocessors)
+        band = ceil_div(rows, _ROWS)
         common |= {"dy": t.dy.merged(keep=1), "dweight": out, "ADDS": bool(t.onto_weight)}
         common |= {"tokens": tokens, "early": early, "band": band, "ROWS": _ROWS}
-        _launch(p, "embedding_backward", early + band * ceil_div(width, _WIDE), width, **common)
+        warps = early * _WARPS + band * ceil_div(width, _WIDE)
+        _launch(p, "embedding_backward", warps, width, shared=4 * _NARROW * _WARPS, **common)
 
     def forward_numpy(self, t: Arrays) -> None:
         if (bad := t.ids[(t.ids < 0) | (t.ids >= len(t.weight))]).size:
