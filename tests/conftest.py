@@ -14,6 +14,7 @@ import torch
 from corekernels.adapters.torch import _dispatch
 from corekernels.runtime import execute
 from tests import targets
+from tests.emulator import build
 
 settings.register_profile(
     "quick", derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)
@@ -36,7 +37,14 @@ def pytest_collection_modifyitems(items):
             item.add_marker(pytest.mark.skip(reason="needs a GPU"))
 
 
-def pytest_collection_finish():
+def pytest_collection_finish(session):
+    swept = [getattr(i, "callspec", None) for i in session.items if i.path.name == "test_sweep.py"]
+    swept = [call.params for call in swept if call and call.params.get("target") == "emulator"]
+    if swept:
+        from tests.planning import emulated_variants
+
+        variants = emulated_variants((params["case"], params["dtype"]) for params in swept)
+        build.expected = lambda: variants
     gc.freeze()  # or each full collection walks through everything that was imported
 
 

@@ -5,6 +5,7 @@
 `python -m tests.planning --registers NAME...` prints what those benchmarks' kernels use.
 """
 
+import contextlib
 import functools
 import re
 import sys
@@ -51,6 +52,26 @@ def plan(name, arrays, options, backward, wrt=None):
     function(name, "_backward")(saved, *as_tuple(found)[: len(op.forward_stage.carriers)])
 
 
+def plan_case(case, dtype, device):
+    arrays = {
+        name: Phantom(device, i.shape, i.dtype or dtype, strided(i.shape, i.layout)[2])
+        for name, i in case.inputs.items()
+    }
+    plan(case.op, arrays, case.options, backward=True, wrt=case.wrt)
+
+
+def emulated_variants(runs):
+    """The (variant, arch) that the emulator needs for each (case, dtype)."""
+    found = []
+    for case, dtype in runs:
+        device = Recorder(case.arch)
+        device.multiprocessors = Emulator.multiprocessors
+        with contextlib.suppress(Exception):  # the case's own test reports it
+            plan_case(case, dtype, device)
+        found += [(launch.variant, case.arch) for launch in device.launches]
+    return list(dict.fromkeys(found))
+
+
 @functools.cache
 def case_variants(arch=None):
     """For each kernel, its variants in the sweep: on `arch`, or as each case is emulated."""
@@ -60,11 +81,7 @@ def case_variants(arch=None):
             continue
         for dtype in case.dtypes[::-1]:
             devices.append(device := Recorder(arch or case.arch))
-            arrays = {
-                name: Phantom(device, i.shape, i.dtype or dtype, strided(i.shape, i.layout)[2])
-                for name, i in case.inputs.items()
-            }
-            plan(case.op, arrays, case.options, backward=True, wrt=case.wrt)
+            plan_case(case, dtype, device)
     for calls in LIST_CALLS.values():
         devices.append(device := Recorder(arch or 90))
         calls(functools.partial(Phantom, device))

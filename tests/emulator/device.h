@@ -38,8 +38,9 @@ void emu_wait_copies(int pending);
 inline void __syncthreads() { emu_arrive(BLOCK), emu_wait(BLOCK); }
 inline void __syncwarp() { emu_arrive(WARP), emu_wait(WARP); }
 inline void __threadfence() {}
-inline float __uint_as_float(unsigned x) { return __builtin_bit_cast(float, x); }
-inline unsigned __float_as_uint(float x) { return __builtin_bit_cast(unsigned, x); }
+// Macros, since kernels are built without inlining and these are in every inner loop.
+#define __uint_as_float(...) __builtin_bit_cast(float, static_cast<unsigned>(__VA_ARGS__))
+#define __float_as_uint(...) __builtin_bit_cast(unsigned, static_cast<float>(__VA_ARGS__))
 inline bool isfinite(float x) { return __builtin_isfinite(x); }
 inline bool isinf(float x) { return __builtin_isinf(x); }
 inline bool isnan(float x) { return __builtin_isnan(x); }

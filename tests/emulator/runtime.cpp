@@ -2,16 +2,18 @@
 //
 // A warp runs until all its lanes wait for others, and a lane until it waits itself, so threads
 // drift as far apart as the kernel's barriers let them.
+#include <immintrin.h>
 #include <setjmp.h>
 #include <signal.h>
 #include <string.h>
 #include <sys/mman.h>
-#include <xmmintrin.h>
 
 #include <algorithm>
+#include <array>
 #include <deque>
 #include <numeric>
 #include <random>
+#include <utility>
 #include <vector>
 
 #include "device.h"
@@ -33,7 +35,7 @@ struct Barrier {
 };
 struct Copy { void* to; const void* from; int bytes, size, group; };
 enum Kind { BFLOAT16, HALF, E4M3 };
-struct Product { float* d; int columns; Kind kind; int transposed; bool add; unsigned long long a, b; unsigned held[2][8]; int group; };
+struct Product { float* d; int columns; Kind kind; int transposed; bool add; unsigned long long a, b; float held[2][16]; int group; };
 struct Warp { Barrier barrier{32}; unsigned char offers[2][32][64]; };
 struct Fiber {
   void* stack;
@@ -62,7 +64,9 @@ std::vector<Fiber> fibers;
 std::vector<Warp> warps;
 std::vector<Barrier> blocks, numbered;
 Fiber* self;
-void* scheduler;
+void* launcher_stack;
+std::vector<int> warp_order, lane_order;
+struct { unsigned warp, lane; bool warp_ran, any_ran; } turn;
 void (*entry)(const void*);
 const void* arguments;
 size_t shared_bytes;
@@ -78,11 +82,32 @@ struct Decoded {
 std::deque<Decoded> decoded;
 std::pair<const Warp*, unsigned> decoded_for;
 
+// Null if no thread can go on.
+Fiber* next_ready() {
+  for (;;) {
+    Fiber* const lanes = &fibers[32 * warp_order[turn.warp]];
+    while (turn.lane < 32)
+      if (Fiber& f = lanes[lane_order[turn.lane++]]; f.ready()) return turn.warp_ran = turn.any_ran = true, &f;
+    turn.lane = 0;
+    if (std::exchange(turn.warp_ran, false) || ++turn.warp < warp_order.size()) continue;
+    turn.warp = 0;
+    if (!std::exchange(turn.any_ran, false)) return nullptr;
+  }
+}
+
+// Goes straight to the next fiber, which mostly waits in the same calls as this one. By way of a
+// scheduler's stack, the processor would mispredict every return from them.
+void pass_turn(void** from) {
+  if (!(self = next_ready())) return switch_stack(from, launcher_stack);
+  threadIdx.x = self->thread, blockIdx.x = self->block;
+  if (from != &self->stack) switch_stack(from, self->stack);
+}
+
 void fiber_main() {
   entry(arguments);
   self->done = true;
   for (Scope scope : {BLOCK, CLUSTER_SCOPE}) --self->barrier[scope]->members, self->barrier[scope]->settle();
-  switch_stack(&self->stack, scheduler);
+  pass_turn(&self->stack);
 }
 
 // 0: forward, 1: reversed, otherwise shuffled with that seed.
@@ -94,7 +119,7 @@ std::vector<int> ordered(int count, int order) {
   return items;
 }
 
-void run_cluster(int first_block, int cluster, int threads, int order) {
+void run_cluster(int first_block, int cluster, int threads) {
   Barrier whole{cluster * threads};
   blocks.assign(cluster, {threads}), warps.assign(cluster * threads / 32, {}), fibers.assign(cluster * threads, {});
   numbered.assign(16 * cluster, {}), decoded_for = {};
@@ -106,25 +131,22 @@ void run_cluster(int first_block, int cluster, int threads, int order) {
     f.thread = i % threads, f.rank = i / threads, f.block = first_block + f.rank, f.warp = &warps[i / 32];
     f.barrier[WARP] = &f.warp->barrier, f.barrier[BLOCK] = &blocks[f.rank], f.barrier[CLUSTER_SCOPE] = &whole;
   }
-  const auto warp_order = ordered(warps.size(), order), lane_order = ordered(32, order);
-  while (whole.members) {
-    bool progress = false;
-    for (int warp : warp_order)
-      for (bool ran = true; ran;) {
-        ran = false;
-        for (int lane : lane_order) {
-          if (!(self = &fibers[32 * warp + lane])->ready()) continue;
-          threadIdx.x = self->thread, blockIdx.x = self->block, ran = progress = true;
-          switch_stack(&scheduler, self->stack);
-        }
-      }
-    if (!progress) emu_fail("deadlock: some threads never reach a barrier or shuffle");
-  }
+  turn = {};
+  pass_turn(&launcher_stack);
+  if (whole.members) emu_fail("deadlock: some threads never reach a barrier or shuffle");
 }
 
-float widen(bool is_half, unsigned word, int which) {
-  const unsigned short bits = word >> 16 * which;
-  return is_half ? float(__builtin_bit_cast(_Float16, bits)) : __uint_as_float(unsigned(bits) << 16);
+using Floats = float __attribute__((vector_size(32), aligned(4)));
+
+// Eight 16-bit values.
+Floats widen(bool is_half, __m128i bits) {
+  return is_half ? _mm256_cvtph_ps(bits) : __m256(_mm256_slli_epi32(_mm256_cvtepu16_epi32(bits), 16));
+}
+
+// Eight terms of a row of mma's operands: a word from each of the four lanes from `lane` on.
+void gather_terms(float* to, bool is_half, const unsigned char* offers, int lane, int word) {
+  const auto* quad = (const unsigned(*)[16])offers + lane;
+  *(Floats*)to = widen(is_half, _mm_setr_epi32(quad[0][word], quad[1][word], quad[2][word], quad[3][word]));
 }
 
 extern "C" float emu_e4m3(unsigned char code) {
@@ -133,14 +155,26 @@ extern "C" float emu_e4m3(unsigned char code) {
   return code & 128 ? -size : size;
 }
 
+const auto e4m3_values = [] {
+  std::array<float, 256> values;
+  for (int code = 0; code < 256; ++code) values[code] = emu_e4m3(code);
+  return values;
+}();
+
 // Element (row, k) of the operand that a wgmma descriptor names, in the 128-byte swizzle.
-float operand_at(Kind kind, unsigned long long descriptor, bool transposed, int row, int k) {
+const unsigned char* operand_at(Kind kind, unsigned long long descriptor, bool transposed, unsigned row, unsigned k) {
   const auto field = [&](int at) { return unsigned(descriptor >> at & 0x3fff) * 16; };
-  unsigned at = field(0) + (transposed ? row / 64 * field(16) + row % 64 * 2 + k / 8 * field(32) + k % 8 * 128
-                                       : row / 8 * field(32) + row % 8 * 128 + k * (kind == E4M3 ? 1 : 2));
-  at ^= (at >> 7 & 7) << 4;
-  if (kind == E4M3) return emu_e4m3(emu_shared(-1)[at]);
-  return widen(kind == HALF, *(const unsigned short*)(emu_shared(-1) + at), 0);
+  const unsigned at = field(0) + (transposed ? row / 64 * field(16) + row % 64 * 2 + k / 8 * field(32) + k % 8 * 128
+                                             : row / 8 * field(32) + row % 8 * 128 + k * (kind == E4M3 ? 1 : 2));
+  return emu_shared(-1) + (at ^ (at >> 7 & 7) << 4);
+}
+
+// The swizzle keeps these together: eight terms of a row or, if transposed, a term of eight rows.
+Floats eight_at(Kind kind, const unsigned char* at) {
+  if (kind != E4M3) return widen(kind == HALF, _mm_loadu_si128((const __m128i*)at));
+  Floats values;
+  for (int i = 0; i < 8; ++i) values[i] = e4m3_values[at[i]];
+  return values;
 }
 
 const Decoded& right_operand(const Product& p, int terms) {
@@ -151,8 +185,13 @@ const Decoded& right_operand(const Product& p, int terms) {
     if (known.descriptor == key) return known;
   Decoded& made = decoded.emplace_back();
   made.descriptor = key;
-  for (int j = 0; j < p.columns; ++j)
-    for (int k = 0; k < terms; ++k) made.values[j % 8 / 2][k][j / 8 * 2 + j % 2] = operand_at(p.kind, p.b, p.transposed & 1, j, k);
+  const bool transposed = p.transposed & 1;
+  for (int j = 0; j < p.columns; j += transposed ? 8 : 1)
+    for (int k = 0; k < terms; k += transposed ? 1 : 8) {
+      const Floats eight = eight_at(p.kind, operand_at(p.kind, p.b, transposed, j, k));
+      if (transposed) for (int i = 0; i < 8; ++i) made.values[i / 2][k][j / 8 * 2 + i % 2] = eight[i];
+      else for (int i = 0; i < 8; ++i) made.values[j % 8 / 2][k + i][j / 8 * 2 + j % 2] = eight[i];
+    }
   return made;
 }
 
@@ -161,16 +200,27 @@ void multiply(const Product& p) {
   const int terms = p.kind == E4M3 ? 32 : 16;
   float a[2][32];
   for (int r = 0; r < 2; ++r)
-    for (int k = 0; k < terms; ++k)
-      a[r][k] = p.a ? operand_at(p.kind, p.a, p.transposed & 2, row + 8 * r, k) : widen(p.kind == HALF, p.held[r][k / 2], k % 2);
+    if (!p.a) std::copy_n(p.held[r], 16, a[r]);
+    else if (p.transposed & 2)
+      for (int k = 0; k < terms; ++k) a[r][k] = eight_at(p.kind, operand_at(p.kind, p.a, true, row / 8 * 8 + 8 * r, k))[row % 8];
+    else
+      for (int k = 0; k < terms; k += 8) *(Floats*)&a[r][k] = eight_at(p.kind, operand_at(p.kind, p.a, false, row + 8 * r, k));
   const auto& right = right_operand(p, terms).values[self->thread % 4];
   const int count = p.columns / 4;
-  float sums[2][64];
-  for (int r = 0; r < 2; ++r) {
-    for (int j = 0; j < count; ++j) sums[r][j] = p.add ? p.d[j / 2 * 4 + j % 2 + 2 * r] : 0;
+  for (int first = 0; first < count; first += 16) {
+    // d has two columns of one row, then of the other. Sums beyond `count` are dropped.
+    const int pairs = std::min(count - first, 16) / 2;
+    float* const d = p.d + 2 * first;
+    float sums[2][16] = {};
+    for (int pair = 0; p.add && pair < pairs; ++pair)
+      for (int r = 0; r < 2; ++r) memcpy(&sums[r][2 * pair], d + 4 * pair + 2 * r, 8);
+    Floats* const stored = (Floats*)sums;
+    Floats s[] = {stored[0], stored[1], stored[2], stored[3]};
     for (int k = 0; k < terms; ++k)
-      for (int j = 0; j < count; ++j) sums[r][j] += a[r][k] * right[k][j];
-    for (int j = 0; j < count; ++j) p.d[j / 2 * 4 + j % 2 + 2 * r] = sums[r][j];
+      for (int i = 0; i < 4; ++i) s[i] += a[i / 2][k] * *(const Floats*)&right[k][first + i % 2 * 8];
+    for (int i = 0; i < 4; ++i) stored[i] = s[i];
+    for (int pair = 0; pair < pairs; ++pair)
+      for (int r = 0; r < 2; ++r) memcpy(d + 4 * pair + 2 * r, &sums[r][2 * pair], 8);
   }
 }
 }  // namespace
@@ -187,7 +237,7 @@ void emu_arrive(Scope scope) {
 
 void emu_wait(Scope scope) {
   self->waits_for = scope;
-  switch_stack(&self->stack, scheduler);
+  pass_turn(&self->stack);
   self->waits_for = -1;
 }
 
@@ -199,20 +249,23 @@ unsigned char* emu_shared(int rank) {
 
 const unsigned char* emu_exchange(const void* offer, int bytes) {
   auto& offers = self->warp->offers[self->warp->barrier.phase % 2];
-  memcpy(offers[self->thread % 32], offer, bytes);
+  if (bytes == 4) memcpy(offers[self->thread % 32], offer, 4);  // a shuffle, without a call
+  else memcpy(offers[self->thread % 32], offer, bytes);
   __syncwarp();
   return offers[0];
 }
 
 void emu_mma(bool is_half, float* d, const unsigned* a_then_b) {
-  const auto* offers = (const unsigned(*)[16])emu_exchange(a_then_b, 24);
+  const unsigned char* offers = emu_exchange(a_then_b, 24);
   const int g = self->thread % 32 / 4, c = self->thread % 4 * 2;
-  float sums[] = {d[0], d[1], d[2], d[3]};
-#pragma GCC unroll 16
+  float a[2][16], b[2][16], sums[] = {d[0], d[1], d[2], d[3]};
+  for (int i = 0; i < 2; ++i)
+    for (int late = 0; late < 2; ++late) {
+      gather_terms(a[i] + 8 * late, is_half, offers, 4 * g, i + 2 * late);
+      gather_terms(b[i] + 8 * late, is_half, offers, 4 * (c + i), 4 + late);
+    }
   for (int k = 0; k < 16; ++k)
-    for (int i = 0; i < 4; ++i)
-      sums[i] += widen(is_half, offers[4 * g + k % 8 / 2][i / 2 + k / 8 * 2], k % 2) *
-                 widen(is_half, offers[4 * (c + i % 2) + k % 8 / 2][4 + k / 8], k % 2);
+    for (int i = 0; i < 4; ++i) sums[i] += a[i / 2][k] * b[i % 2][k];
   std::copy_n(sums, 4, d);
 }
 
@@ -235,7 +288,7 @@ void emu_wait_copies(int pending) {
 
 void emu_wait_while(const unsigned char* byte, unsigned char value) {
   self->watched = byte, self->seen = value;
-  switch_stack(&self->stack, scheduler);
+  pass_turn(&self->stack);
   self->watched = nullptr;
 }
 
@@ -252,8 +305,8 @@ void emu_product(float* d, int columns, int kind, int transposed, bool add, unsi
                  const unsigned* registers, unsigned long long b) {
   Product product{d, columns, Kind(kind), transposed, add, a, b, {}, self->product_groups};
   if (registers) {
-    const auto* offers = (const unsigned(*)[16])emu_exchange(registers, 16);
-    for (int i = 0; i < 16; ++i) product.held[i / 8][i % 8] = offers[self->thread % 32 / 4 * 4 + i % 4][i / 8 + i % 8 / 4 * 2];
+    const unsigned char* offers = emu_exchange(registers, 16);
+    for (int i = 0; i < 4; ++i) gather_terms(product.held[i % 2] + i / 2 * 8, kind == HALF, offers, self->thread % 32 / 4 * 4, i);
   }
   self->products.push_back(product);
 }
@@ -270,8 +323,9 @@ void emu_wait_products(int pending) {
 // Returns null, or what went wrong.
 const char* emu_launch(void (*kernel)(const void*), const void* packed, int grid, int threads,
                        int shared, int cluster, int order) {
-  if (threads % 32 || threads > MAX_THREADS || cluster > MAX_CLUSTER || grid % cluster) return "invalid launch";
+  if (threads < 32 || threads % 32 || threads > MAX_THREADS || cluster > MAX_CLUSTER || grid % cluster) return "invalid launch";
   entry = kernel, arguments = packed, shared_bytes = shared, gridDim.x = grid, failure = nullptr;
+  warp_order = ordered(cluster * threads / 32, order), lane_order = ordered(32, order);
   for (int rank = 0; rank < cluster; ++rank) mprotect(shared_area + rank * (SHARED + PAGE) + SHARED, PAGE, PROT_NONE);
 
   struct sigaction ours = {}, old_segv, old_ill;
@@ -280,7 +334,7 @@ const char* emu_launch(void (*kernel)(const void*), const void* packed, int grid
   const unsigned old_mode = _mm_getcsr();
   _mm_setcsr(old_mode | 0x8040);  // flush subnormals, as CuPy's -ftz=true does
   if (!sigsetjmp(failed, 1))
-    for (int index : ordered(grid / cluster, order)) run_cluster(index * cluster, cluster, threads, order);
+    for (int index : ordered(grid / cluster, order)) run_cluster(index * cluster, cluster, threads);
   _mm_setcsr(old_mode);
   sigaction(SIGSEGV, &old_segv, nullptr), sigaction(SIGILL, &old_ill, nullptr);
   return failure;
