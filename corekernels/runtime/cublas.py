@@ -23,6 +23,7 @@ _COMPUTE_FLOAT32, _COMPUTE_TF32, _DEFAULT_ALGORITHM, _FLOAT32_REDUCTIONS = 68, 7
 
 _lock = threading.Lock()  # a handle holds the stream and workspace of one product at a time
 _current: dict[Any, tuple[int, int]] = {}
+_pointer = c_void_p.from_param  # quicker than a c_void_p, which a call converts to this
 
 
 @functools.cache
@@ -65,22 +66,35 @@ def multiplier(handle: c_void_p, product: Product) -> Multiplier:
     (flip_a, lda), (flip_b, ldb), (_, ldc) = map(_layout, views)
     kind, out_kind = _TYPES[product.a.dtype], _TYPES[product.out.dtype]
     alpha, beta = byref(c_float(product.alpha)), byref(c_float(product.beta))
-    places = [(view.slot, view.offset * view.itemsize) for view in views]
+    (a, to_a), (b, to_b), (out, to_out) = [(v.slot, v.offset * v.itemsize) for v in views]
     may_round = product.tf32 and product.a.dtype == "float32"
+    # cuBLAS stores by columns, so ask for the transposed product.
+    gemm = functools.partial(_library().cublasGemmEx, handle, flip_b, flip_a, n, m, k, alpha)
+    key = handle.value
 
     def run(addresses: Sequence[int], workspace: int, stream: int, tf32: bool) -> None:
-        a, b, out = (c_void_p(addresses[slot] + offset) for slot, offset in places)
-        compute = _COMPUTE_TF32 if may_round and tf32 else _COMPUTE_FLOAT32
         with _lock:
-            if _current.get(handle.value) != (stream, workspace):
-                _current.pop(handle.value, None)
+            if _current.get(key) != (stream, workspace):
+                _current.pop(key, None)
                 room = c_void_p(workspace), c_size_t(WORKSPACE_BYTES)
                 _cublas("cublasSetStream_v2", handle, c_void_p(stream))
                 _cublas("cublasSetWorkspace_v2", handle, *room)
-                _current[handle.value] = stream, workspace
-            # cuBLAS stores by columns, so ask for the transposed product.
-            sizes, operands = (flip_b, flip_a, n, m, k), (b, kind, ldb, a, kind, lda)
-            result = (out, out_kind, ldc, compute, _DEFAULT_ALGORITHM)
-            _cublas("cublasGemmEx", handle, *sizes, alpha, *operands, beta, *result)
+                _current[key] = stream, workspace
+            status = gemm(
+                _pointer(addresses[b] + to_b),
+                kind,
+                ldb,
+                _pointer(addresses[a] + to_a),
+                kind,
+                lda,
+                beta,
+                _pointer(addresses[out] + to_out),
+                out_kind,
+                ldc,
+                _COMPUTE_TF32 if may_round and tf32 else _COMPUTE_FLOAT32,
+                _DEFAULT_ALGORITHM,
+            )
+        if status:
+            raise RuntimeError(f"corekernels: cublasGemmEx failed with status {status}")
 
     return run

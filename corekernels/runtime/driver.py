@@ -24,7 +24,6 @@ from .plan import Binder, Device, Launch, Launcher, Multiplier, Product
 from .source import Variant
 from .tensor_map import MAP_ALIGNMENT, MAP_BYTES, TensorMap
 from .toolchain import SetupError, driver_library, load_cupy, load_kernel
-from .views import round_up
 
 # Values and layouts from cuda.h.
 _MULTIPROCESSORS, _MAJOR, _MINOR, _MAX_SHARED = 16, 75, 76, 97
@@ -38,6 +37,7 @@ _NO_DEVICE = 100
 _WHOLE_CARD = 114  # multiprocessors of an H100 PCIe
 _ATTRIBUTE = struct.Struct("I4x3I52x")
 _CONFIG = struct.Struct("I28sQ16s")  # blocks, the other sizes, stream, attributes
+_MapRoom = ctypes.c_char * (MAP_BYTES + MAP_ALIGNMENT)
 
 
 def driver(function: str, *arguments: Any) -> None:
@@ -191,14 +191,16 @@ class CudaDevice(Device):
             struct.pack(f"{rank - 1}Q", *tensor_map.byte_strides[::-1]),
             struct.pack(f"{rank}I", *tensor_map.box[::-1]),
             struct.pack(f"{rank}I", *[1] * rank),
+            *_MAP_OPTIONS,
         )
+        fill, kind = driver_library().cuTensorMapEncodeTiled, _MAP_TYPES[view.itemsize]
 
         def encode(address: int) -> bytes:
-            room = ctypes.create_string_buffer(MAP_BYTES + MAP_ALIGNMENT)
-            at = c_void_p(round_up(ctypes.addressof(room), MAP_ALIGNMENT))
-            array = (_MAP_TYPES[view.itemsize], rank, c_void_p(address))
-            driver("cuTensorMapEncodeTiled", at, *array, *layout, *_MAP_OPTIONS)
-            return ctypes.string_at(at, MAP_BYTES)
+            room = _MapRoom()
+            at = -ctypes.addressof(room) % MAP_ALIGNMENT
+            if status := fill(byref(room, at), kind, rank, c_void_p(address), *layout):
+                _fail("cuTensorMapEncodeTiled", status)
+            return room.raw[at : at + MAP_BYTES]
 
         return encode
 

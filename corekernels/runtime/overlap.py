@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import operator
 from collections.abc import Callable, Collection, Mapping, Sequence
 from types import SimpleNamespace
 
@@ -84,12 +85,15 @@ def guard(
     def check(addresses: Sequence[int]) -> None:
         if (key := tuple(addresses)) in safe:
             return
-        unended: list[tuple[int, int]] = []
-        for start, end, a in sorted((key[a] + low, key[a] + high, a) for a, low, high in extents):
-            unended = [each for each in unended if each[0] > start]
-            for _, b in unended:
-                compare(a, b, key)
-            unended.append((end, a))
+        starts = [key[slot] + low for slot, low, _ in extents]
+        ends = [key[slot] + high for slot, _, high in extents]
+        if any(map(operator.gt, sorted(ends), sorted(starts)[1:])):  # some extents meet
+            unended: list[tuple[int, int]] = []
+            for start, end, (a, _, _) in sorted(zip(starts, ends, extents, strict=True)):
+                unended = [each for each in unended if each[0] > start]
+                for _, b in unended:
+                    compare(a, b, key)
+                unended.append((end, a))
         if len(safe) >= _MAX_SAFE:
             safe.clear()
         safe.add(key)

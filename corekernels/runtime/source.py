@@ -25,7 +25,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from .tensor_map import MAP_ALIGNMENT, TensorMap
+from .tensor_map import MAP_ALIGNMENT, MAP_BYTES, TensorMap
 from .tracing import Later, example, now
 from .views import CUDA_TYPES, View
 
@@ -111,18 +111,16 @@ class Arguments(NamedTuple):
         numbers = [(*view.shape, *view.strides) for view in self.arrays]
         formats[-1], numbers[-1] = formats[-1] + self.formats, (*numbers[-1], *self.numbers)
         rests = [later(_packing(f), *each) for f, each in zip(formats, numbers, strict=True)]
-        pack = _packing("".join(f"Q{len(example(rest))}s" for rest in rests))
-        offsets = [view.offset * view.itemsize for view in self.arrays]
+        layout = "".join(f"Q{len(example(rest))}s" for rest in rests)
+        if self.maps:  # they come first, and round the struct's size up to their alignment
+            padding = -struct.calcsize("=" + layout) % MAP_ALIGNMENT
+            layout = f"{MAP_BYTES}s" * len(self.maps) + f"{layout}{padding}x"
+        views = [*(each.view for each in self.maps), *self.arrays]
+        offsets = [view.offset * view.itemsize for view in views]
         moved = [offset is not example(offset) or offset != 0 for offset in offsets]
-        make = _packer(tuple(zip((view.slot for view in self.arrays), moved, strict=True)))
-        packer = later(make, pack, *rests, *itertools.compress(offsets, moved))
-        if not self.maps:
-            return packer
-        maps = [
-            (later(_remembering, encoder, m), m.view.slot, m.view.offset * m.view.itemsize)
-            for m in self.maps
-        ]
-        return later(_after_maps, packer, maps)
+        make = _packer(tuple(zip((v.slot for v in views), moved, strict=True)), len(self.maps))
+        encoders = [later(_remembering, encoder, each) for each in self.maps]
+        return later(make, _packing(layout), *encoders, *rests, *itertools.compress(offsets, moved))
 
 
 def declare(arguments: Mapping[str, Any]) -> tuple[tuple[str, ...], Arguments]:
@@ -167,26 +165,16 @@ def _remembering(encoder: Encoder, tensor_map: TensorMap) -> Callable[[int], byt
     return functools.lru_cache(maxsize=128)(encoder(tensor_map))
 
 
-def _after_maps(packer: Packer, maps: Sequence[tuple[Callable[[int], bytes], int, int]]) -> Packer:
-    """Tensor maps come first in the struct, and round its size up to their alignment."""
-
-    def pack(addresses: Sequence[int]) -> bytes:
-        encoded = [encode(addresses[slot] + offset) for encode, slot, offset in maps]
-        rest = packer(addresses)
-        return b"".join((*encoded, rest, bytes(-len(rest) % MAP_ALIGNMENT)))
-
-    return pack
-
-
 @functools.lru_cache(maxsize=1024)
-def _packer(slots: tuple[tuple[int, bool], ...]) -> Callable[..., Packer]:
-    """Written out as one expression, which takes a quarter of a loop's time in every launch."""
-    names = [f"rest{i}" for i in range(len(slots))]
+def _packer(slots: tuple[tuple[int, bool], ...], maps: int) -> Callable[..., Packer]:
+    """Written out as one expression, which takes a quarter of a loop's time in every launch.
+
+    The first `maps` of the slots are those of tensor maps.
+    """
+    names = [f"encode{i}" if i < maps else f"rest{i}" for i in range(len(slots))]
     names += [f"offset{i}" for i, (_, moved) in enumerate(slots) if moved]
-    fields = (
-        f"addresses[{slot:d}]{f' + offset{i}' * moved}, rest{i}"
-        for i, (slot, moved) in enumerate(slots)
-    )
+    places = (f"addresses[{s:d}]{f' + offset{i}' * moved}" for i, (s, moved) in enumerate(slots))
+    fields = (f"encode{i}({at})" if i < maps else f"{at}, rest{i}" for i, at in enumerate(places))
     return eval(f"lambda pack, {', '.join(names)}: lambda addresses: pack({', '.join(fields)})")
 
 

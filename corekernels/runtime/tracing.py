@@ -8,12 +8,15 @@ again. It is no subclass of int, so nothing can read its value unseen.
 from __future__ import annotations
 
 import dataclasses
+import functools
 import operator
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 Later = Callable[..., Any]
 """`later(function, *arguments)`: `Trace.later`, or `now` where nothing is traced."""
+
+_ATOMS = frozenset((int, float, bool, str, bytes, type(None)))
 
 
 def now(function: Callable[..., Any], *arguments: Any) -> Any:
@@ -128,13 +131,17 @@ for _name, _symbol in {
     _comparison(_name, _symbol)
 
 
-def _parts(value: Any) -> tuple[Any, ...]:
+@functools.lru_cache(maxsize=256)
+def _fields(kind: Any) -> list[str]:
+    return [f.name for f in dataclasses.fields(kind)] if dataclasses.is_dataclass(kind) else []
+
+
+def _parts(value: Any) -> Sequence[Any]:
     """What a tuple, a list or a dataclass is made from."""
     if isinstance(value, (tuple, list)):
-        return tuple(value)
-    if dataclasses.is_dataclass(value) and not isinstance(value, type):
-        return tuple(getattr(value, field.name) for field in dataclasses.fields(value))
-    return ()
+        return value
+    names = _fields(type(value))  # type: ignore[arg-type]
+    return names and [getattr(value, name) for name in names]
 
 
 def _is_record(value: Any) -> bool:
@@ -167,27 +174,32 @@ class Trace:
         return name
 
     def varies(self, value: Any) -> bool:
-        return not value.fixed if type(value) is Traced else any(map(self.varies, _parts(value)))
+        if type(value) is Traced:
+            return not value.fixed
+        return type(value) not in _ATOMS and any(map(self.varies, _parts(value)))
 
     def source(self, value: Any) -> str:
+        if type(value) is Traced and not value.fixed:
+            return value.name
         if not self.varies(value):
             return self.constant(self._plain(value))
-        if type(value) is Traced:
-            return value.name
         maker = self.constant(type(value)) if _is_record(value) else ""
         return f"{maker}({''.join(f'{self.source(part)}, ' for part in _parts(value))})"
 
     def _plain(self, value: Any) -> Any:
-        parts = _parts(value)
+        if type(value) is Traced:
+            return value.value
+        if type(value) in _ATOMS or not (parts := _parts(value)):
+            return value
         plain = tuple(map(self._plain, parts))
         if all(map(operator.is_, parts, plain)):
-            return example(value)
+            return value
         return type(value)(*plain) if _is_record(value) else plain
 
     def apply(self, form: str, function: Callable[..., Any], *arguments: Any) -> Any:
         """`function(*arguments)`, which is written as `form` with a {} for each."""
         value = function(*map(self._plain, arguments))
-        if not self.varies(arguments):
+        if not any(map(self.varies, arguments)):
             return value
         return self.result(form.format(*map(self.source, arguments)), value)
 
