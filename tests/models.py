@@ -106,19 +106,27 @@ def assert_same(found, expected, tolerance=2e-5):
 @contextlib.contextmanager
 def recorded_ops():
     """The names of the stages that run on torch tensors, by any route, and of blocks' steps."""
-    names, execute = [], _eager.execute
+    names, execute, run = [], _eager.execute, _eager.run
 
-    def recording(backend, stage, *rest):
+    def note(stage):
         names.append(stage.name)
         for each in getattr(stage.op, "steps", ()):
             name = each.op.name + "_backward" * stage.backward
             adapted = any(own.endswith("_a") for own, _ in each.inputs)
             names.append(name if adapted else name.removeprefix("lora_"))
+
+    def executing(backend, stage, *rest):
+        note(stage)
         return execute(backend, stage, *rest)
+
+    def running(stage, arrays, options, wants=(), known=None):
+        if known:
+            note(stage)
+        return run(stage, arrays, options, wants, known)
 
     no_shortcut = mock.patch.object(_dispatch, "recall", lambda key, default: default)
     _dispatch._latest.clear()
-    with no_shortcut, mock.patch.object(_eager, "execute", recording):
+    with no_shortcut, mock.patch.multiple(_eager, execute=executing, run=running):
         yield names
 
 

@@ -2,14 +2,16 @@
 
 import gc
 import weakref
+from unittest import mock
 
 import pytest
 import torch
 from torch import nn
 from transformers.models.qwen3 import modeling_qwen3 as qwen3
 
+from corekernels.adapters.torch import _eager
 from corekernels.adapters.transformers import patch
-from tests.models import batch, build, compare, step, twins
+from tests.models import assert_same, batch, build, compare, step, twins
 
 
 def _first(model):
@@ -42,6 +44,33 @@ def test_a_later_change_is_followed(change, monkeypatch):
         LATER_CHANGES[change](model, monkeypatch.setattr)
     compare(*models, batch())
     assert step(models[0], batch())["loss"] != before
+
+
+def test_a_repeated_step_does_not_look_its_blocks_up(device):
+    (patched, _), inputs = twins("qwen3", device), batch(device)
+    first = step(patched, inputs)
+    with mock.patch.object(_eager, "execute", wraps=_eager.execute) as execute:
+        assert_same(step(patched, inputs), first)
+    assert not any(call.args[1].op.name == "block" for call in execute.call_args_list)
+
+
+WEIGHT_CHANGES = {
+    "frozen": lambda w: w.requires_grad_(False),
+    "stored by columns": lambda w: setattr(w, "data", w.data.T.contiguous().T),
+    "off 16 bytes": lambda w: setattr(
+        w, "data", w.new_empty(w.numel() + 1)[1:].view_as(w).copy_(w.data)
+    ),
+}
+
+
+@pytest.mark.parametrize("change", WEIGHT_CHANGES)
+def test_a_repeated_block_notices_a_change_to_a_weight(change, device):
+    models = twins("qwen3", device)
+    for _ in range(2):
+        step(models[0], batch(device))
+    for model in models:
+        WEIGHT_CHANGES[change](_first(model).mlp.up_proj.weight)
+    assert compare(*models, batch(device)).count("block_backward") == 2
 
 
 def test_asking_for_hidden_states_once_leaves_the_fusions_on():

@@ -16,6 +16,8 @@ from corekernels.runtime.views import Array, Spec
 from . import _eager, _operators
 from ._backend import BACKEND, name_of
 
+_unwrap_if_dead = torch._C._functorch.unwrap_if_dead
+
 
 def _savable(t: Array) -> Array:
     return t.clone() if t is not None and t.is_inference() else t
@@ -36,6 +38,8 @@ class Differentiation:
             (torch.autograd.Function,),
             {"forward": staticmethod(self._forward), "backward": staticmethod(self._backward)},
         )
+        # `Function.apply`'s Python only serves functorch, and no transform is active when we run.
+        self._apply = super(torch.autograd.Function, self.function).apply  # type: ignore[misc]
 
     def needs(self, inputs: Sequence[Array]) -> tuple[str, ...]:
         found = [
@@ -46,13 +50,14 @@ class Differentiation:
         return tuple(found)
 
     def _wants(self, needs: tuple[str, ...], inputs: Sequence[Array]) -> tuple[Spec | None, ...]:
-        op = self.op
-        return tuple(
-            Spec(tuple(inputs[i].shape), name_of(inputs[i].dtype), op.gradient_order)
-            if op.inputs[i] in needs
+        names, order = self.op.inputs, self.op.gradient_order
+        found = [
+            Spec(tuple((t := inputs[i]).shape), name_of(t.dtype), order)
+            if names[i] in needs
             else None
             for i in self.sources
-        )
+        ]
+        return tuple(found)
 
     def apply(self, options: Any, needs: tuple[str, ...], inputs: Sequence[Array]) -> Any:
         """Run the op eagerly, and record it."""
@@ -60,17 +65,14 @@ class Differentiation:
         def run(inputs: Sequence[Array], addresses: None) -> Sequence[Array]:
             return _eager.run(self.stage, inputs, options, needs)
 
-        return self.function.apply((run, options, self._wants(needs, inputs)), None, *inputs)
+        inputs = [t if t is None else _unwrap_if_dead(t) for t in inputs]
+        return self._apply((run, options, self._wants(needs, inputs)), None, *inputs)
 
     def repeater(self, options: Any, inputs: Sequence[Array]) -> Callable[..., Any]:
-        """`apply` for this signature alone, as a function of the addresses and then the inputs.
-
-        It skips `Function.apply`'s Python, which only serves functorch.
-        """
+        """`apply` for this signature alone, as a function of the addresses and then the inputs."""
         needs = self.needs(inputs)
         program = program_for(BACKEND, self.stage, inputs, options, needs).written_out().run
-        apply = super(torch.autograd.Function, self.function).apply  # type: ignore[misc]
-        return functools.partial(apply, (program, options, self._wants(needs, inputs)))
+        return functools.partial(self._apply, (program, options, self._wants(needs, inputs)))
 
     def _gradients(self, ctx: Any, incoming: Sequence[Array]) -> list[Array]:
         """One gradient or None for each input."""

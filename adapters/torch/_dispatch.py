@@ -56,7 +56,7 @@ def _route(op: type[Op], arrays: tuple[Array, ...], options: tuple[Any, ...]) ->
     direct = not _compiling() and _eager.may_bypass(arrays)
     if not direct:
         _check_types(stage, arrays)
-    if not (_compiling() or torch.jit.is_tracing()) and type(arrays[0]) in _PLAIN:
+    if (direct or not (_compiling() or torch.jit.is_tracing())) and type(arrays[0]) in _PLAIN:
         options = stage.as_key(options)  # the operators' schemas would take more, and less
     if forward_ad._current_level >= 0:
         raise NotImplementedError(f"{op.name}: forward-mode derivatives are not supported")

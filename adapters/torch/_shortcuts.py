@@ -9,14 +9,14 @@ from __future__ import annotations
 
 import functools
 import operator
-from collections.abc import Iterable, Sequence
-from typing import Any
+from collections.abc import Callable, Hashable, Iterable, Sequence
+from typing import Any, NamedTuple
 
 import torch
 
 from corekernels.runtime.execute import is_due, program_for, recall, remember
 from corekernels.runtime.op import Op, Stage
-from corekernels.runtime.shortcuts import first_occurrences, shortcut
+from corekernels.runtime.shortcuts import Run, first_occurrences, shortcut
 from corekernels.runtime.views import Array
 
 from ._autograd import Differentiation
@@ -24,6 +24,7 @@ from ._backend import BACKEND
 from ._eager import _changed, may_bypass, run, written
 
 _Guards: Any = getattr(torch._C._dynamo.guards, "TensorGuards", None)
+_MOST_NOTED = 4  # for each key
 
 
 def _matcher(tensors: Iterable[Array]) -> Any:
@@ -63,10 +64,68 @@ def add(
     remember(key, (*recall(key, ()), made))
 
 
-def _addresses(arrays: Sequence[Array]) -> tuple[list[int], tuple[int, int]]:
-    """Also whether all start on 16 bytes, and how many have no memory."""
-    addresses = [0 if t is None else t.data_ptr() for t in arrays]
-    return addresses, (functools.reduce(operator.or_, addresses) & 15, addresses.count(0))
+def _placed(addresses: list[int]) -> tuple[int, int]:
+    """Whether any is off 16 bytes, and how many arrays have no memory."""
+    return functools.reduce(operator.or_, addresses) & 15, addresses.count(0)
+
+
+class Signature(NamedTuple):
+    """That of a call with many tensors, which has run, and its program."""
+
+    length: int
+    absent: list[int]
+    """The slots that hold None."""
+    matches: Callable[..., bool]
+    placed: tuple[int, int]
+    program: Run
+    wants: tuple[Any, ...]
+
+    def addresses(self, arrays: Sequence[Array]) -> list[int] | None:
+        """Those of the arrays, if they have this signature."""
+        if len(arrays) != self.length:
+            return None
+        tensors = list(arrays)
+        for slot in reversed(self.absent):
+            if tensors.pop(slot) is not None:
+                return None
+        if not self.matches(*tensors):
+            return None
+        addresses = list(map(BACKEND.address, tensors))
+        for slot in self.absent:
+            addresses.insert(slot, 0)
+        return addresses if _placed(addresses) == self.placed else None
+
+
+def _signature(
+    stage: Stage, arrays: Sequence[Array], options: Any, wants: tuple[Any, ...] = ()
+) -> Signature | None:
+    """None unless the tensors are plain and distinct, and start on 16 bytes."""
+    tensors = [t for t in arrays if t is not None]
+    if not (_Guards and may_bypass(tensors)) or len({*map(id, tensors)}) < len(tensors):
+        return None
+    try:
+        placed = _placed([0 if t is None else t.data_ptr() for t in arrays])
+    except RuntimeError:  # a tensor that has outlived its functorch transform
+        return None
+    if placed[0]:
+        return None
+    absent = [slot for slot, t in enumerate(arrays) if t is None]
+    program = program_for(BACKEND, stage, arrays, options, wants).run
+    return Signature(len(arrays), absent, _matcher(tensors), placed, program, wants)
+
+
+def note(key: Hashable, stage: Stage, arrays: Sequence[Array], wants: tuple[Any, ...]) -> None:
+    """Keep a call without options that has just run. Its key and tensors must decide `wants`."""
+    if known := _signature(stage, arrays, (), wants):
+        remember(key, (known, *recall(key, ())[: _MOST_NOTED - 1]))
+
+
+def noted(key: Hashable, arrays: Sequence[Array]) -> tuple[Any, Any]:
+    """For a call like one noted lately, its `wants` and a function that runs it. Else two Nones."""
+    for known in recall(key, ()):
+        if addresses := known.addresses(arrays):
+            return known.wants, functools.partial(known.program, arrays, addresses)
+    return None, None
 
 
 def run_lists(stage: Stage, arrays: Sequence[Array], options: Any) -> Sequence[Array]:
@@ -76,12 +135,7 @@ def run_lists(stage: Stage, arrays: Sequence[Array], options: Any) -> Sequence[A
     """
     options = stage.as_key(options)
     outputs, (earlier, _) = run(stage, arrays, options), recall(stage, (None, None))
-    known = None
-    if _Guards and earlier == options and not (placed := _addresses(arrays)[1])[0]:
-        matches = _matcher(t for t in arrays if t is not None)
-        program = program_for(BACKEND, stage, arrays, options)
-        known = [t is None for t in arrays], matches, placed, program.run
-    remember(stage, (options, known))
+    remember(stage, (options, _signature(stage, arrays, options) if earlier == options else None))
     return outputs
 
 
@@ -90,10 +144,6 @@ def repeat_lists(stage: Stage, arrays: Sequence[Array], options: Any) -> Sequenc
     earlier, known = recall(stage, (None, None))
     if not (known and may_bypass(()) and earlier == stage.as_key(options)):
         return None
-    absent, matches, placed, program = known
-    if absent != [t is None for t in arrays] or not matches(*[t for t in arrays if t is not None]):
+    if not (addresses := known.addresses(arrays)):
         return None
-    addresses, now = _addresses(arrays)
-    if now != placed:
-        return None
-    return run(stage, arrays, options, known=lambda: program(arrays, addresses))
+    return run(stage, arrays, options, known=lambda: known.program(arrays, addresses))

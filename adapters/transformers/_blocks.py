@@ -222,7 +222,8 @@ class Blocks:
         width = form.whole.rope.width(*tables, form.whole.head_dim)
         if width is None or unmet(attending.module, form.settings):
             return None
-        fits = tables[0].shape[1] == x.shape[1] and len(tables[0]) in (1, len(x))
+        (rows, tokens, _), shape = x.shape, tables[0].shape
+        fits = shape[1] == tokens and shape[0] in (1, rows)
         return (width, {"cos": tables[0], "sin": tables[1]}) if fits else None
 
     def _to_heads(self, width: int) -> list[Step]:
@@ -248,7 +249,7 @@ class Blocks:
         seen, attending = arguments.get("attention_mask"), self.attending
         if type(seen) is not Visibility or seen.continues or not (attending and attending.rest):
             return None
-        if (seen.offsets is not None and len(x) > 1) or not (
+        if (seen.offsets is not None and x.shape[0] > 1) or not (
             rotation := self._rotation(x, arguments)
         ):
             return None

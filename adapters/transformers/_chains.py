@@ -12,7 +12,7 @@ from torch import Tensor
 from torch.autograd import forward_ad
 from torch.autograd.function import once_differentiable
 
-from corekernels.adapters.torch import _eager
+from corekernels.adapters.torch import _eager, _shortcuts
 from corekernels.adapters.torch._backend import NAMES
 from corekernels.ops.shared.chain import chain, step
 from corekernels.ops.shared.fp8 import keeping_casts, kept_bytes
@@ -57,38 +57,64 @@ def forget_casts(module: Any) -> None:
     _casts.pop(module, None)
 
 
+@functools.cache
+def _places(op: type[Op]) -> tuple[list[int], list[int]]:
+    """Where the saved arrays are among the inputs and outputs, and the inputs among the gradients.
+
+    An input that has no gradient gets the place after the last.
+    """
+    names, wanted = op.inputs + op.forward_stage.outputs, op.differentiable
+    gradients = [wanted.index(name) if name in wanted else len(wanted) for name in op.inputs]
+    return [names.index(name) for name in op.saves], gradients
+
+
+def _gradients(ctx: Any, *grads: Any) -> tuple[Any, ...]:
+    op, needs, saved = ctx.op, ctx.needs, ctx.saved_tensors
+    stage, arrays = op.backward_stage, (*grads, *saved)
+    wants, known = _shortcuts.noted(key := (stage, needs), arrays)
+    if not known:
+        inputs = zip(op.inputs, saved, strict=False)
+        specs = {n: Spec(tuple(t.shape), NAMES[t.dtype]) for n, t in inputs if n in needs}
+        wants = tuple(map(specs.get, op.differentiable))
+    found = [*_eager.run(stage, arrays, (), wants, known), None]
+    if not known:
+        _shortcuts.note(key, stage, arrays, wants)
+    return None, *[found[at] for at in _places(op)[1]]
+
+
+_gradients_once = once_differentiable(_gradients)
+
+
 class _Node(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, op: Any, needs: tuple[str, ...], *inputs: Tensor) -> tuple[Tensor, ...]:
-        outputs = _eager.run(op.forward_stage, inputs, (), needs)
-        named = dict(zip(op.inputs + op.forward_stage.outputs, (*inputs, *outputs), strict=True))
-        ctx.op, ctx.needs = op, needs
+    def forward(ctx: Any, call: tuple[Any, ...], *inputs: Tensor) -> tuple[Tensor, ...]:
+        op, needs, known = call
+        outputs = _eager.run(op.forward_stage, inputs, (), needs, known)
+        arrays, ctx.op, ctx.needs = (*inputs, *outputs), op, needs
         ctx.set_materialize_grads(False)
-        ctx.save_for_backward(*map(named.get, op.saves))
+        ctx.save_for_backward(*[arrays[at] for at in _places(op)[0]])
         return tuple(outputs[: len(op.results)])
 
     @staticmethod
-    @once_differentiable
     def backward(ctx: Any, *grads: Any) -> tuple[Any, ...]:
-        op, saved = ctx.op, ctx.saved_tensors
-        specs = {
-            n: Spec(tuple(t.shape), NAMES[t.dtype])
-            for n, t in zip(op.inputs, saved, strict=False)
-            if n in ctx.needs
-        }
-        found = _eager.run(
-            op.backward_stage, (*grads, *saved), (), tuple(map(specs.get, op.differentiable))
-        )
-        return None, None, *map(dict(zip(op.differentiable, found, strict=True)).get, op.inputs)
+        return (_gradients_once if torch.is_grad_enabled() else _gradients)(ctx, *grads)
+
+
+# Without `Function.apply`'s Python, which only serves functorch, whose tensors are never noted.
+_apply_to_plain = super(torch.autograd.Function, _Node).apply
 
 
 def run_chain(op: type[Op], arrays: dict[str, Any]) -> Sequence[Tensor]:
-    inputs = [arrays[name] for name in op.inputs]
-    needs = (
-        tuple(n for n in op.differentiable if arrays[n].requires_grad)
-        if torch.is_grad_enabled()
-        else ()
-    )
+    """The results. A model's layers repeat a signature, so the latest ones are tried first."""
+    stage, inputs = op.forward_stage, [arrays[name] for name in op.inputs]
+    records = torch.is_grad_enabled()
+    needs, known = _shortcuts.noted(key := (stage, records), inputs)
+    if not known:
+        needs = tuple(n for n in op.differentiable if arrays[n].requires_grad) if records else ()
     if needs:
-        return _Node.apply(op, needs, *inputs)
-    return _eager.run(op.forward_stage, inputs, ())[: len(op.results)]
+        results = (_apply_to_plain if known else _Node.apply)((op, needs, known), *inputs)
+    else:
+        results = _eager.run(stage, inputs, (), (), known)[: len(op.results)]
+    if not known:
+        _shortcuts.note(key, stage, inputs, needs)
+    return results

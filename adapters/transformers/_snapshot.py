@@ -21,17 +21,19 @@ class Snapshot:
 
     def __init__(self, layer: Any, watch: Iterable[Any]) -> None:
         self._children, self.modules = layer._modules, list(layer.modules())[1:]
-        self._live: list[Any] = [layer._modules]
+        live: list[Any] = [layer._modules]
         watched = list(watch)
         for module in self.modules:
             attributes = vars(module)
             own = (item for name, item in attributes.items() if not _IRRELEVANT.fullmatch(name))
-            self._live += [attributes, *(item for item in own if isinstance(item, (dict, list)))]
+            live += [attributes, *(item for item in own if isinstance(item, (dict, list)))]
             watched += [
                 (type(module), name, getattr(type(module), name))
                 for name in ("forward", "__call__")
             ]
             watched += getattr(attributes.get(STATE), "watch", ())
+        # Most are empty tables of hooks, which need no copy to compare with.
+        self._live, self._empty = list(filter(None, live)), [item for item in live if not item]
         self._copies = [dict(item) if isinstance(item, dict) else list(item) for item in self._live]
         self._kinds = list(map(type, self.modules))
         self._watch: Watch = tuple({(id(item[0]), item[1]): item for item in watched}.values())
@@ -49,6 +51,6 @@ class Snapshot:
             same = layer._modules is self._children and self._live == self._copies
         except (RuntimeError, ValueError):  # an array has been replaced, and was compared
             return False
-        same = same and self._kinds == list(map(type, self.modules))
+        same = same and not any(self._empty) and self._kinds == list(map(type, self.modules))
         same = same and all(unmet(module, own) == was for module, own, was in self._settings)
         return same and self._hooked == global_hooks() and not changed(self._watch)
