@@ -10,8 +10,9 @@ needs = $(if $(filter $(VENV)/bin/python,$(PYTHON)),$(VENV)/$(1).ready)
 demo: $(call needs,demo)
 	$(PYTHON) -m examples.train_llama $(if $(TEXT),--text "$(TEXT)") $(if $(STEPS),--steps $(STEPS))
 
+# Dozens of processes import the package, so its bytecode is kept even where an image turns that off.
 test: $(call needs,test)
-	$(PYTHON) -m pytest -q -n auto --maxprocesses 12 $(ARGS)
+	PYTHONDONTWRITEBYTECODE= $(PYTHON) -m pytest -q -n auto --maxprocesses 12 --dist worksteal $(ARGS)
 
 # OPS="rms_norm rope" narrows both steps to those ops.
 test-gpu: $(call needs,test)

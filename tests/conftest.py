@@ -13,7 +13,7 @@ import torch
 
 from corekernels.adapters.torch import _dispatch
 from corekernels.runtime import execute
-from tests import targets
+from tests import USUAL_THRESHOLDS, targets
 from tests.emulator import build
 
 settings.register_profile(
@@ -27,6 +27,7 @@ def pytest_addoption(parser):
 
 
 def pytest_configure(config):
+    gc.freeze()
     if config.getoption("--require-gpu") and not targets.HAS_GPU:
         raise pytest.UsageError("--require-gpu was given, but torch finds no CUDA GPU")
 
@@ -46,11 +47,14 @@ def pytest_collection_finish(session):
         variants = emulated_variants((params["case"], params["dtype"]) for params in swept)
         build.expected = lambda: variants
     gc.freeze()  # or each full collection walks through everything that was imported
+    if targets.HAS_GPU:  # garbage may hold its memory, which all workers share
+        gc.set_threshold(*USUAL_THRESHOLDS)
 
 
 @pytest.fixture(autouse=True)
 def seeded():
-    torch.manual_seed(0)
+    # torch.manual_seed formats a traceback for each kind of accelerator that has not started.
+    (torch if targets.HAS_GPU else torch.default_generator).manual_seed(0)
 
 
 @pytest.fixture(params=targets.PARAMS)

@@ -106,6 +106,12 @@ def benchmark_launches(benchmark, arch=90):
 
 OP_BENCHMARKS = {name: b for name, b in BENCHMARKS.items() if isinstance(b, OpBenchmark)}
 
+
+@functools.cache
+def launches_of(name):
+    return benchmark_launches(OP_BENCHMARKS[name])
+
+
 if __name__ == "__main__":
     if sys.argv[1] == "--registers":
         for name in sys.argv[2:]:

@@ -59,8 +59,11 @@ def test_a_measurement_is_never_lost(writable, tmp_path, monkeypatch, capsys):
 
 # Python runs this at the start of the command and of each of its workers.
 WITHOUT_A_GPU = """
-import os, pathlib, signal, torch
+import gc, os, pathlib, signal
+gc.disable()
+import torch
 from bench import benchmark, report, suites, workers
+gc.freeze()
 
 class Fixed(benchmark.Benchmark):
     def measure(self):
@@ -80,7 +83,9 @@ for name, shape in (("toy_a", "0.5"), ("toy_broken", "?"), ("toy_b", "2")):
 
 
 def run_command(folder, *names):
-    (folder / "sitecustomize.py").write_text(WITHOUT_A_GPU)
+    # multiprocessing also starts a tracker of resources, which needs none of it.
+    start = f"import sys\nif 'resource_tracker' not in sys.orig_argv[-1]: exec({WITHOUT_A_GPU!r})"
+    (folder / "sitecustomize.py").write_text(start)
     paths = os.pathsep.join([str(folder), str(report.DOCS.parent), *sys.path])
     return subprocess.run(
         [sys.executable, "-m", "bench", *names, "--jobs", "2"],

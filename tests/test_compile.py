@@ -6,7 +6,7 @@ import pytest
 
 from corekernels.runtime.toolchain import nvrtc_version
 from tests.nvrtc import compile_source
-from tests.planning import KERNELS, OP_BENCHMARKS, benchmark_launches, case_variants
+from tests.planning import KERNELS, OP_BENCHMARKS, case_variants, launches_of
 
 pytestmark = pytest.mark.compiles
 
@@ -16,7 +16,7 @@ HOPPER_ONLY = {}
 
 @functools.cache
 def benchmarked_kernels():
-    launches = map(benchmark_launches, OP_BENCHMARKS.values())
+    launches = map(launches_of, OP_BENCHMARKS)
     return {launch.variant.kernel.name for each in launches for launch in each}
 
 
@@ -39,7 +39,7 @@ def test_compiles_without_a_warning(kernel, arch):
 
 @pytest.mark.parametrize("name", OP_BENCHMARKS)
 def test_no_register_spills_at_the_benchmark_shapes(name):
-    for launch in benchmark_launches(OP_BENCHMARKS[name]):
+    for launch in launches_of(name):
         _, warnings, spilled, _ = compile_source(launch.variant.source(), 90)
         assert (warnings, spilled) == ([], 0), launch.variant.kernel.name
 
@@ -48,7 +48,7 @@ def test_three_blocks_of_a_wide_rms_norm_share_a_multiprocessor():
     """With two, the forward takes 15% longer."""
     if nvrtc_version() != (13, 0):
         pytest.skip("each compiler allots its own number of registers")
-    launches = benchmark_launches(OP_BENCHMARKS["rms_norm_8192x7168"])
+    launches = launches_of("rms_norm_8192x7168")
     forwards = [each for each in launches if each.variant.kernel.name == "rms_norm_forward"]
     assert len(forwards) == 2  # with and without the statistics for backward
     for launch in forwards:
