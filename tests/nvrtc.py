@@ -49,7 +49,10 @@ def compile_source(source, arch):
     if arch >= 90 and ".entry ck_" in ptx:
         # The kernel before ours may still be writing until this instruction.
         before, _ = ptx[ptx.index(".entry ck_") :].split("griddepcontrol.wait")
-        warnings += [f"{found[0]} before waiting" for found in _MEMORY_ACCESS.finditer(before)]
+        early = [found[0] for found in _MEMORY_ACCESS.finditer(before)]
+        if "#define WAITS_ITSELF true" in source:  # it may read constants, and report an index
+            early = [each for each in early if not re.search("^ld|shared|_group|volatile", each)]
+        warnings += [f"{access} before waiting" for access in early]
     spilled = sum(map(int, re.findall(r"(\d+) bytes spill stores", log)))
     return cubin, warnings, spilled, int(re.search(r"Used (\d+) registers", log)[1])
 

@@ -64,7 +64,12 @@ def load(folder, xp=np, dtype="float32", capacity=48):
 
 @pytest.mark.parametrize(
     ("name", "dtype", "tolerance"),
-    [*((name, "float32", 1e-4) for name in MODELS), ("qwen3", "bfloat16", 0.15)],
+    [
+        *((name, "float32", 1e-4) for name in MODELS),
+        ("qwen3", "bfloat16", 0.15),
+        ("biased", "float16", 0.02),
+        ("mistral", "float16", 0.02),
+    ],
 )
 def test_every_step_has_the_logits_of_transformers(name, dtype, tolerance, device, tmp_path):
     model = seeded(name, tmp_path, getattr(torch, dtype))

@@ -11,7 +11,8 @@ from typing import Any, NamedTuple
 import numpy as np
 
 import corekernels as ck
-from corekernels.ops.linear.gated_linear import _gated_linear
+from corekernels.ops.attention.next_token import _attend_next_token, suits
+from corekernels.ops.linear.serving import _serving_linear
 from corekernels.ops.shared.fp8 import STRIP
 from corekernels.runtime.views import Array
 
@@ -56,10 +57,8 @@ def _linear(
         if fp8:
             weight, scales = ck.quantize_fp8(weight, block=STRIP)
     gated = prefixes[0].endswith("gate_proj")
-    if scales is None:
-        return functools.partial(_gated_linear if gated else ck.linear, weight=weight, bias=bias)
     arrays = {"weight": weight, "weight_scales": scales, "bias": bias}
-    return functools.partial(_gated_linear if gated else ck.linear_fp8, **arrays, block=(1, width))
+    return functools.partial(_serving_linear, **arrays, width=width, gated=gated, eps=config.eps)
 
 
 class Decoder:
@@ -104,10 +103,11 @@ class Decoder:
                     config, weights, xp, dtype, fp8, [f"{prefix}{n}_proj" for n in names]
                 )
 
+            norms = (weights[f"{prefix}self_attn.{n}_norm.weight"] for n in "qk")
             return SimpleNamespace(
                 attention_norm=load(prefix + "input_layernorm.weight"),
                 qkv=product("self_attn.q", "self_attn.k", "self_attn.v"),
-                qk_norms=[load(f"{prefix}self_attn.{n}_norm.weight") for n in "qk"],
+                qk_norms=place(xp, dtype, *norms).reshape(2, -1) if config.qk_norm else None,
                 cache=zeros(xp, (*slots, config.head_dim), "uint8" if fp8_cache else dtype),
                 scales={
                     f"{n}_scales": zeros(xp, (*slots[1:], 1), "float32") for n in "kv" * fp8_cache
@@ -132,39 +132,46 @@ class Decoder:
         )
         self.logits = self._logits[0]
         self._hidden = zeros(xp, (batch, 1, self._embedding.shape[1]), dtype)
+        self._fuses = not fp8_cache and suits(config.heads, config.kv_heads, config.head_dim, dtype)
         self._layers_again, self._choice_again = Replayed(xp), Replayed(xp)
         self._read_tokens = Reader(self._tokens)
         self._stream = contextlib.nullcontext() if xp is np else xp.cuda.Stream()
 
-    def _attend(self, index: int, x: Array, rotary: Array, rows: slice) -> Array:
+    def _attend(self, index: int, qkv: Array, rotary: Array, rows: slice) -> Array:
         config, layer = self.config, self._layers[index]
         heads, kv_heads, eps, dim = config.heads, config.kv_heads, config.eps, config.head_dim
-        qkv = layer.qkv(x).reshape(*x.shape[:2], -1, dim)
         q, k, v = qkv[:, :, :heads], qkv[:, :, heads:-kv_heads], qkv[:, :, -kv_heads:]
         cos, sin = rotary[..., :dim], rotary[..., dim:]
-        q, k = ck.qk_norm_rope(q, k, cos, sin, *layer.qk_norms, q_eps=eps, k_eps=eps)
+        norms = () if layer.qk_norms is None else layer.qk_norms
+        q, k = ck.qk_norm_rope(q, k, cos, sin, *norms, q_eps=eps, k_eps=eps)
         keys, values = layer.cache[0, rows], layer.cache[1, rows]
         scales = {name: each[rows] for name, each in layer.scales.items()}
         ends = ck.kv_cache_append(k, v, keys, values, self._lengths[index, rows], **scales)
-        mixed = ck.attention(q, keys, values, lengths=ends, window=config.window, **scales)
-        return layer.o(mixed.reshape(*x.shape[:2], -1))
+        return ck.attention(q, keys, values, lengths=ends, window=config.window, **scales)
+
+    def _attend_to_one(self, index: int, qkv: Array, rotary: Array, rows: slice) -> Array:
+        """The same for one new token, which the lengths count already."""
+        layer, config = self._layers[index], self.config
+        (keys, values), ends = layer.cache[:, rows], self._lengths[index, rows]
+        arrays = qkv[:, 0], rotary.reshape(len(qkv), 2, -1), keys, values, ends, layer.qk_norms
+        return _attend_next_token(*arrays, eps=config.eps, window=config.window)
 
     def _forward(self, tokens: Array, positions: Array, rows: slice, out: Array = None) -> Array:
         """Add tokens to these sequences, and return what the head takes. The host reads nothing."""
-        norm: dict[str, Any] = {"eps": self.config.eps, "round_before_weight": True}
-        residual, rotary = (
-            ck.embedding(tokens, self._embedding),
-            ck.embedding(positions, self._rotary),
-        )
-        x = ck.rms_norm(residual, self._layers[0].attention_norm, **norm)
-        next_norms = [layer.attention_norm for layer in self._layers[1:]] + [self._norm]
+        rotary, attend = ck.embedding(positions, self._rotary), self._attend
+        if self._fuses and tokens.shape[1] == 1:
+            attend, lengths = self._attend_to_one, self._lengths[:, rows]
+            lengths += 1
+        # A layer's kernels start early, but not before all that precedes this one has ended.
+        x = ck.embedding(tokens, self._embedding)
         for index, layer in enumerate(self._layers):
-            x = self._attend(index, x, rotary, rows)
-            x, residual = ck.fused_add_rms_norm(x, residual, layer.mlp_norm, **norm)
-            x = layer.down(layer.gate_up(x))
-            outs = (out, None) if layer is self._layers[-1] and out is not None else None
-            x, residual = ck.fused_add_rms_norm(x, residual, next_norms[index], **norm, out=outs)
-        return x
+            qkv = layer.qkv(x, norm=layer.attention_norm)
+            mixed = attend(
+                index, qkv.reshape(*tokens.shape, -1, self.config.head_dim), rotary, rows
+            )
+            x = layer.o(mixed.reshape(*tokens.shape, -1), residual=x)
+            x = layer.down(layer.gate_up(x, norm=layer.mlp_norm), residual=x)
+        return ck.rms_norm(x, self._norm, eps=self.config.eps, round_before_weight=True, out=out)
 
     def _advance(self, rows: slice) -> None:
         newest = self._tokens[rows][:, None], self._lengths[0, rows][:, None]

@@ -36,7 +36,7 @@ class Replayed:
 
 
 class Reader:
-    """Reads an array as it is now, without waiting for the work that is queued meanwhile."""
+    """Reads an array beside the work that is queued meanwhile, which must not change it."""
 
     def __init__(self, array: Array) -> None:
         self._array = self._copy = array
@@ -44,14 +44,19 @@ class Reader:
             import cupy
             import cupyx
 
-            self._copy, self._copied = cupyx.empty_like_pinned(array), cupy.cuda.Event()
+            self._copy, self._aside = (
+                cupyx.empty_like_pinned(array),
+                cupy.cuda.Stream(non_blocking=True),
+            )
+            self._ready = cupy.cuda.Event(disable_timing=True)
 
     def __call__(self, meanwhile: Callable[[], Any]) -> list[Any]:
         if self._copy is self._array:
             meanwhile()
         else:
-            self._array.get(out=self._copy, blocking=False)
-            self._copied.record()
+            self._ready.record()
+            self._aside.wait_event(self._ready)
+            self._array.get(self._aside, out=self._copy, blocking=False)
             meanwhile()
-            self._copied.synchronize()
+            self._aside.synchronize()
         return list(self._copy.tolist())

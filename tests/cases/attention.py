@@ -127,6 +127,26 @@ def append(name, tokens, dim, lengths=(0, 4), dtype="int32", **more):
     return Case("kv_cache_append", name, kv_cache_append, inputs, **more)
 
 
+def next_token(name, heads, dim, ends, norms=False, window=None, **more):
+    def formula(r, qkv, rotary, k_cache, v_cache, ends, eps, window, norms=(None, None)):
+        q, k, v = qkv[:, None].split([heads[0], heads[1], heads[1]], 2)
+        q, k = map(r, qk_norm_rope(r, q, k, rotary[:, :1], rotary[:, 1:], *norms, eps, eps))
+        new = (torch.arange(k_cache.shape[1]) == ends[:, None] - 1)[..., None, None]
+        return attention(
+            r, q, k.where(new, k_cache), v.where(new, v_cache), None, ends, window=window
+        )
+
+    def halves(rng, shape):
+        return np.tile(rng.uniform(-1, 1, (*shape[:2], dim // 2)), 2)
+
+    inputs = {n: normal(len(ends), max(ends), heads[1], dim) for n in ("k_cache", "v_cache")}
+    inputs |= {"qkv": normal(len(ends), heads[0] + 2 * heads[1], dim), "ends": given(*ends)}
+    inputs |= {"rotary": Input((len(ends), 2, dim), halves, F32)}
+    inputs |= {"norms": normal(2, dim, mean=1, std=0.2)} if norms else {}
+    options = {"eps": 1e-3, "window": window}
+    return Case("_attend_next_token", name, formula, inputs, options, slack=2, **more)
+
+
 def rotate(name, dim, table, weights="qk", tokens=3, table_dtype=None, **more):
     inputs = {"q": normal(2, tokens, 5, dim), "k": normal(2, tokens, 2, dim)}
     inputs |= {n: normal(*table, dtype=table_dtype) for n in ("cos", "sin")}
@@ -139,6 +159,9 @@ PACKED = {"cu_seqlens": given(0, 3, 3, 140, 205)}
 CROSSED = {"cu_seqlens": given(0, 1, 9, 9, 80), "cu_seqlens_k": given(0, 70, 70, 75, 210)}
 
 CASES = [
+    next_token("batch", (4, 2), 64, (1, 37, 5)),
+    next_token("split", (14, 1), 24, (530, 2), norms=True, window=520, dtypes=(F16,)),
+    next_token("long", (6, 3), 128, (200, 193), norms=True),
     attend("decode", 2, 70, batch=2, dtypes=FLOATS),
     attend("decode-two-tiles", 5, 40, heads=(7, 1), window=9),
     attend("decode-no-keys", 2, 0),

@@ -1,3 +1,5 @@
+import functools
+
 import numpy as np
 import torch
 import torch.nn.functional as F
@@ -57,16 +59,24 @@ def stored(name, lead, outs, ins, block=None, bias=True, **more):
     return Case("linear_fp8", name, formula, inputs, {"block": block}, **more)
 
 
-def gated(name, rows, outs, ins, in_fp8=False, **more):
-    def formula(r, x, weight, bias, weight_scales=None):
-        weight = r(dequantize_fp8(r, weight, weight_scales, STRIP)) if in_fp8 else weight
-        gate, up = r(x @ weight.T + bias).chunk(2, -1)
-        return F.silu(gate) * up
+def served(name, rows, outs, ins, *more, gated=False, width=None, size=1.0, **changes):
+    """`more` names the optional arrays. With a `width` the weight is in FP8."""
 
-    inputs = {"x": normal(rows, ins), "weight": normal(outs, ins), "bias": normal(outs)}
-    if in_fp8:
-        inputs["weight"], inputs["weight_scales"] = coded((outs, ins), STRIP)
-    return Case("_gated_linear", name, formula, inputs, slack=2, **more)
+    def formula(r, x, weight, weight_scales=None, bias=0, norm=None, residual=0, **_):
+        weight = r(dequantize_fp8(r, weight, weight_scales, (1, width))) if width else weight
+        if norm is not None:
+            x = r(r(x * (x.square().mean(-1, keepdim=True) + 1e-3).rsqrt()) * norm)
+        y = r(x @ weight.T + bias)
+        return (r(F.silu(y[..., : outs // 2]) * y[..., outs // 2 :]) if gated else y) + residual
+
+    optional = {"bias": (outs,), "norm": (ins,), "residual": (rows, 1, outs // (1 + gated))}
+    inputs = {"x": normal(rows, 1, ins, std=size), "weight": normal(outs, ins, std=ins**-0.5)}
+    inputs |= {name: normal(*optional[name]) for name in more}
+    options = {"gated": gated, "eps": 1e-3}
+    if width:
+        inputs["weight"], inputs["weight_scales"] = coded((outs, ins), (1, width))
+        options["width"] = width
+    return Case("_serving_linear", name, formula, inputs, options, slack=2, **changes)
 
 
 def lora_linear(r, x, weight, bias=0, residual=0, lora_a=None, lora_b=None, scale=1, **_):
@@ -91,6 +101,22 @@ def layered(case):
 
     options, slacks = case.options | {"fp8": True}, {"slack": 6, "gradient_slack": 24}
     return case.but("fp8-" + case.name, formula=formula, options=options, uneven=True, **slacks)
+
+
+def summed_exactly(case, **units):
+    """These inputs round to whole units up to 7, whose sums fit the tensor cores' 14 bits.
+
+    Other sums are a little off on a GPU. Then a few inner values get the next code, an eighth
+    away, or their strip another scale, and the formula describes another computation.
+    """
+
+    def fill(unit, rng, shape):
+        values = rng.integers(-7, 8, shape) * rng.uniform(0.975, 1, shape)
+        values[..., ::128] = rng.choice([-7, 7], values[..., ::128].shape)
+        return unit * values
+
+    made = {n: Input(case.inputs[n].shape, functools.partial(fill, u)) for n, u in units.items()}
+    return case.but(case.name, inputs=case.inputs | made)
 
 
 def with_codes(case, k, v):
@@ -146,9 +172,16 @@ CASES = [
     stored("many-rows", (2, 9), 24, 136, STRIP, dtypes=(F32, BF16)),
     stored("no-rows", (0,), 8, 8),
     stored("no-columns", (3,), 8, 0),
-    gated("plain", 3, 80, 304, dtypes=(F32, BF16)),
-    gated("codes", 11, 42, 304, in_fp8=True),
-    gated("many-rows", 17, 48, 136, in_fp8=True),
+    served("streamed", 1, 160, 1088, "norm", gated=True),
+    served("streamed-batch", 5, 40, 8256, "bias", "residual", dtypes=(F16,)),
+    served(
+        "streamed-codes", 3, 48, 2176, "norm", "bias", gated=True, width=128, dtypes=(BF16, F16)
+    ),
+    served("streamed-large", 1, 40, 2048, "residual", width=256, size=1e20),
+    served("streamed-small", 1, 40, 2048, width=256, size=1e-20),
+    served("few-rows", 3, 80, 304, "bias", "norm", gated=True, dtypes=(F32, BF16)),
+    served("codes", 11, 42, 304, "bias", "residual", gated=True, width=128),
+    served("many-rows", 17, 48, 136, "norm", "bias", "residual", gated=True, width=128),
     *(with_codes(case, "k", "v") for case in ATTENDING),
     with_codes(attention.append("plain", 3, 136), "k_cache", "v_cache"),
     trained(with_inputs(layer("tiles", (2, 150), 264, 392, False), residual=normal(2, 150, 264))),
@@ -157,7 +190,9 @@ CASES = [
     trained(layer("odd", (3,), 5, 77)).laid_out("transposed", "x", "weight"),
     layered(adapted(mlp("adapted", (140,), 72, 272), gate=4, up=8, down=4)),
     # The formula casts the halves of w_gate apart, so they are whole blocks.
-    layered(moe.fused(moe.mixture("tiles", (150,), 3, 2, 264, 128))),
+    summed_exactly(
+        layered(moe.fused(moe.mixture("tiles", (150,), 3, 2, 264, 128))), x=1 / 4, w_gate=1 / 64
+    ),
     layered(moe.fused(moe.mixture("idle-experts", (3,), 2, 9, 40, 128), transposed=True)),
     trained(layer("no-rows", (0,), 8, 8)),
     trained(layer("no-columns", (3,), 8, 0)),

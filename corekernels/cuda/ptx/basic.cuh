@@ -8,8 +8,8 @@
   extern "C" __global__ void __launch_bounds__(threads, blocks)  \
   symbol(const __grid_constant__ Args a) {                       \
     BEFORE_WAITING(a);                                           \
-    wait_for_previous_kernel();                                  \
-    if (!NEXT_STARTS_LATE) start_next_kernel();                  \
+    if (!WAITS_ITSELF) wait_for_previous_kernel();               \
+    if (!WAITS_ITSELF && !NEXT_STARTS_LATE) start_next_kernel(); \
     kernel(a);                                                   \
   }
 
@@ -21,6 +21,10 @@
 // start_next_kernel just before their stores. The next then finds nothing to wait for, and saves
 // the time that waking up takes. It may be a test of the grid's size.
 #define NEXT_STARTS_LATE false
+
+// A .cu file may redefine this if its kernels wait, and start the next, where they choose. Until
+// then they may read only what no running kernel writes, and change only shared memory.
+#define WAITS_ITSELF false
 
 // For BEFORE_WAITING: brings the arguments into the constant cache, which saves a small kernel
 // its misses. The assembler would drop loads that decide nothing, so they decide on an empty pause.

@@ -14,6 +14,14 @@ DEVICE u32 e4m3_pair_to_halves(u16 pair) {
   asm("cvt.rn.f16x2.e4m3x2 %0, %1;" : "=r"(halves) : "h"(pair));
   return halves;
 }
+
+DEVICE Words<2> e4m3_word_to_halves(u32 codes) {
+  Words<2> halves;
+  asm("{ .reg .b16 low, high; mov.b32 {low, high}, %2;"
+      "cvt.rn.f16x2.e4m3x2 %0, low; cvt.rn.f16x2.e4m3x2 %1, high; }"
+      : "=r"(halves.word[0]), "=r"(halves.word[1]) : "r"(codes));
+  return halves;
+}
 #endif
 
 // For each half of the words, the larger of `peak` and the magnitude of x, or NaN if either is.

@@ -92,6 +92,16 @@ DEVICE void load_box_for_pair(void* to, const TensorMap& map, Barrier& barrier, 
                : "memory");
 }
 
+// One thread starts to copy `bytes` that are read once, so L2 drops them first. Both addresses and
+// the size are multiples of 16.
+DEVICE void load_constants(void* to, const void* from, int bytes, Barrier& barrier) {
+  asm volatile("{ .reg .b64 policy; createpolicy.fractional.L2::evict_first.b64 policy;"
+               "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint"
+               " [%0], [%1], %2, [%3], policy; }" ::"r"(shared_address(to)),
+               "l"(__cvta_generic_to_global(from)), "r"(bytes), "r"(shared_address(&barrier))
+               : "memory");
+}
+
 // The reverse of load_matrices.
 DEVICE void store_matrices(void* row, const u32 (&r)[4]) {
   asm volatile("stmatrix.sync.aligned.m8n8.x4.shared.b16 [%0], {%1, %2, %3, %4};" ::"r"(

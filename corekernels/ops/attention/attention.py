@@ -159,7 +159,7 @@ class Attention(Op):
                 f"{'' if t.lengths is None else ' or more'}, got {width}"
             )
 
-    def _rules(self, t: Arrays) -> host.Rules:
+    def rules(self, t: Arrays) -> host.Rules:
         behind = min((self.window or MAX_TOKENS + 1) - 1, t.k.shape[1])
         ahead = 0 if self.causal else min((self.window_ahead or MAX_TOKENS + 1) - 1, t.q.shape[1])
         scale = self.scale or t.q.shape[3] ** -0.5
@@ -176,7 +176,7 @@ class Attention(Op):
             )
         if self.cached:
             raise NotImplementedError("attention: a KVCache is for inference and has no backward")
-        return self._rules(t)
+        return self.rules(t)
 
     def forward(self, p: Plan, t: Arrays) -> None:
         if t.out.size and t.k_scales:
@@ -195,7 +195,7 @@ class Attention(Op):
                 replace(t.v, shape=shapes.v.shape),
             )
         if t.out.size:
-            launch(p, t, self._rules(t), self.splits)
+            launch(p, t, self.rules(t), self.splits)
 
     def backward(self, p: Plan, t: Arrays) -> None:
         launch_backward(p, t, self._rules_for_backward(t))
@@ -210,7 +210,7 @@ class Attention(Op):
                 pool[table].reshape(len(table), table.shape[1] * pool.shape[1], *pool.shape[2:])
                 for pool in (t.k, t.v)
             )
-        host.forward(t, self._rules(t))
+        host.forward(t, self.rules(t))
 
     def backward_numpy(self, t: Arrays) -> None:
         host.backward(t, self._rules_for_backward(t))

@@ -44,55 +44,76 @@ DEVICE void join_warps(Softmax<A>& softmax, float (&o)[N][4], float* room) {
   }
 }
 
-KERNEL(attention_decode) {
-  constexpr int WARPS = A::THREADS / 32;
-  const int warp = threadIdx.x / 32, group = a.group;
-  auto& q = shared_memory<Tiles<A>>()->q;
-  auto* const ring = shared_memory<Tiles<A>>()->rings[warp];
+// A warp's way through the keys, for 16 rows from `row` on.
+template <class A>
+struct Ring {
+  static constexpr int WARPS = A::THREADS / 32;
 
-  const u32 tiles = a.tiles, heads = a.k.shape[2], splits = a.splits;
-  const u32 pair = blockIdx.x / tiles / heads;
-  const int row = blockIdx.x % tiles * 16, head = blockIdx.x / tiles % heads, split = pair % splits;
-  const Queries<A> queries{Span::of_row(a, pair / splits), a, head * group, group};
-  const Range range = queries.range(row, 16);
-  const int end = range.end, step = splits * WARPS * A::KEYS;
-  int key = (range.begin / A::KEYS + split * WARPS + warp) * A::KEYS;
+  const Queries<A> queries;
+  const Range range;
+  const int head, row, step;
+  int key;
 
-  const auto fetch = [&](int stage, int at) {
-    if (at < end) {
+  DEVICE Ring(const A& a, int batch, int head, int row, int split)
+      : queries{Span::of_row(a, batch), a, head * int(a.group), int(a.group)}, range(queries.range(row, 16)),
+        head(head), row(row), step(u32(a.splits) * WARPS * A::KEYS),
+        key((range.begin / A::KEYS + split * WARPS + threadIdx.x / 32) * A::KEYS) {}
+
+  static DEVICE auto& buffers(int stage) { return shared_memory<Tiles<A>>()->rings[threadIdx.x / 32][stage]; }
+
+  DEVICE void fetch(int stage, int at) const {
+    const A& a = queries.a;
+    if (at < range.end) {
       const int live = queries.length - at;
-      ring[stage].k.template fetch_keys<32>(a, a.k, a.k_scales, queries.batch, at, head, live);
-      ring[stage].v.template fetch_keys<32>(a, a.v, a.v_scales, queries.batch, at, head, live);
+      buffers(stage).k.template fetch_keys<32>(a, a.k, a.k_scales, queries.batch, at, head, live);
+      buffers(stage).v.template fetch_keys<32>(a, a.v, a.v_scales, queries.batch, at, head, live);
     }
     commit_copies();
-  };
-  q.template fetch<A::THREADS, A::WHOLE>(queries.rows() - row, a.q.shape[3],
-                                         [&](int i) { return queries.in(a.q, row + i); });
+  }
+
+  DEVICE void fill() const {
+    for (int stage = 0; stage < A::STAGES; ++stage) fetch(stage, key + stage * step);
+  }
+
+  DEVICE void attend(Softmax<A>& softmax, float (&o)[1][A::V_DIM / 8][4]) {
+    const A& a = queries.a;
+    for (u32 turn = 0; key < range.end; key += step, ++turn) {
+      auto& own = buffers(turn % A::STAGES);
+      wait_copies<A::STAGES - 1>();
+      own.k.template widen<32>(a.k_scales), own.v.template widen<32>(a.v_scales);
+      __syncwarp();
+      float s[1][A::KEYS / 8][4];
+      score(s, shared_memory<Tiles<A>>()->q, 0, own.k);
+      softmax.adjust(s, queries, row, key);
+      if (range.cuts(key, A::KEYS)) softmax.hide(s, queries, row, key);
+      if (lanes_where(softmax.raise(a, s[0]))) softmax.rescale(o[0]);
+      softmax.weigh(a, s[0]);
+      mix(o, s, own.v);
+      __syncwarp();
+      fetch(turn % A::STAGES, key + A::STAGES * step);
+    }
+  }
+};
+
+KERNEL(attention_decode) {
+  const u32 tiles = a.tiles, heads = a.k.shape[2], splits = a.splits;
+  const u32 pair = blockIdx.x / tiles / heads;
+  const int row = blockIdx.x % tiles * 16, split = pair % splits;
+  Ring<A> ring(a, pair / splits, blockIdx.x / tiles % heads, row, split);
+  const Queries<A>& queries = ring.queries;
+  shared_memory<Tiles<A>>()->q.template fetch<A::THREADS, A::WHOLE>(
+      queries.rows() - row, a.q.shape[3], [&](int i) { return queries.in(a.q, row + i); });
   commit_copies();
-  for (int stage = 0; stage < A::STAGES; ++stage) fetch(stage, key + stage * step);
+  ring.fill();
   wait_copies<A::STAGES>();
   __syncthreads();
 
   Softmax<A> softmax;
   float o[1][A::V_DIM / 8][4] = {};
-  for (u32 turn = 0; key < end; key += step, ++turn) {
-    const int stage = turn % A::STAGES;
-    wait_copies<A::STAGES - 1>();
-    ring[stage].k.template widen<32>(a.k_scales), ring[stage].v.template widen<32>(a.v_scales);
-    __syncwarp();
-    float s[1][A::KEYS / 8][4];
-    score(s, q, 0, ring[stage].k);
-    softmax.adjust(s, queries, row, key);
-    if (range.cuts(key, A::KEYS)) softmax.hide(s, queries, row, key);
-    if (lanes_where(softmax.raise(a, s[0]))) softmax.rescale(o[0]);
-    softmax.weigh(a, s[0]);
-    mix(o, s, ring[stage].v);
-    __syncwarp();
-    fetch(stage, key + A::STAGES * step);
-  }
+  ring.attend(softmax, o);
   __syncthreads();
   join_warps(softmax, o[0], shared_memory<float>());
-  if (warp == 0) softmax.finish(o[0], queries, row, split * int(a.q.shape[0]));
+  if (threadIdx.x < 32) softmax.finish(o[0], queries, row, split * int(a.q.shape[0]));
 }
 
 // Joins parts[splits, rows, width] by the peaks and sums in part_stats[splits, rows, 2]. A group

@@ -18,6 +18,7 @@ from .spans import BAD_LENGTH, section, tiles_of
 _prefill = kernels(__file__, "prefill.cu")
 _decode = kernels(__file__, "decode.cu")
 _hopper = kernels(__file__, "prefill_hopper.cu")
+_next_token = kernels(__file__, "next_token.cu")
 
 DECODE_ROWS = 64
 """The most rows (tokens times the heads that share keys) that the decode kernel takes."""
@@ -61,7 +62,8 @@ def decodes(t: Arrays) -> bool:
     return t.q.shape[1] * (t.q.shape[2] // t.k.shape[2]) <= DECODE_ROWS and t.cu_seqlens is None
 
 
-def launch(p: Plan, t: Arrays, rules: Rules, splits: int | None) -> None:
+def launch(p: Plan, t: Arrays, rules: Rules, splits: int | None, **new_token: Any) -> None:
+    """`new_token` holds the further arguments of next_token.cu, which then runs."""
     arguments = common_arguments(p, t, rules)
     arguments.update(sinks=t.sinks, out=t.out, lse=t.lse, stats=t.stats)
     arguments.update(VECTORS=t.out.aligned and t.out.shape[3] % 8 == 0)
@@ -72,7 +74,7 @@ def launch(p: Plan, t: Arrays, rules: Rules, splits: int | None) -> None:
     if t.page_table:  # whose check has reported a bad length already
         arguments["flag"] = p.empty((2,), "int64")
     if decodes(t):
-        _launch_decode(p, rows, pairs, splits, arguments | {"WHOLE": whole})
+        _launch_decode(p, rows, pairs, splits, arguments | new_token | {"WHOLE": whole})
     elif suits_hopper(p, arguments) and not t.page_table:
         _launch_hopper(p, t, arguments)
     else:
@@ -181,11 +183,19 @@ def _launch_decode(
     buffers = ((shared if shared > 5 * buffer else p.device.max_shared) - q_bytes) // buffer
     warps = _DECODE_WARPS if buffers >= 2 * _DECODE_WARPS else 2 if buffers >= 4 else 1
     stages = min(buffers // warps, deepest)
+    kernel, shared = _decode("attention_decode"), q_bytes + warps * stages * buffer
+    if "qkv" in arguments:
+        # One turn of twice the warps is quickest, if they leave room for the next kernel's block.
+        if seen <= 2 * warps * keys * splits and 5 * warps * buffer < p.device.max_shared:
+            warps, stages = 2 * warps, 1
+        shares = 64 * warps * (arguments["V_DIM"] + 10)
+        shared = arguments["SHARED"] = max(q_bytes + warps * stages * buffer, shares)
+        kernel = _next_token("attention_next_token")
     p.launch(
-        _decode("attention_decode"),
+        kernel,
         pairs * tiles * splits,
         32 * warps,
-        shared=q_bytes + warps * stages * buffer,
+        shared=shared,
         KEYS=keys,
         STAGES=stages,
         tiles=tiles,

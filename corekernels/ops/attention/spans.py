@@ -26,6 +26,11 @@ _SECTION_BYTES = 16 * 2**20  # that stay in L2 while their heads are served
 _PARTS, _PART_TOKENS = 8, 16384
 
 
+def _larger(a: int, b: int) -> int:
+    """`max` with no comparison, so that one template serves sizes on either side."""
+    return (a + b + abs(a - b)) // 2
+
+
 def tiles_of(
     p: Plan, t: Arrays, rows: int, reach: dict[str, Any], group: int = 1, sides: int = 1
 ) -> dict[str, Any]:
@@ -53,7 +58,7 @@ def tiles_of(
         keys=keys,
         group=group,
         rows=rows,
-        part=max(ceil_div(tokens, _PARTS), _PART_TOKENS),
+        part=_larger(ceil_div(tokens, _PARTS), _PART_TOKENS),
         behind=reach["behind"],
         ahead=reach["ahead"],
     )

@@ -1,5 +1,5 @@
 // y = x weight^T + bias, for at most 16 rows of x. The weight may be in FP8. If GATED, y is the SiLU
-// of that times the same for `up` and `up_bias`, each rounded first.
+// of that times the same for `up` and `up_bias`, each rounded first. A `residual` is added last.
 //
 // Bytes  The weights, once. x stays in L1.
 // Work   One block for every 16 rows of the weight. It asks L2 for their start while the kernel
@@ -47,6 +47,8 @@ KERNEL(linear_few_rows) {
     float y = product(0, i, threadIdx.x % BAND) + bias;
     if constexpr (A::GATED)
       y = Silu::at(rounded<T>(y)).value * rounded<T>(product(1, i, threadIdx.x % BAND) + value_or(a.up_bias, column, 0.0f));
+    if constexpr (PRESENT(a.residual))
+      y = rounded<T>(y) + to_float(a.residual.row(i)[column * a.residual.step(a.residual.rank - 1)]);
     store_float(a.y.row(i) + column * a.y.step(a.y.rank - 1), y);
   }
 }

@@ -69,6 +69,7 @@ def project_few_rows(
     *,
     scales: View | None = None,
     gated: bool = False,
+    residual: View | None = None,
     **block: int,
 ) -> None:
     """Launch linear.cu. If `gated`, the second half of each parameter is the up projection's."""
@@ -85,6 +86,7 @@ def project_few_rows(
         threads,
         x=x.merged(keep=1),
         y=y.merged(keep=1),
+        residual=residual and residual.merged(keep=1),
         rows=rows,
         ahead=_PREFETCHED_BYTES,
         GATED=gated,

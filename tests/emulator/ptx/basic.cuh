@@ -33,6 +33,7 @@ template <int WORDS> void store_words(Words<WORDS>* to, const Words<WORDS>& x) {
 template <class A> void load_arguments(const A&) {}
 inline void prefetch_l2(const void* address) { *static_cast<const volatile u8*>(address); }
 inline void forget(u32&) {}
+inline void wait_for_previous_kernel() {}
 inline void start_next_kernel() {}
 
 inline void cluster_arrive() { emu_arrive(CLUSTER_SCOPE); }

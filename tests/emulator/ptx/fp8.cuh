@@ -20,6 +20,8 @@ inline u32 e4m3_pair_to_halves(u16 pair) {
   return widen(pair) | widen(pair >> 8) << 16;
 }
 
+inline Words<2> e4m3_word_to_halves(u32 codes) { return {e4m3_pair_to_halves(codes), e4m3_pair_to_halves(codes >> 16)}; }
+
 template <class T>
 inline u32 larger_magnitudes(T, u32 peak, u32 x) {
   const auto of = [&](u32 mask) { return (peak & mask) > (x & mask) ? peak & mask : x & mask; };

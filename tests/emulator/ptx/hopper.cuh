@@ -62,6 +62,11 @@ inline void load_box_for_pair(void* to, const TensorMap& map, Barrier& barrier, 
   for (int rank = 0; rank < 2; ++rank) load_box(in_block(to, rank), map, *in_block(&barrier, rank), row, column);
 }
 
+inline void load_constants(void* to, const void* from, int bytes, Barrier& barrier) {
+  if ((u64(to) | u64(from) | bytes) % 16) emu_fail("misaligned access");
+  memcpy(to, from, bytes), barrier.update(0, -bytes);
+}
+
 inline void store_matrices(void* row, const u32 (&r)[4]) {
   const unsigned char* rows = emu_exchange(&row, sizeof(row));
   for (int m = 0; m < 4; ++m) lane_offer<u32*>(rows, 8 * m + threadIdx.x % 32 / 4)[threadIdx.x % 4] = r[m];
