@@ -13,7 +13,7 @@ import numpy as np
 
 from corekernels.runtime.driver import CudaDevice
 from corekernels.runtime.views import numpy_dtype
-from tests.cases import CASES, FIRST
+from tests.cases import CASES
 from tests.cases.optimizers import LIST_CALLS
 from tests.harness import run
 from tests.targets import TARGETS
@@ -105,9 +105,10 @@ def main():
     )
     parser.add_argument("--part", type=int, help=argparse.SUPPRESS)
     args = parser.parse_args()
-    if unknown := set(args.ops) - {*FIRST, *LIST_CALLS}:
+    known = {*(case.op for case in CASES), *LIST_CALLS}
+    if unknown := set(args.ops) - known:
         parser.error(f"no such op: {', '.join(sorted(unknown))}")
-    ops = args.ops or sorted([*FIRST, *LIST_CALLS])
+    ops = args.ops or sorted(known)
     if args.part is not None:
         return run_cases(ops, args.part, args.parts)
     jobs = [(tool, ops, part, args.parts) for tool in TOOLS for part in range(args.parts)]
