@@ -109,6 +109,8 @@ def _plan(line: str) -> Plan:
     name, backward, arch, arrays, options, wants = json.loads(line)
     op = _op(name, options)
     stage = op.backward_stage if backward else op.forward_stage
+    if arrays.keys() & op.onto_stage.mutates:
+        stage = op.onto_stage
     if op.lists:
         counts = collections.Counter(name.partition("[")[0] for name in arrays)
         lengths = tuple(counts.get(name) for name in op.lists)
