@@ -48,7 +48,7 @@ def compile_source(source, arch):
     warnings = [line for line in log.splitlines() if re.search("warning|Performance Loss", line)]
     if arch >= 90 and ".entry ck_" in ptx:
         # The kernel before ours may still be writing until this instruction.
-        before, _ = ptx[ptx.index(".entry ck_") :].split("griddepcontrol.wait")
+        before, _ = ptx[ptx.index(".entry ck_") :].rsplit("griddepcontrol.wait", 1)
         early = [found[0] for found in _MEMORY_ACCESS.finditer(before)]
         if "#define WAITS_ITSELF true" in source:  # it may read constants, and report an index
             early = [each for each in early if not re.search("^ld|shared|_group|volatile", each)]

@@ -161,6 +161,7 @@ CROSSED = {"cu_seqlens": given(0, 1, 9, 9, 80), "cu_seqlens_k": given(0, 70, 70,
 CASES = [
     next_token("batch", (4, 2), 64, (1, 37, 5)),
     next_token("split", (14, 1), 24, (530, 2), norms=True, window=520, dtypes=(F16,)),
+    next_token("alone", (2, 1), 64, (3,)),
     next_token("long", (6, 3), 128, (200, 193), norms=True),
     attend("decode", 2, 70, batch=2, dtypes=FLOATS),
     attend("decode-two-tiles", 5, 40, heads=(7, 1), window=9),

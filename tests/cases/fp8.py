@@ -178,7 +178,7 @@ CASES = [
         "streamed-codes", 3, 48, 2176, "norm", "bias", gated=True, width=128, dtypes=(BF16, F16)
     ),
     served("streamed-large", 1, 40, 2048, "residual", width=256, size=1e20),
-    served("streamed-small", 1, 40, 2048, width=256, size=1e-20),
+    served("streamed-small", 1, 8, 2048, width=256, size=1e-20),
     served("few-rows", 3, 80, 304, "bias", "norm", gated=True, dtypes=(F32, BF16)),
     served("codes", 11, 42, 304, "bias", "residual", gated=True, width=128),
     served("many-rows", 17, 48, 136, "norm", "bias", "residual", gated=True, width=128),

@@ -6,6 +6,7 @@ import math
 from typing import Any
 
 from corekernels.ops.shared.copy import aligned
+from corekernels.ops.shared.turns import in_turns
 from corekernels.runtime.op import Arrays
 from corekernels.runtime.plan import Plan
 from corekernels.runtime.source import kernels
@@ -184,6 +185,7 @@ def _launch_decode(
     warps = _DECODE_WARPS if buffers >= 2 * _DECODE_WARPS else 2 if buffers >= 4 else 1
     stages = min(buffers // warps, deepest)
     kernel, shared = _decode("attention_decode"), q_bytes + warps * stages * buffer
+    grid = pairs * tiles * splits
     if "qkv" in arguments:
         # One turn of twice the warps is quickest, if they leave room for the next kernel's block.
         if seen <= 2 * warps * keys * splits and 5 * warps * buffer < p.device.max_shared:
@@ -191,9 +193,10 @@ def _launch_decode(
         shares = 64 * warps * (arguments["V_DIM"] + 10)
         shared = arguments["SHARED"] = max(q_bytes + warps * stages * buffer, shares)
         kernel = _next_token("attention_next_token")
+        grid, shared = in_turns(p.device, grid, shared)
     p.launch(
         kernel,
-        pairs * tiles * splits,
+        grid,
         32 * warps,
         shared=shared,
         KEYS=keys,

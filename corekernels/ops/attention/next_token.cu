@@ -91,6 +91,7 @@ KERNEL(attention_next_token) {
   auto& tiles = *shared_memory<Tiles<A>>();
   const u32 kv_heads = a.k.shape[2], splits = a.splits, pair = blockIdx.x / kv_heads;
   const int head = blockIdx.x % kv_heads, split = pair % splits, group = a.group;
+  if (pair / splits >= a.q.shape[0]) return start_next_kernel(), wait_for_previous_kernel();  // it only keeps a place
   Ring<A> ring(a, pair / splits, head, 0, split);
   const int batch = ring.queries.batch, place = ring.queries.length - 1;
   NewHead<A> own{a, int(threadIdx.x) / NewHead<A>::LANES};
@@ -110,8 +111,8 @@ KERNEL(attention_next_token) {
   wait_copies<0>();
   __syncthreads();
 
-  wait_for_previous_kernel();
   start_next_kernel();
+  wait_for_previous_kernel();
   own.rotate(from, [&](int column, T value) {
     constexpr int WIDTH = decltype(tiles.q)::WIDTH;
     if (own.is_q || (appends && stage < A::STAGES))

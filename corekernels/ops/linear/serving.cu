@@ -2,8 +2,7 @@
 // y is the SiLU of the weight's first half of results times its second half, each rounded first.
 //
 // Bytes  The weights, once. They are constants, so they stream into shared memory while earlier
-//        kernels still run. A block leaves room for the next kernel's. Asking L2 for more as well
-//        is slower, since it holds up the loads that the running kernel waits for.
+//        kernels still run. A block leaves room for the next kernel's. Asking L2 for more is slower.
 // Work   A block takes `each` tiles of 8 weight rows, or pairs of tiles. One warp fills a ring with
 //        pieces of them. The others share a piece's columns, and add their sums in a fixed order.
 //        FP8 weights are multiplied as float16, by an x that a power of two brings into its range.
@@ -56,13 +55,16 @@ struct Serving {
   }
   DEVICE int first_row(int tile) const { return first + tile / SIDES * TILE + tile % SIDES * outs; }
 
-  // By one thread.
+  // By one thread. More pieces in flight would only lengthen the queues, in which the loads of the
+  // running kernel wait too.
   DEVICE void produce() {
     u32 turn = 0;
     ROLLED for (int tile = 0; tile < tiles; ++tile)
       ROLLED for (int at = 0; at < ins * SIZE; at += PIECE, ++turn) {
         const int bytes = smaller(ins * SIZE - at, PIECE);
         const auto* const from = a.weight.at(first_row(tile), at / SIZE);
+        const u32 flying = turn < A::STAGES ? 2 : 4;
+        if (turn >= flying && flying < A::STAGES) shared.ring.wait(turn - flying);
         Barrier& full = shared.ring.acquire(turn);
         arrive_expecting(full, TILE * bytes);
         UNROLL for (int row = 0; row < TILE; ++row)
@@ -157,8 +159,7 @@ struct Serving {
           const auto by = CODED ? Pack<float, 2>::load(reinterpret_cast<float*>(base + scale) + run * TILE) : Pack<float, 2>{};
           UNROLL for (int j = 0; j < 2; ++j) totals[j] = fmaf(part[j], CODED ? by[j] : 1.0f, totals[j]);
         }
-        __syncwarp();
-        if (lane == 0) arrive(shared.ring.empty[stage]);
+        arrive(shared.ring.empty[stage]);
         if (++stage == A::STAGES) stage = 0, parity ^= 1;
       }
       if (g < rows) Pack<float, 2>::of(totals.value).store(reinterpret_cast<float*>(base + total));
@@ -216,7 +217,7 @@ KERNEL(serving_linear) {
   using S = Serving<A>;
   static_assert(A::THREADS == WORKERS + 32 && sizeof(typename S::Shared) <= A::FIXED_BYTES);
   S block{a};
-  if (threadIdx.x == 0) block.shared.ring.init(1, WARPS), fence_shared();
+  if (threadIdx.x == 0) block.shared.ring.init(1, WORKERS), fence_shared();
   __syncthreads();
   start_next_kernel();
   if (block.warp < WARPS) block.work();

@@ -11,6 +11,7 @@ import numpy as np
 from corekernels.ops.activations.packed import SiluAndMul
 from corekernels.ops.norms.rms_norm import RmsNorm
 from corekernels.ops.shared.add import Add
+from corekernels.ops.shared.turns import half_of, in_turns
 from corekernels.runtime import checks
 from corekernels.runtime.backend import call
 from corekernels.runtime.op import Arrays, Op, Outputs
@@ -105,16 +106,15 @@ def _stream(p: Plan, t: Arrays, op: ServingLinear, coded: dict[str, Any] | None)
     pitch = ins + (8 if coded else 32)  # two rows are read at once, from different banks
     floats = each * sides * _TILE * (_WARPS * height + bool(coded) * (ins // _RUN))
     rest = 2 * pitch * (height + bool(t.norm)) + 4 * floats
-    # A block takes half a multiprocessor even if it needs less. Then each that ends makes room for
-    # just one of a later kernel, and those do not crowd onto the first free multiprocessors.
-    for shared in ((p.device.max_shared - 1024) // 2, p.device.max_shared):
+    for shared in (half_of(p.device), p.device.max_shared):
         if (stages := (shared - rest - _SIGNAL_BYTES) // _STAGE_BYTES) >= _FEWEST_STAGES:
             break
     else:
         return False
+    blocks, shared = in_turns(p.device, ceil_div(outs // _TILE, each), shared)
     p.launch(
         _kernel("serving_linear"),
-        ceil_div(outs // _TILE, each),
+        blocks,
         32 * (_WARPS + 1),
         shared=shared,
         occupancy=2,
