@@ -14,7 +14,8 @@ from contextlib import contextmanager, suppress
 from typing import Any
 
 _CACHES = ("CUPY_CACHE_DIR", "TRITON_CACHE_DIR", "TORCHINDUCTOR_CACHE_DIR")
-_PRELOADED = ["torch", "torch._dynamo", "transformers.modeling_utils", "peft", "bench.suites"]
+_PRELOADED = ["torch", "torch._dynamo"]
+"""No more: transformers imports torchao if it can, which starts CUDA, and no fork survives that."""
 
 
 class Failed(Exception):

@@ -118,11 +118,18 @@ class _WithoutTorch(Benchmark):
         self._ours(self.WORKLOAD.cut())
 
     def measure(self) -> Result:
-        (ms, loss), peer = self._ours(self.WORKLOAD), "our patched torch model"
-        patched = Trainee(self.WORKLOAD, OURS).train()
-        if abs(loss / patched["losses"][0] - 1) > 2e-3:
-            raise ArithmeticError(f"the first loss is {loss}, not {patched['losses'][0]}")
-        result = Result({"step, ms": {OURS: ms, peer: patched["ms"]}})
+        peer, ours, theirs = "our patched torch model", [], []
+        for is_ours in (True, False, False, True) * 2:  # the card's clock drifts by over 1%
+            if is_ours:
+                ours.append(self._ours(self.WORKLOAD))
+            else:
+                patched = Trainee(self.WORKLOAD, OURS).train()
+                theirs.append((patched["ms"], patched["losses"][0]))
+        (ms, loss), (peer_ms, peer_loss) = np.mean(ours, 0).tolist(), np.mean(theirs, 0).tolist()
+        if abs(loss / peer_loss - 1) > 2e-3:
+            raise ArithmeticError(f"the first loss is {loss}, not {peer_loss}")
+        result = Result({"step, ms": {OURS: ms, peer: peer_ms}})
+        result.details["each run, ms"] = {OURS: [r[0] for r in ours], peer: [r[0] for r in theirs]}
         result.against("step, ms", peer, 1.0)
         return result
 
