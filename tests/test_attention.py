@@ -10,6 +10,7 @@ import torch
 
 import corekernels as ck
 from corekernels.adapters.torch import nn
+from corekernels.ops.attention.next_token import _attend_next_token
 from corekernels.runtime.views import numpy_dtype
 from tests.cases.attention import attention as formula
 from tests.emulator import Emulator, emulating
@@ -222,6 +223,22 @@ def test_a_bad_length_spoils_only_its_own_sequence(target, tokens, length):
     for out in outs:
         assert np.isnan(out[0]).all()
         assert_attends(out[1:], q[1:], k[1:], v[1:])
+
+
+@pytest.mark.parametrize("first_end", [3, 10, -2])
+def test_the_next_tokens_key_and_value_go_to_their_slot_if_there_is_one(target, first_end):
+    rows, caches = random(2, 8, 64, dtype=BF16), np.zeros((2, 2, 9, 2, 64), numpy_dtype(BF16))
+    quarter_turn = np.float32([[[0] * 64, [1] * 64]] * 2)
+    arrays = [*map(target.put, (rows, quarter_turn, *caches.copy(), np.int32([first_end, 9])))]
+    outs, fits = [], first_end == 3
+    with contextlib.nullcontext() if fits else out_of_bounds("_attend_next_token: "):
+        outs.append(target.get(_attend_next_token(*arrays)))
+    for out in outs:  # the host raises before it writes
+        assert np.isnan(out[0].astype(F32)).all() != fits
+        for row, slot in [(1, 8)] + [(0, 2)] * fits:
+            low, high = np.split(rows[row, 4:6], 2, -1)
+            caches[:, row, slot] = np.concatenate([-high, low], -1), rows[row, 6:]
+    np.testing.assert_array_equal([target.get(each) for each in arrays[2:4]], caches)
 
 
 def test_a_narrow_mask_covers_the_last_keys_of_a_cache(target):

@@ -162,6 +162,7 @@ CASES = [
     next_token("batch", (4, 2), 64, (1, 37, 5)),
     next_token("split", (14, 1), 24, (530, 2), norms=True, window=520, dtypes=(F16,)),
     next_token("alone", (2, 1), 64, (3,)),
+    next_token("little-room", (6, 3), 96, (150, 2), arch=80),
     next_token("long", (6, 3), 128, (200, 193), norms=True),
     attend("decode", 2, 70, batch=2, dtypes=FLOATS),
     attend("decode-two-tiles", 5, 40, heads=(7, 1), window=9),

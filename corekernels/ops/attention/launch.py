@@ -183,6 +183,7 @@ def _launch_decode(
     shared = (p.device.max_shared + 1024) // blocks - 1024
     buffers = ((shared if shared > 5 * buffer else p.device.max_shared) - q_bytes) // buffer
     warps = _DECODE_WARPS if buffers >= 2 * _DECODE_WARPS else 2 if buffers >= 4 else 1
+    warps = _DECODE_WARPS if "qkv" in arguments else warps  # lanes for all of a group's heads
     stages = min(buffers // warps, deepest)
     kernel, shared = _decode("attention_decode"), q_bytes + warps * stages * buffer
     grid = pairs * tiles * splits
