@@ -15,8 +15,7 @@ from corekernels.runtime.views import Array, Spec
 
 from . import _eager, _operators
 from ._backend import BACKEND, name_of
-
-_unwrap_if_dead = torch._C._functorch.unwrap_if_dead
+from ._internals import stands_for_zeros, unwrap_if_dead
 
 
 def _savable(t: Array) -> Array:
@@ -65,7 +64,7 @@ class Differentiation:
         def run(inputs: Sequence[Array], addresses: None) -> Sequence[Array]:
             return _eager.run(self.stage, inputs, options, needs)
 
-        inputs = [t if t is None else _unwrap_if_dead(t) for t in inputs]
+        inputs = [t if t is None else unwrap_if_dead(t) for t in inputs]
         return self._apply((run, options, self._wants(needs, inputs)), None, *inputs)
 
     def repeater(self, options: Any, inputs: Sequence[Array]) -> Callable[..., Any]:
@@ -82,7 +81,9 @@ class Differentiation:
         if op.constants:
             op.refuse_constants(ctx.needs_input_grad[2 * ctx.eager :])
         grads = [incoming[i] for i in self.carriers]
-        grads = [g.new_zeros(g.shape) if g is not None and g._is_zerotensor() else g for g in grads]
+        grads = [
+            g.new_zeros(g.shape) if g is not None and stands_for_zeros(g) else g for g in grads
+        ]
         saved, early = kept[: len(self.saved)], ctx.early or kept[len(self.saved) :]
         ctx.early = ()
         # With create_graph, go through the backward operator, whose own derivative raises.

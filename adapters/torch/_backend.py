@@ -12,11 +12,12 @@ import torch
 from corekernels.runtime.backend import HOST, Allocator, Backend
 from corekernels.runtime.views import CUDA_TYPES, Array, View, host_array, numpy_dtype
 
+from ._internals import current_gpu, empty_on_current_gpu, raw_stream
+
 DTYPES = {name: getattr(torch, name) for name in CUDA_TYPES}
 NAMES = {dtype: name for name, dtype in DTYPES.items()}
 
 _HAS_PRECISIONS = hasattr(torch.backends, "fp32_precision")
-_empty_here = torch._C._dynamo.guards._empty_strided_cuda  # type: ignore[attr-defined]
 
 
 def name_of(dtype: torch.dtype) -> str:
@@ -54,7 +55,9 @@ class TorchBackend(Backend):
         if index == HOST:
             return anywhere
         return lambda shape, strides: (
-            _empty_here(shape, strides, kind) if current() == index else anywhere(shape, strides)
+            empty_on_current_gpu(shape, strides, kind)
+            if current() == index
+            else anywhere(shape, strides)
         )
 
     def allocator_if_current(
@@ -65,7 +68,7 @@ class TorchBackend(Backend):
         shape: tuple[int, ...],
         strides: tuple[int, ...],
     ) -> Callable[[], Array]:
-        return functools.partial(_empty_here, shape, strides, DTYPES[dtype])
+        return functools.partial(empty_on_current_gpu, shape, strides, DTYPES[dtype])
 
     address = staticmethod(torch.Tensor.data_ptr)  # type: ignore[assignment]
 
@@ -76,9 +79,8 @@ class TorchBackend(Backend):
         strides = tuple(step * dtype.itemsize for step in array.stride())
         return host_array(array, array.data_ptr(), tuple(array.shape), strides, dtype)
 
-    # torch.cuda.current_stream() costs 9 microseconds; a CPU build has no raw getter.
-    stream = staticmethod(getattr(torch._C, "_cuda_getCurrentRawStream", int))  # type: ignore[assignment]
-    current_device = staticmethod(getattr(torch._C, "_cuda_getDevice", int))
+    stream = staticmethod(raw_stream)  # type: ignore[assignment]
+    current_device = staticmethod(current_gpu)
 
     def allows_tf32(self) -> bool:
         matmul = torch.backends.cuda.matmul

@@ -6,7 +6,6 @@ from collections.abc import Sequence
 from typing import Any
 
 import torch
-from torch.autograd import forward_ad
 
 from corekernels.runtime.backend import CALLERS
 from corekernels.runtime.execute import recall
@@ -17,7 +16,8 @@ from corekernels.runtime.views import Array
 from . import _eager, _operators, _shortcuts
 from ._autograd import Differentiation
 from ._backend import NAMES
-from ._eager import _PLAIN, _dispatch_modes, _function_modes
+from ._eager import _PLAIN
+from ._internals import dispatch_modes, function_modes, in_forward_mode
 
 _differentiation: dict[str, Differentiation] = {}
 _autocast_option: dict[str, int] = {}
@@ -34,7 +34,7 @@ def call(op: type[Op], arrays: tuple[Array, ...], options: tuple[Any, ...]) -> S
     A model's layers repeat a signature, so the op's latest shortcut is tried before any look-up.
     A shortcut itself notices torch.func and jit.trace, which add to the thread's dispatch keys.
     """
-    if _compiling() or forward_ad._current_level >= 0 or _dispatch_modes() or _function_modes():
+    if _compiling() or in_forward_mode() or dispatch_modes() or function_modes():
         return _route(op, arrays, options)
     try:
         options = op.forward_stage.as_key(options)
@@ -58,7 +58,7 @@ def _route(op: type[Op], arrays: tuple[Array, ...], options: tuple[Any, ...]) ->
         _check_types(stage, arrays)
     if (direct or not (_compiling() or torch.jit.is_tracing())) and type(arrays[0]) in _PLAIN:
         options = stage.as_key(options)  # the operators' schemas would take more, and less
-    if forward_ad._current_level >= 0:
+    if in_forward_mode():
         raise NotImplementedError(f"{op.name}: forward-mode derivatives are not supported")
     if op.autocast:
         options = _with_autocast(op, arrays[0].device.type, options)

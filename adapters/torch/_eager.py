@@ -13,18 +13,14 @@ from corekernels.runtime.op import Stage
 from corekernels.runtime.views import Array
 
 from ._backend import BACKEND
+from ._internals import count_write, dispatch_modes, function_modes, tracing, transforms_active
 
 _PLAIN = (torch.Tensor, torch.nn.Parameter)
-_dispatch_modes = torch._C._len_torch_dispatch_stack
-_function_modes = torch._C._is_torch_function_mode_enabled
-_transforms = torch._C._are_functorch_transforms_active
-_tracing = torch._C._is_tracing
-_changed = torch._C._increment_version
 
 
 def may_bypass(arrays: Sequence[Array]) -> bool:
     """Whether nothing is watching torch's operators, and these tensors are just their memory."""
-    if _dispatch_modes() or _function_modes() or _transforms() or _tracing():
+    if dispatch_modes() or function_modes() or transforms_active() or tracing():
         return False
     for t in arrays:  # noqa: SIM110 (a generator costs more on this path)
         if t is not None and (type(t) not in _PLAIN or t.is_neg()):
@@ -52,7 +48,7 @@ def run(
 
 
 def _mark_written(stage: Stage, arrays: Sequence[Array]) -> None:
-    _changed([t for slot in written(stage, len(arrays)) if (t := arrays[slot]) is not None])
+    count_write([t for slot in written(stage, len(arrays)) if (t := arrays[slot]) is not None])
 
 
 @functools.lru_cache(maxsize=1024)

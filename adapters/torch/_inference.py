@@ -6,6 +6,8 @@ from typing import Any, NoReturn
 
 import torch
 
+from ._internals import base_of
+
 
 def read(tensor: Any) -> Any:
     """An argument that is only read, such as an `nn.Parameter`, as a constant."""
@@ -19,7 +21,7 @@ def overwritten(tensor: Any) -> Any:
     """
     if not getattr(tensor, "requires_grad", False) or torch.compiler.is_compiling():
         return tensor
-    whole = tensor if tensor._base is None else tensor._base
+    whole = base_of(tensor)
     if whole.is_leaf:
         return tensor
     whole.register_hook(_refuse)

@@ -18,6 +18,7 @@ from corekernels.runtime.views import Array, Spec
 
 from . import _eager
 from ._backend import DTYPES, name_of
+from ._internals import destroy
 
 LIBRARY = torch.library.Library("corekernels", "FRAGMENT")
 
@@ -28,7 +29,7 @@ _ABSENT = torch.bool  # no op returns this dtype
 def begin() -> None:
     """Drop whatever an interrupted import has registered: torch defines no operator twice."""
     global LIBRARY
-    LIBRARY._destroy()
+    destroy(LIBRARY)
     LIBRARY = torch.library.Library("corekernels", "FRAGMENT")
 
 

@@ -21,22 +21,22 @@ from corekernels.runtime.views import Array
 
 from ._autograd import Differentiation
 from ._backend import BACKEND
-from ._eager import _changed, may_bypass, run, written
+from ._eager import may_bypass, run, written
+from ._internals import TensorGuards, count_write
 
-_Guards: Any = getattr(torch._C._dynamo.guards, "TensorGuards", None)
 _MOST_NOTED = 4  # for each key
 
 
 def _matcher(tensors: Iterable[Array]) -> Any:
     """A test of whether its arguments are like these tensors."""
-    return _Guards(*tensors, dynamic_dims_sizes=None, dynamic_dims_strides=None).check
+    return TensorGuards(*tensors, dynamic_dims_sizes=None, dynamic_dims_strides=None).check
 
 
 def add(
     op: type[Op], arrays: Sequence[Array], options: Any, recorded: Differentiation | None = None
 ) -> None:
     """Make a shortcut for a call that has just run, if its tensors all start on 16 bytes."""
-    if _Guards is None or op.autocast:
+    if TensorGuards is None or op.autocast:
         return
     key, stage = (op, options, len(arrays), arrays[0].numel()), op.forward_stage
     if not is_due(key, BACKEND, arrays):
@@ -56,7 +56,7 @@ def add(
         arrays,
         conditions,
         "{}.data_ptr()",
-        {"matches": matches, "changed": _changed, "grad_enabled": torch.is_grad_enabled},
+        {"matches": matches, "changed": count_write, "grad_enabled": torch.is_grad_enabled},
         one_launch=one_launch,
         after=f"changed(({', '.join(changed)},))" if changed else "",
         spread=recorded is not None,
@@ -101,7 +101,7 @@ def _signature(
 ) -> Signature | None:
     """None unless the tensors are plain and distinct, and start on 16 bytes."""
     tensors = [t for t in arrays if t is not None]
-    if not (_Guards and may_bypass(tensors)) or len({*map(id, tensors)}) < len(tensors):
+    if not (TensorGuards and may_bypass(tensors)) or len({*map(id, tensors)}) < len(tensors):
         return None
     try:
         placed = _placed([0 if t is None else t.data_ptr() for t in arrays])

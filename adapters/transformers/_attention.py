@@ -17,8 +17,9 @@ from torch import Tensor
 from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS, AttentionInterface
 
 import corekernels as ck
+from corekernels.adapters.torch._internals import hooks, is_compiled, keyword_hooks
 
-from ._binding import Overlay, fusion_of, hooks, inserted_by, wrapped
+from ._binding import Overlay, fusion_of, inserted_by, wrapped
 from ._methods import STATE
 from ._watch import changed, original, originals, unmet
 
@@ -122,9 +123,7 @@ def model_obstacle(config: Any, given: Mapping[str, Any]) -> str | None:
 
 def _reads_keywords(layer: Any) -> bool:
     """Whether a hook would see the layer's mask."""
-    found = [layer._forward_pre_hooks[key] for key in layer._forward_pre_hooks_with_kwargs]
-    found += [layer._forward_hooks[key] for key in layer._forward_hooks_with_kwargs]
-    return not inserted_by(found, FSDP)
+    return not inserted_by(keyword_hooks(layer), FSDP)
 
 
 def layer_obstacle(layer: Any) -> str | None:
@@ -142,7 +141,7 @@ def layer_obstacle(layer: Any) -> str | None:
         return fusion.detail.refusal
     if setting := unmet(attention, fusion.detail.settings):
         return f"{setting} has changed since the patch"
-    if layer._compiled_call_impl or attention._compiled_call_impl:
+    if is_compiled(layer) or is_compiled(attention):
         return "a layer is compiled"
     if attention.training and fusion.detail.drops:
         return "attention_dropout is not 0"

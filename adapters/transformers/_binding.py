@@ -9,8 +9,14 @@ from typing import Any
 
 import torch
 from torch import nn
-from torch.nn.modules import module as torch_module
 from transformers.modeling_layers import GradientCheckpointingLayer
+
+from corekernels.adapters.torch._internals import (
+    children_of,
+    inputs_are_seen,
+    last_op_is_seen,
+    result_is_seen,
+)
 
 from ._methods import STATE, attach, detach, owner
 from ._watch import Forward, Settings, Watch, changed, layers_of, unmet
@@ -108,7 +114,7 @@ def _method_for(stock: Forward) -> Forward:
     def forward(self: Any, *args: Any, **kwargs: Any) -> Any:
         module = owner(self)
         fusion = module.__dict__.get(STATE)  # none if unpatched inside another's wrapper
-        if fusion is None or fusion.obstacle(module) or _sees_last_op(module):
+        if fusion is None or fusion.obstacle(module) or last_op_is_seen(module):
             return type(module).forward(module, *args, **kwargs)
         return fusion.forward(fusion, module, *args, **kwargs)
 
@@ -121,14 +127,6 @@ def _method_for(stock: Forward) -> Forward:
 _METHODS: set[Forward] = set()
 
 
-def _sees_last_op(module: Any) -> bool:
-    """A hook from `register_backward_hook` gets the gradients of the forward's last operation."""
-    if module._backward_hooks and not module._is_full_backward_hook:
-        return True
-    everywhere = torch_module._global_backward_hooks
-    return bool(everywhere) and not torch_module._global_is_full_backward_hook
-
-
 def bind(module: nn.Module, fusion: Fusion) -> None:
     attach(module, None if wrapped(module) else _method_for(fusion.stock), fusion)
 
@@ -139,7 +137,7 @@ def restore_forwards(stack: nn.Module) -> None:
     def lost(module: Any) -> bool:
         return module is not None and STATE in vars(module) and "forward" not in vars(module)
 
-    if any(map(lost, stack._modules.values())):
+    if any(map(lost, children_of(stack).values())):
         for module in filter(lost, stack.modules()):
             bind(module, vars(module)[STATE])
 
@@ -168,36 +166,19 @@ def wraps_ours(module: Any) -> bool:
     return any(f is method for f in layers_of(module.forward) for method in _METHODS)
 
 
-def hooks(module: Any) -> list[Forward]:
-    return [
-        *module._forward_pre_hooks.values(),
-        *module._forward_hooks.values(),
-        *module._backward_pre_hooks.values(),
-        *module._backward_hooks.values(),
-    ]
-
-
 def inserted_by(functions: Sequence[Forward], packages: str | tuple[str, ...]) -> bool:
     """Whether all these hooks or forwards come from these packages."""
     return all(str(getattr(f, "__module__", "")).startswith(packages) for f in functions)
 
 
-def global_hooks() -> bool:
-    return bool(torch_module._has_any_global_hook())
-
-
 def _inputs_unseen(module: Any) -> bool:
     """Whether a call's arguments reach the forward, and their gradients leave it, unobserved."""
-    if module._forward_pre_hooks or module._backward_pre_hooks or module._backward_hooks:
-        return False
-    if module._forward_hooks_with_kwargs or torch_module._has_any_global_hook():
-        return False
-    return type(module).__call__ is nn.Module.__call__
+    return not inputs_are_seen(module) and type(module).__call__ is nn.Module.__call__
 
 
 def bare(module: Any) -> bool:
     """Whether calling the module just runs its forward, so that we may do that work elsewhere."""
-    if not isinstance(module, nn.Module) or module._forward_hooks:
+    if not isinstance(module, nn.Module) or result_is_seen(module):
         return False
     return _inputs_unseen(module) and not wrapped(module)
 
@@ -209,7 +190,7 @@ def fusion_of(module: Any, part: str, *, called: bool = False) -> Fusion | None:
     behind after a call with `output_hidden_states`.
     """
     fusion = module.__dict__.get(STATE) if isinstance(module, nn.Module) else None
-    if fusion is None or fusion.part != part or (module._forward_hooks and not called):
+    if fusion is None or fusion.part != part or (result_is_seen(module) and not called):
         return None
     ours = _inputs_unseen(module) and _own_forward(module) in _METHODS
     return fusion if ours and not fusion.obstacle(module) else None

@@ -14,6 +14,7 @@ import torch
 from torch import Tensor, nn
 
 from corekernels.adapters.torch._backend import NAMES
+from corekernels.adapters.torch._internals import hooks, parameters_of
 from corekernels.ops.attention.attention import Attention
 from corekernels.ops.linear.lora import LoraGatedMlp, LoraLinear, LoraQkvProjection
 from corekernels.ops.norms.rms_norm import RmsNorm
@@ -23,7 +24,7 @@ from corekernels.ops.shared.fp8 import KEPT, keeping_casts
 from corekernels.runtime.op import Op
 
 from ._attention import CAPTURING, Visibility, softcap_of
-from ._binding import Fusion, bare, fusion_of, hooks, inserted_by, supported
+from ._binding import Fusion, bare, fusion_of, inserted_by, supported
 from ._chains import casts_of, may_chain, run_chain
 from ._heads import Whole, takes_overlay
 from ._linears import Linear, autocast_dtype, linear_of
@@ -80,15 +81,15 @@ class Blocks:
     def _wire(self, module: Any, name: str) -> str | None:
         """A name for a parameter, or None if that is None."""
         wire = f"p{len(self._sources)}"
-        self._sources[wire] = module._parameters, name
-        _require(name in module._parameters and supported(module._parameters[name]))
-        return None if module._parameters[name] is None else wire
+        self._sources[wire] = parameters_of(module), name
+        _require(name in parameters_of(module) and supported(parameters_of(module)[name]))
+        return None if parameters_of(module)[name] is None else wire
 
     def _linear(self, module: Any, prefix: str, factors: str) -> tuple[Linear, dict[str, Any]]:
         layer: Any = linear_of(module, self.fusion.skip)
         if layer is None or not layer.joins or not layer.dtype(self._dtype, self._autocast):
             for part in module.modules():  # a cast may change that
-                self._sources |= {f"p{len(self._sources)}": (part._parameters, "weight")}
+                self._sources |= {f"p{len(self._sources)}": (parameters_of(part), "weight")}
             raise Unrecognised
         self._watch += layer.watch
         wires = {prefix + name: self._wire(layer.base, name) for name in ("weight", "bias")}

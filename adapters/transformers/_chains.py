@@ -9,11 +9,11 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.autograd import forward_ad
 from torch.autograd.function import once_differentiable
 
 from corekernels.adapters.torch import _eager, _shortcuts
 from corekernels.adapters.torch._backend import NAMES
+from corekernels.adapters.torch._internals import in_forward_mode, is_under_fsdp
 from corekernels.ops.shared.chain import chain, step
 from corekernels.ops.shared.fp8 import keeping_casts, kept_bytes
 from corekernels.runtime.op import Op
@@ -26,12 +26,12 @@ def may_chain(x: Tensor) -> bool:
     """False if something watches the operators, which a chain would bypass."""
     if torch.compiler.is_compiling():
         return False
-    return _eager.may_bypass((x,)) and forward_ad._current_level < 0
+    return _eager.may_bypass((x,)) and not in_forward_mode()
 
 
 def casts_of(module: Any, name: str = "weight") -> Tensor | None:
     """The array that keeps a weight's casts. None under FSDP, as it would not be sharded."""
-    if getattr(module, "_is_fsdp_managed_module", False):
+    if is_under_fsdp(module):
         return None
     weight, own = getattr(module, name), _casts.setdefault(module, {})
     made_for, casts = own.get(name, (None, None))

@@ -10,6 +10,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 import corekernels as ck
+from corekernels.adapters.torch._internals import children_of
 from corekernels.ops.moe.experts import Moe
 from corekernels.ops.shared.fp8 import KEPT
 
@@ -77,7 +78,7 @@ def _experts_forward(fusion: Fusion, self: Any, *args: Any, **kwargs: Any) -> Te
 
 def recognise_experts(probe: Probe) -> Fusion:
     module, count = probe.module, len(probe.module.gate_up_proj)
-    gate = gate_for(module.act_fn) if "act_fn" in module._modules else None
+    gate = gate_for(module.act_fn) if "act_fn" in children_of(module) else None
     biased = getattr(module, _BIASES[0], None) is not None
     # Its rows run from small to so large that they meet any clamp.
     x = numbers(4, 8) * torch.tensor([[0.1], [1.0], [10.0], [1000.0]])

@@ -13,6 +13,7 @@ from torch import Tensor, nn
 
 import corekernels as ck
 from corekernels.adapters.torch._backend import NAMES
+from corekernels.adapters.torch._internals import children_of
 from corekernels.ops.linear.lora import LoraLinear
 from corekernels.ops.shared.fp8 import KEPT
 
@@ -163,7 +164,7 @@ def linear_children(module: Any, fusion: Fusion) -> dict[str, Any]:
     """The attributes of an `Overlay` whose forward, and the methods under it, call `run_linear`."""
     if not fusion.fp8 and (torch.compiler.is_compiling() or _PEFT not in sys.modules):
         return {}
-    taken = ((name, child) for name, child in module._modules.items() if _takes(child, fusion))
+    taken = ((name, child) for name, child in children_of(module).items() if _takes(child, fusion))
     known = {n: CalledOverlay(c, functools.partial(run_linear, c, fusion)) for n, c in taken}
     methods = ((name, getattr(type(module), name)) for name in fusion.methods if known)
     return known | {name: functools.partial(f, Overlay(module, known)) for name, f in methods}

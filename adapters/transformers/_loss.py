@@ -16,20 +16,17 @@ from transformers.loss import loss_utils
 from transformers.loss.loss_utils import ForCausalLMLoss
 
 import corekernels as ck
+from corekernels.adapters.torch._internals import (
+    children_of,
+    global_hooks,
+    hooks,
+    is_replica,
+    pre_hooks,
+)
 
 from . import _tied
 from ._attention import FSDP
-from ._binding import (
-    CalledOverlay,
-    Fusion,
-    Overlay,
-    bare,
-    global_hooks,
-    hooks,
-    inserted_by,
-    supported,
-    wrapped,
-)
+from ._binding import CalledOverlay, Fusion, Overlay, bare, inserted_by, supported, wrapped
 from ._linears import LINEAR
 from ._probes import Probe, Spy, numbers, require_same
 from ._reading import Hidden, reading
@@ -161,7 +158,7 @@ class _Loss:
         head, x = active_head(self.model), self.hidden
         if _only_meddler(head, FSDP):
             return _call_sharded(head, x, loss)
-        for lay_out in head._forward_pre_hooks.values():  # tensor parallel may gather the tokens
+        for lay_out in pre_hooks(head):  # tensor parallel may gather the tokens
             x = lay_out(head, (x,))
             x = x[0] if isinstance(x, tuple) else x
         found = loss(x, head.weight if self.tied_weight is None else self.tied_weight, head.bias)
@@ -191,7 +188,7 @@ def _trainer_predicts(model: Any, kwargs: dict[str, Any]) -> bool:
     """Whether Trainer will take predictions from this call. It tells the model nothing of that."""
     if model.training or torch.is_grad_enabled():
         return False
-    if torch.compiler.is_compiling() or getattr(model, "_is_replica", False):
+    if torch.compiler.is_compiling() or is_replica(model):
         # The caller is out of sight, so any call that may be Trainer's counts.
         return "num_items_in_batch" in kwargs or not getattr(model, "accepts_loss_kwargs", True)
     frame: Any = sys._getframe(1)
@@ -264,7 +261,9 @@ def recognise(probe: Probe, logits: str) -> Fusion:
     if "labels" not in names or "loss_function" not in probe.bare.__code__.co_names:
         raise Unrecognised("its forward does not hand labels to loss_function")
     hidden, seen = Hidden(last_hidden_state=numbers(2, 3, 8).flip(1)), []
-    inner = {name: Spy(probe, child, (name,), {}) for name, child in probe.module._modules.items()}
+    inner = {
+        name: Spy(probe, child, (name,), {}) for name, child in children_of(probe.module).items()
+    }
     parts: dict[str, Any] = {
         n: CalledOverlay(spy, lambda *_, **__: hidden) for n, spy in inner.items()
     }

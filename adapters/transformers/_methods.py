@@ -12,6 +12,8 @@ import weakref
 from collections.abc import Callable
 from typing import Any
 
+from corekernels.adapters.torch._internals import replica_of
+
 STATE, BLOCKS, TRL = "_corekernels", "_corekernels_blocks", "_corekernels_trl"
 _NAMES = ("forward", "__reduce_ex__", "_replicate_for_data_parallel")
 
@@ -77,7 +79,7 @@ def _attached_forward(module: Any) -> Any:
 
 def _replicate(self: Any) -> Any:
     module = owner(self)
-    replica = type(module)._replicate_for_data_parallel(module)
+    replica = replica_of(module)
     attach(replica, _attached_forward(module), vars(module)[STATE])
     return replica
 

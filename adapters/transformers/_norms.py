@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 import corekernels as ck
+from corekernels.adapters.torch._internals import shard_of
 
 from ._binding import Fusion, fusion_of, supported
 from ._probes import Operators, Probe, first_form, numbers, require_same
@@ -63,16 +64,11 @@ def plain_norm(module: Any, row: Sequence[int] | None) -> Norm | None:
     return norm if norm and norm.weight is not None and supported(norm.weight) else None
 
 
-def _local(t: Any) -> Any:
-    """Sequence parallel passes DTensors, which the ops take too."""
-    return getattr(t, "_local_tensor", t)
-
-
 def _forward(fusion: Fusion, self: Any, *args: Any, **kwargs: Any) -> Tensor:
     gate = fusion.detail.gate
     if len(args) == 1 + bool(gate) and not kwargs and args[-1] is not None:
         norm = _now(fusion.detail, self, args[0].shape[-1:])
-        if norm and supported(*map(_local, (*args, norm.weight))):
+        if norm and supported(*map(shard_of, (*args, norm.weight))):  # the ops take DTensors too
             if not gate:
                 return norm(*args)
             if args[0].shape == args[1].shape:

@@ -10,8 +10,10 @@ import numpy.typing as npt
 import torch
 from torch import Tensor, nn
 
+from corekernels.adapters.torch._internals import children_of, global_hooks, hooks
+
 from ._attention import CAPTURING, FSDP, Visibility
-from ._binding import global_hooks, hooks, inserted_by, wrapped
+from ._binding import inserted_by, wrapped
 from ._blocks import is_one_block
 from ._delta_net import OFFSETS
 from ._methods import STATE
@@ -36,7 +38,7 @@ def _token_wise(kind: Any) -> bool:
 def is_recurrent(layer: Any) -> bool:
     """Whether a layer is fused, and mixes tokens by a fused delta rule."""
     own = layer.__dict__.get(STATE)
-    mixer = own and layer._modules[own.detail.mixing.main].__dict__.get(STATE)
+    mixer = own and children_of(layer)[own.detail.mixing.main].__dict__.get(STATE)
     return bool(mixer) and mixer.part == "linear attention"
 
 
@@ -56,12 +58,12 @@ def obstacle(stack: Any) -> str | None:
         for layer in filter(is_recurrent, stack.layers)
     ):
         return "a delta-rule layer can't be told where the rows start"
-    waiting = [module for name, module in stack._modules.items() if name != "embed_tokens"]
+    waiting = [module for name, module in children_of(stack).items() if name != "embed_tokens"]
     kinds, convolutions = set(), set()
     while waiting:
         module = waiting.pop()
         if not is_one_block(module):
-            waiting += filter(lambda child: child is not None, module._modules.values())
+            waiting += filter(lambda child: child is not None, children_of(module).values())
         if wrapped(module) or not inserted_by(hooks(module), (FSDP, CAPTURING)):
             return f"a {type(module).__name__} has a hook, or a forward of its own"
         fusion = module.__dict__.get(STATE)

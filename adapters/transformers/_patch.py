@@ -15,6 +15,8 @@ from typing import Any
 import torch
 from torch import nn
 
+from corekernels.adapters.torch._internals import children_of, parameters_of
+
 from . import (
     _delta_net,
     _experts,
@@ -111,16 +113,16 @@ def _supported_later(*tensors: Any) -> bool:
 def _belongs(part: str, module: Any) -> bool:
     """What a class's name leaves open."""
     if part in ("MLP", "expert blocks"):
-        return ("experts" in module._modules) == (
+        return ("experts" in children_of(module)) == (
             part != "MLP"
-        ) and "self_attn" not in module._modules
-    return part != "masks" or "layers" in module._modules
+        ) and "self_attn" not in children_of(module)
+    return part != "masks" or "layers" in children_of(module)
 
 
 def _likeness(module: nn.Module) -> tuple[Any, ...]:
     """Modules that agree in this, and in the settings that a probe has read, share its result."""
-    children = tuple((name, type(child)) for name, child in module._modules.items())
-    shapes = tuple((n, getattr(p, "shape", None)) for n, p in module._parameters.items())
+    children = tuple((name, type(child)) for name, child in children_of(module).items())
+    shapes = tuple((n, getattr(p, "shape", None)) for n, p in parameters_of(module).items())
     return type(module), children, shapes
 
 
@@ -326,7 +328,9 @@ def _recompute_obstacle(layer: Any, skip: frozenset[str]) -> str | None:
         if inputs is _layers.mlp_inputs:
             linears.append(getattr(main, main._corekernels.detail.output))
         others += [
-            n for n, child in main._modules.items() if child in linears and not _joins(child, skip)
+            n
+            for n, child in children_of(main).items()
+            if child in linears and not _joins(child, skip)
         ]
     return f"not a plain Linear: {', '.join(others)}" if others else None
 

@@ -20,8 +20,9 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor, nn
-from torch.utils._python_dispatch import TorchDispatchMode
 from transformers import PreTrainedConfig
+
+from corekernels.adapters.torch._internals import TorchDispatchMode, children_of
 
 from ._binding import Fusion
 from ._watch import MISSING, Forward, Settings, Unrecognised, changed, originals
@@ -203,7 +204,7 @@ class Submodules:
 
     def __init__(self, module: Any, operators: Operators) -> None:
         self.calls: list[tuple[str, Tensor, Tensor]] = []
-        children = enumerate(module._modules.items(), 1)
+        children = enumerate(children_of(module).items(), 1)
         self.stand_ins = {n: operators.unseen(self._stand_in(n, c, at)) for at, (n, c) in children}
 
     def _stand_in(self, name: str, child: Any, at: int) -> Forward:

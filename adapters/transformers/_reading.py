@@ -17,6 +17,8 @@ import torch.nn.functional as F
 from torch import Tensor
 from transformers import PreTrainedModel
 
+from corekernels.adapters.torch._internals import children_of
+
 from ._binding import CalledOverlay, Overlay, bare, fusion_of
 from ._probes import numbers, passes
 
@@ -47,7 +49,7 @@ class Hidden(SimpleNamespace):
 
 def _check_hands_on(base: Any, name: str) -> None:
     hidden = Hidden(last_hidden_state=numbers(1, 3, 8))
-    stack = CalledOverlay(base._modules[name], lambda *args, **kwargs: hidden)
+    stack = CalledOverlay(children_of(base)[name], lambda *args, **kwargs: hidden)
     forward = inspect.unwrap(type(base).forward)
     output = forward(Overlay(base, {name: stack}), inputs_embeds=numbers(1, 3, 8))
     assert output.last_hidden_state is hidden.last_hidden_state
@@ -59,7 +61,7 @@ def _stack_in(base: Any) -> Any:
         return base
     if not (isinstance(base, PreTrainedModel) and bare(base)):  # a wrapper may call it again later
         return None
-    for name, child in base._modules.items():
+    for name, child in children_of(base).items():
         if fusion_of(child, "masks"):
             if (key := (type(base).forward, name)) not in _HANDS_ON:
                 _HANDS_ON[key] = passes(_check_hands_on, base, name)

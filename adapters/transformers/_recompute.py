@@ -15,6 +15,7 @@ from torch import Tensor
 from torch.autograd.function import once_differentiable
 
 import corekernels as ck
+from corekernels.adapters.torch._internals import transforms_active
 from corekernels.ops.activations.gated_replay import _gated_replay
 from corekernels.ops.norms.rms_norm_replay import _rms_norm_replay
 from corekernels.runtime.op import OPS
@@ -26,7 +27,7 @@ def worthwhile(linears: Sequence[Any]) -> bool:
     """Whether these modules would keep their input, and a node of ours may stand in for them."""
     if torch.compiler.is_compiling() or not torch.is_grad_enabled():
         return False
-    if torch._C._are_functorch_transforms_active() or not all(map(plain_linear, linears)):
+    if transforms_active() or not all(map(plain_linear, linears)):
         return False
     return any(linear.weight.requires_grad for linear in linears)
 

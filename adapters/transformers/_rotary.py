@@ -15,6 +15,7 @@ import torch
 from torch import Tensor, nn
 
 import corekernels as ck
+from corekernels.adapters.torch._internals import writes_to
 
 from ._binding import Fusion, bare, supported
 from ._probes import Probe, first_form, numbers, passes, require_same
@@ -28,14 +29,14 @@ def mark(table: Tensor) -> Tensor:
         if table.is_inference():  # it would not count writes
             with torch.inference_mode(False):
                 table = table.clone()
-        version = table._version
+        version = writes_to(table)
     table._equal_halves_at = version  # type: ignore[attr-defined]
     return table
 
 
 def marked(table: Tensor) -> bool:
     version = getattr(table, "_equal_halves_at", None)
-    return version is not None and (torch.compiler.is_compiling() or version == table._version)
+    return version is not None and (torch.compiler.is_compiling() or version == writes_to(table))
 
 
 def _tables_forward(fusion: Fusion, self: Any, *args: Any, **kwargs: Any) -> Any:

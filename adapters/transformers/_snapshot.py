@@ -6,7 +6,8 @@ import re
 from collections.abc import Iterable
 from typing import Any
 
-from ._binding import global_hooks
+from corekernels.adapters.torch._internals import children_of, global_hooks
+
 from ._methods import STATE
 from ._watch import Watch, changed, unmet
 
@@ -20,8 +21,8 @@ class Snapshot:
     """
 
     def __init__(self, layer: Any, watch: Iterable[Any]) -> None:
-        self._children, self.modules = layer._modules, list(layer.modules())[1:]
-        live: list[Any] = [layer._modules]
+        self._children, self.modules = children_of(layer), list(layer.modules())[1:]
+        live: list[Any] = [children_of(layer)]
         watched = list(watch)
         for module in self.modules:
             attributes = vars(module)
@@ -48,7 +49,7 @@ class Snapshot:
 
     def holds(self, layer: Any) -> bool:
         try:
-            same = layer._modules is self._children and self._live == self._copies
+            same = children_of(layer) is self._children and self._live == self._copies
         except (RuntimeError, ValueError):  # an array has been replaced, and was compared
             return False
         same = same and not any(self._empty) and self._kinds == list(map(type, self.modules))

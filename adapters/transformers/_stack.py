@@ -18,6 +18,8 @@ from torch import Tensor
 from transformers import masking_utils
 from transformers.cache_utils import DynamicCache
 
+from corekernels.adapters.torch._internals import children_of, transforms_active
+
 from . import _attention, _padding
 from ._attention import Visibility
 from ._binding import CalledOverlay, Fusion, restore_forwards, supported
@@ -238,7 +240,7 @@ def _forward(fusion: Fusion, self: Any, *args: Any, **kwargs: Any) -> Any:
     if not traced:
         restore_forwards(self)
     usual = not traced and len(given) == len(args) + len(kwargs)
-    if usual and not torch._C._are_functorch_transforms_active():
+    if usual and not transforms_active():
         if why := attention_obstacle(self, given):
             settings.note("attention", why)
         else:
@@ -265,7 +267,7 @@ def _trial_run(probe: Probe, makers: list[str], **given: Any) -> tuple[Tensor, O
     parts: dict[str, Any] = {
         "embed_tokens": lambda ids: numbers(9, 8)[ids],
         "rotary_emb": lambda *args, **kwargs: (numbers(1), numbers(1)),
-        **{name: torch.atan for name in probe.module._modules if "norm" in name},
+        **{name: torch.atan for name in children_of(probe.module) if "norm" in name},
     }
     parts = {name: operators.unseen(part) for name, part in parts.items()}
     parts["layers"] = [

@@ -8,6 +8,8 @@ from typing import Any, NamedTuple
 
 from torch import Tensor
 
+from corekernels.adapters.torch._internals import children_of
+
 from ._probes import Operators, Probe, first_form, numbers
 from ._watch import Forward
 
@@ -55,7 +57,7 @@ def _half(probe: Probe, calls: list[Any], x: Tensor) -> tuple[Half, Tensor]:
         (scale,), y = probe.floats(), made
     name, given, total = calls.pop(0)
     assert name == "add" and sorted(map(id, given)) == sorted((id(x), id(y)))
-    (at,) = (at for at, each in enumerate(names) if getattr(probe.module, each)._modules)
+    (at,) = (at for at, each in enumerate(names) if children_of(getattr(probe.module, each)))
     before, after = names[:at], names[at + 1 :]
     assert len(before) < 2 and len(after) < 2
     return Half(next(iter(before), None), names[at], next(iter(after), None), scale), total
@@ -71,7 +73,7 @@ def _follow(
     def stand_in(name: str, child: Any) -> Forward:
         def run(*args: Any, **kwargs: Any) -> Any:
             (x,) = args or (kwargs["hidden_states"],)
-            is_main = bool(child._modules)
+            is_main = bool(children_of(child))
             if is_main and not mixers:
                 mixers.append(kwargs)
             else:
@@ -81,7 +83,7 @@ def _follow(
 
         return operators.unseen(run)
 
-    replaced: dict[str, Any] = {n: stand_in(n, c) for n, c in probe.module._modules.items()}
+    replaced: dict[str, Any] = {n: stand_in(n, c) for n, c in children_of(probe.module).items()}
     replaced |= dict.fromkeys(probe.floats(), _SCALE)
     x = numbers(1, 3, 8)
     with operators:

@@ -11,6 +11,7 @@ from torch import Tensor
 from corekernels.ops.optimizers.adamw import clipping
 from corekernels.runtime import checks
 
+from .._internals import never_compiled
 from ._step import MOMENTS, OWN, State, Step, moved, option
 
 _SHARED = ("max_grad_norm", "seed")  # by all groups
@@ -157,7 +158,7 @@ class AdamW(torch.optim.AdamW):
         self.state[param].update(step=0, **moments)
         return self.state[param]
 
-    @torch._disable_dynamo
+    @never_compiled
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
         """Update every parameter that has a gradient, and return what `closure` does."""
         self._check_groups()
