@@ -163,3 +163,9 @@ def test_wrt_may_be_any_iterable():
     x = np.float32([[1, 7]])
     _, saved = ck.rms_norm_forward(x, x[0], wrt=iter(["x"]))
     assert [g is None for g in ck.rms_norm_backward(saved, dy=x)] == [False, True]
+
+
+def test_named_options_reach_the_fields_of_their_names():
+    for op in OPS.values():
+        named = {name: name for name in reversed(op.option_types())}
+        assert vars(op(*op.options(**named))) == named

@@ -79,7 +79,7 @@ class TorchBackend(Backend):
         strides = tuple(step * dtype.itemsize for step in array.stride())
         return host_array(array, array.data_ptr(), tuple(array.shape), strides, dtype)
 
-    stream = staticmethod(raw_stream)  # type: ignore[assignment]
+    stream = staticmethod(raw_stream)
     current_device = staticmethod(current_gpu)
 
     def allows_tf32(self) -> bool:

@@ -53,6 +53,7 @@ class Blocks:
     def __init__(self, fusion: Fusion, layer: Any, kind: tuple[Any, ...]) -> None:
         self.fusion, self.kind, self._wiring = fusion, kind, fusion.detail
         self._dtype, self._autocast, self._hidden, self._scales = kind
+        self._precision = {"compute_dtype": NAMES[self._autocast or self._dtype], "fp8": fusion.fp8}
         self._sources: dict[str, tuple[dict[str, Any], str]] = {}
         self._shifts: dict[str, float] = {}
         self._cast: dict[str, Any] = {}
@@ -109,7 +110,7 @@ class Blocks:
         if norm is None or not norm.keeps(dtype):
             raise Unrecognised
         return step(
-            RmsNorm.with_options([*norm.options.values()]),
+            RmsNorm.checked(**norm.options),
             y,
             x=x,
             weight=weight,
@@ -156,21 +157,20 @@ class Blocks:
         whole: Whole = fusion.detail.whole
         norm, x = self._before(layer, half, "x")
         wires, eps = self._head_norms(attention, whole)
-        scales: list[float] = []
-        dtype = NAMES[self._autocast or self._dtype]
+        scales: dict[str, float] = {}
         for name, prefix in zip(fusion.detail.inputs, ("q_", "k_", "v_"), strict=True):
             linear, own = self._linear(getattr(attention, name), prefix, prefix)
             _require(len(linear.base.weight) % whole.head_dim == 0)
-            wires, scales = wires | own, [*scales, linear.scale]
-        op = keeping_casts(LoraQkvProjection).with_options(
-            (whole.head_dim, eps, None, dtype, *scales, self.fusion.fp8)
+            wires, scales[prefix + "scale"] = wires | own, linear.scale
+        op = keeping_casts(LoraQkvProjection).checked(
+            head_dim=whole.head_dim, eps=eps, rotary_dim=None, **scales, **self._precision
         )
         projection = step(op, "q", "k", "v", x=x, cos="cos", sin="sin", **wires)
 
         def rest() -> list[Step]:
             _require(inserted_by(hooks(attention), CAPTURING))
             linear, own = self._linear(getattr(attention, whole.output), "", "lora_")
-            op = keeping_casts(LoraLinear).with_options((linear.scale, dtype, self.fusion.fp8))
+            op = keeping_casts(LoraLinear).checked(scale=linear.scale, **self._precision)
             last = step(op, x="attended", heads="x", **own)
             self._sinks = whole.sinks and self._wire(attention, whole.sinks)
             return self._ending(layer, half, last, "x", "middle")
@@ -184,17 +184,18 @@ class Blocks:
         self._watch += fusion.detail.gate.watch
         norm, x = self._before(layer, half, "middle")
         wires: dict[str, Any] = {}
-        linears: list[Linear] = []
+        linears: dict[str, Linear] = {}
         names = (*fusion.detail.inputs, fusion.detail.output)
         for name, prefix in zip(names, ("gate_", "up_", "down_"), strict=True):
             linear, own = self._linear(getattr(mlp, name), prefix, prefix)
             _require(linear.base.bias is None)
-            wires, linears = wires | own, [*linears, linear]
-        gate, up, down = (each.base.weight.shape for each in linears)
+            wires, linears[prefix] = wires | own, linear
+        gate, up, down = (each.base.weight.shape for each in linears.values())
         _require(gate == up and down[0] == self._hidden)  # the stock code would broadcast
-        dtype = NAMES[self._autocast or self._dtype]
-        options = (fusion.detail.gate.activation, dtype, *(each.scale for each in linears))
-        op = keeping_casts(LoraGatedMlp).with_options((*options, self.fusion.fp8))
+        scales = {prefix + "scale": each.scale for prefix, each in linears.items()}
+        op = keeping_casts(LoraGatedMlp).checked(
+            activation=fusion.detail.gate.activation, **scales, **self._precision
+        )
         return norm + self._ending(layer, half, step(op, x=x, **wires), "middle", "y")
 
     def _call(
@@ -264,7 +265,14 @@ class Blocks:
 
         def steps() -> list[Step]:
             op = Attention(
-                seen.causal, seen.window, seen.window, whole.scale, softcap, None, False, False
+                causal=seen.causal,
+                window=seen.window,
+                window_ahead=seen.window,
+                scale=whole.scale,
+                softcap=softcap,
+                splits=None,
+                return_lse=False,
+                cached=False,
             )
             wires: Any = {name: name for name in ("q", "k", "v", *given)}
             attention = step(op, "attended", sinks=self._sinks, **wires)

@@ -67,7 +67,7 @@ def _mix(
         return ck.moe(**named, **options).to(given.dtype)
     for own, name in zip(("w_gate", "w_down"), _WEIGHTS, strict=True):
         named[own + KEPT] = casts_of(experts, name)
-    return run_keeping_casts(Moe, tuple(options.values()), named).to(given.dtype)
+    return run_keeping_casts(Moe, Moe.options(**options), named).to(given.dtype)
 
 
 def _experts_forward(fusion: Fusion, self: Any, *args: Any, **kwargs: Any) -> Tensor:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import inspect
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import TYPE_CHECKING, Any, ClassVar
@@ -93,6 +94,8 @@ class Op:
     gradient_order: ClassVar[tuple[int, ...] | None] = None
     """The memory order of the gradients (`Spec.order`)."""
 
+    options: ClassVar[Callable[..., tuple[Any, ...]]]
+    """Takes every option by name, and returns the tuple in which they travel and are looked up."""
     forward_stage: ClassVar[Stage]
     backward_stage: ClassVar[Stage]
     onto_stage: ClassVar[Stage]
@@ -101,6 +104,11 @@ class Op:
         if "name" in vars(cls):
             OPS[cls.name] = cls
             cls._make_stages()
+        # `dataclass` has yet to run. The function is written out, as every call goes through it.
+        bases = (b for b in reversed(cls.__mro__[1:]) if "__dataclass_fields__" in vars(b))
+        kinds = {n: kind for b in (*bases, cls) for n, kind in inspect.get_annotations(b).items()}
+        names = "".join(f"{n}, " for n, kind in kinds.items() if "ClassVar" not in str(kind))
+        cls.options = staticmethod(eval(f"lambda {names and '*, '}{names}: ({names})"))
 
     @classmethod
     def _make_stages(cls) -> None:
@@ -127,6 +135,10 @@ class Op:
         pairs = zip(cls.option_types().items(), options, strict=True)
         # The option `fixed_x` is the argument `x`, where that is a number and not an array.
         return cls(*(checks.option(n.removeprefix("fixed_"), v, kind) for (n, kind), v in pairs))
+
+    @classmethod
+    def checked(cls, **options: Any) -> Op:
+        return cls.with_options(cls.options(**options))
 
     def inputs_with(self, t: Arrays, **others: Any) -> Arrays:
         """A call's inputs, with these arrays in place of them or beside them."""

@@ -22,7 +22,16 @@ MOMENTS = ("exp_avg", "exp_avg_sq", "max_exp_avg_sq")
 OWN = {"max_grad_norm": None, "seed": 0, "stochastic_rounding": False}
 """The options that torch lacks. A group holds only those that were set, so that without any its
 keys are torch's, as `torch.distributed.checkpoint` needs of a checkpoint."""
-_UNUSED = (0.0, 1.0, 1.0, 0.0, 0.0, False, 1)  # the op's own hyperparameters and step
+_UNUSED = {
+    "lr": 0.0,
+    "rate1": 1.0,
+    "rate2": 1.0,
+    "eps": 0.0,
+    "weight_decay": 0.0,
+    "maximize": False,
+    "step": 1,
+}
+"""The op's own hyperparameters and step, in place of which it gets arrays."""
 _DTYPES = {torch.float32, torch.bfloat16, torch.float16}
 
 Group = Mapping[str, Any]
@@ -132,12 +141,15 @@ class Step:
         scale, skip, squares = (moved(each, self.device) for each in (scale, skip, squares))
         arrays = (*lists, maxima or None, counts, None, scale, skip, self._settings(), squares)
         stochastic = tuple(at for at, g in enumerate(groups) if option(g, "stochastic_rounding"))
-        options: tuple[Any, ...] = (
-            *_UNUSED,
-            option(groups[0], "seed"),
-            *clipping(option(groups[0], "max_grad_norm")),
+        options = AdamW.options(
+            **_UNUSED,
+            **clipping(option(groups[0], "max_grad_norm")),
+            seed=option(groups[0], "seed"),
+            amsgrad=self.amsgrad,
+            stochastic=stochastic,
+            groups=self.owners,
+            places=self.places,
         )
-        options += (self.amsgrad, stochastic, self.owners, self.places)
         norm = call_with_lists(AdamW, arrays, options)[0]
         if self.wrappers:
             torch.autograd.graph.increment_version(self.wrappers)

@@ -143,7 +143,8 @@ def swiglu(
         >>> swiglu(np.float32([0, 20]), np.float32([5, 2]))
         array([ 0., 40.], dtype=float32)
     """
-    return call(SwiGlu, (gate, up), (gate_scale, out_scale), out)[0]
+    options = SwiGlu.options(gate_scale=gate_scale, out_scale=out_scale)
+    return call(SwiGlu, (gate, up), options, out)[0]
 
 
 def geglu(gate: Array, up: Array, *, out: Array | None = None) -> Array:
@@ -157,7 +158,7 @@ def geglu(gate: Array, up: Array, *, out: Array | None = None) -> Array:
         >>> geglu(np.float32([0, 20]), np.float32([5, 2]))
         array([ 0., 40.], dtype=float32)
     """
-    return call(GeGlu, (gate, up), (1.0, 1.0), out)[0]
+    return call(GeGlu, (gate, up), GeGlu.options(gate_scale=1.0, out_scale=1.0), out)[0]
 
 
 swiglu_forward, swiglu_backward = explicit(SwiGlu, swiglu)

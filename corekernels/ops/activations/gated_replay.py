@@ -55,4 +55,4 @@ class GatedReplay(Op):
 
 def _gated_replay(gate: Array, up: Array, dy: Array, *, activation: str) -> Sequence[Array]:
     """(y, dgate, dup), from arrays of one shape. `activation` is a key of GATES."""
-    return tuple(call(GatedReplay, (gate, up, dy), (activation,)))
+    return tuple(call(GatedReplay, (gate, up, dy), GatedReplay.options(activation=activation)))

@@ -234,7 +234,8 @@ def silu_and_mul_nvfp4(
         >>> hex(codes[0, 0, 0]), hex(scales[0, 0, 0, 0, 0, 0])
         ('0xa7', '0x38')
     """
-    found = call(SiluAndMulNvfp4, (x, global_scale, row_counts), (zero_masked_rows,), out)
+    options = SiluAndMulNvfp4.options(zero_masked_rows=zero_masked_rows)
+    found = call(SiluAndMulNvfp4, (x, global_scale, row_counts), options, out)
     return found[0], found[1]
 
 
@@ -267,4 +268,4 @@ def dequantize_nvfp4(
         array([ 6., -1.,  6., -1.], dtype=float32)
     """
     arrays = (codes, scales, global_scale, row_counts)
-    return call(DequantizeNvfp4, arrays, (dtype_name(dtype),), out)[0]
+    return call(DequantizeNvfp4, arrays, DequantizeNvfp4.options(dtype=dtype_name(dtype)), out)[0]

@@ -107,7 +107,7 @@ def silu_and_mul(x: Array, *, enable_pdl: bool = True, out: Array | None = None)
         >>> silu_and_mul(np.float32([0, 20, 5, 2]))
         array([ 0., 40.], dtype=float32)
     """
-    return call(SiluAndMul, (x,), (enable_pdl,), out)[0]
+    return call(SiluAndMul, (x,), SiluAndMul.options(enable_pdl=enable_pdl), out)[0]
 
 
 def gelu_and_mul(x: Array, *, enable_pdl: bool = True, out: Array | None = None) -> Array:
@@ -119,7 +119,7 @@ def gelu_and_mul(x: Array, *, enable_pdl: bool = True, out: Array | None = None)
         >>> gelu_and_mul(np.float32([0, 20, 5, 2]))
         array([ 0., 40.], dtype=float32)
     """
-    return call(GeluAndMul, (x,), (enable_pdl,), out)[0]
+    return call(GeluAndMul, (x,), GeluAndMul.options(enable_pdl=enable_pdl), out)[0]
 
 
 def gelu_tanh_and_mul(x: Array, *, enable_pdl: bool = True, out: Array | None = None) -> Array:
@@ -131,7 +131,7 @@ def gelu_tanh_and_mul(x: Array, *, enable_pdl: bool = True, out: Array | None = 
         >>> gelu_tanh_and_mul(np.float32([0, 20, 5, 2]))
         array([ 0., 40.], dtype=float32)
     """
-    return call(GeluTanhAndMul, (x,), (enable_pdl,), out)[0]
+    return call(GeluTanhAndMul, (x,), GeluTanhAndMul.options(enable_pdl=enable_pdl), out)[0]
 
 
 silu_and_mul_forward, silu_and_mul_backward = explicit(SiluAndMul, silu_and_mul)

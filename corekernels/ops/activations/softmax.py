@@ -117,7 +117,7 @@ def softmax(x: Array, *, dim: int = -1, out: Array | None = None) -> Array:
         >>> softmax(np.float32([[7, 7, -np.inf]]))
         array([[0.5, 0.5, 0. ]], dtype=float32)
     """
-    return call(Softmax, (x,), (dim,), out)[0]
+    return call(Softmax, (x,), Softmax.options(dim=dim), out)[0]
 
 
 def sparsemax(x: Array, *, dim: int = -1, out: Array | None = None) -> Array:
@@ -132,7 +132,7 @@ def sparsemax(x: Array, *, dim: int = -1, out: Array | None = None) -> Array:
         >>> sparsemax(np.float32([[1, 1.5, 0]]))
         array([[0.25, 0.75, 0.  ]], dtype=float32)
     """
-    return call(Sparsemax, (x,), (dim,), out)[0]
+    return call(Sparsemax, (x,), Sparsemax.options(dim=dim), out)[0]
 
 
 softmax_forward, softmax_backward = explicit(Softmax, softmax)

@@ -233,7 +233,16 @@ def attend(
     windows = window if isinstance(window, tuple | list) else (window, window)
     if len(windows) != 2:
         raise ValueError(f"attention: window must be a number or a pair, got {window}")
-    options = (causal, *windows, scale, softcap, splits, return_lse, cached)
+    options = Attention.options(
+        causal=causal,
+        window=windows[0],
+        window_ahead=windows[1],
+        scale=scale,
+        softcap=softcap,
+        splits=splits,
+        return_lse=return_lse,
+        cached=cached,
+    )
     found = call(Attention, arrays, options, out)
     return (found[0], found[1]) if return_lse else found[0]
 

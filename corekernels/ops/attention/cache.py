@@ -301,7 +301,7 @@ class KVCache:
 
     def _allocate(self, like: Array, tokens: int) -> tuple[Array, ...]:
         capacity = self.capacity or max(next_power_of_two(tokens), _FIRST_CAPACITY)
-        return tuple(call(_Allocate, (like,), (capacity,)))
+        return tuple(call(_Allocate, (like,), _Allocate.options(capacity=capacity)))
 
     def _read_longest(self) -> int:
         return 0 if self._lengths is None else int(max([0, *self._lengths.tolist()]))

@@ -37,7 +37,16 @@ class NextToken(Op):
 
     @property
     def _attention(self) -> Attention:
-        return Attention(True, self.window, self.window, None, None, None, False, True)
+        return Attention(
+            causal=True,
+            window=self.window,
+            window_ahead=self.window,
+            scale=None,
+            softcap=None,
+            splits=None,
+            return_lse=False,
+            cached=True,
+        )
 
     def _attended(self, t: Arrays, q: Array, **outputs: Array) -> Arrays:
         given = {"q": q, "k": t.k_cache, "v": t.v_cache, "lengths": t.ends, "needs": ()}
@@ -92,4 +101,5 @@ def _attend_next_token(
         ends: Each sequence's length with the new token.
         norms: Shape (2, dim): the weights for q and for k.
     """
-    return call(NextToken, (qkv, rotary, k_cache, v_cache, ends, norms), (eps, window))[0]
+    options = NextToken.options(eps=eps, window=window)
+    return call(NextToken, (qkv, rotary, k_cache, v_cache, ends, norms), options)[0]

@@ -294,7 +294,8 @@ def qk_norm_rope(
         >>> qk_norm_rope(x, x, cos, sin, np.float32([5, 10]), q_eps=0)
         (array([[[[-14.,   1.]]]], dtype=float32), array([[[[-7.,  1.]]]], dtype=float32))
     """
-    found = call(QkNormRope, (q, k, cos, sin, q_weight, k_weight), (q_eps, k_eps, rotary_dim), out)
+    options = QkNormRope.options(q_eps=q_eps, k_eps=k_eps, rotary_dim=rotary_dim)
+    found = call(QkNormRope, (q, k, cos, sin, q_weight, k_weight), options, out)
     return found[0], found[1]
 
 

@@ -130,7 +130,7 @@ def quantize_fp8(x: Array, *, block: tuple[int, int] | None = None) -> tuple[Arr
         >>> codes.astype("float32").tolist(), scales.tolist()
         ([[448.0, -1.5]], [[2.0]])
     """
-    codes, scales = call(QuantizeFp8, (x,), (block,))
+    codes, scales = call(QuantizeFp8, (x,), QuantizeFp8.options(block=block))
     return codes, scales
 
 
@@ -153,7 +153,8 @@ def dequantize_fp8(
         >>> dequantize_fp8(*quantize_fp8(np.float32([[896, 17]])))
         array([[896.,  16.]], dtype=float32)
     """
-    return call(DequantizeFp8, (codes, scales), (block, dtype_name(dtype)), out)[0]
+    options = DequantizeFp8.options(block=block, dtype=dtype_name(dtype))
+    return call(DequantizeFp8, (codes, scales), options, out)[0]
 
 
 def rms_norm_fp8(
@@ -170,7 +171,8 @@ def rms_norm_fp8(
         >>> rms_norm_fp8(np.float32([[1, 7]]), np.float32([5, 320]), eps=0)[1]
         array([[1.]], dtype=float32)
     """
-    codes, scales = call(RmsNormFp8, (x, weight), (eps, offset, round_before_weight))
+    options = RmsNormFp8.options(eps=eps, offset=offset, round_before_weight=round_before_weight)
+    codes, scales = call(RmsNormFp8, (x, weight), options)
     return codes, scales
 
 

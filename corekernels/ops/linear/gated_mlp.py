@@ -204,7 +204,8 @@ def gated_mlp(
         array([[100.]], dtype=float32)
     """
     arrays = (x, gate_weight, up_weight, down_weight, residual)
-    return call(GatedMlp, arrays, (activation, dtype_name(compute_dtype)), out)[0]
+    options = GatedMlp.options(activation=activation, compute_dtype=dtype_name(compute_dtype))
+    return call(GatedMlp, arrays, options, out)[0]
 
 
 gated_mlp_forward, gated_mlp_backward = explicit(GatedMlp, gated_mlp)

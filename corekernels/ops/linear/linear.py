@@ -222,7 +222,7 @@ def linear_fp8(
         >>> linear_fp8(np.float32([[1, 2]]), *quantize_fp8(np.float32([[448, 17]])))
         array([[480.]], dtype=float32)
     """
-    return call(LinearFp8, (x, weight, weight_scales, bias), (block,), out)[0]
+    return call(LinearFp8, (x, weight, weight_scales, bias), LinearFp8.options(block=block), out)[0]
 
 
 linear_forward, linear_backward = explicit(Linear, linear)

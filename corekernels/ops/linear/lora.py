@@ -187,7 +187,8 @@ def lora_linear(
         array([[17.]], dtype=float32)
     """
     arrays = (x, weight, lora_a, lora_b, bias, residual, lora_input)
-    return call(LoraLinear, arrays, (scale, dtype_name(compute_dtype), fp8), out)[0]
+    options = LoraLinear.options(scale=scale, compute_dtype=dtype_name(compute_dtype), fp8=fp8)
+    return call(LoraLinear, arrays, options, out)[0]
 
 
 def lora_gated_mlp(
@@ -220,7 +221,14 @@ def lora_gated_mlp(
     """
     arrays = (x, gate_weight, up_weight, down_weight, residual)
     factors = (gate_a, gate_b, up_a, up_b, down_a, down_b)
-    options = (activation, dtype_name(compute_dtype), gate_scale, up_scale, down_scale, fp8)
+    options = LoraGatedMlp.options(
+        activation=activation,
+        compute_dtype=dtype_name(compute_dtype),
+        gate_scale=gate_scale,
+        up_scale=up_scale,
+        down_scale=down_scale,
+        fp8=fp8,
+    )
     return call(LoraGatedMlp, arrays + factors, options, out)[0]
 
 
@@ -262,8 +270,17 @@ def lora_qkv_projection(
         array([ 2., 14.], dtype=float32)
     """
     arrays = (x, q_weight, k_weight, v_weight, cos, sin, q_bias, k_bias, v_bias, q_norm, k_norm)
-    options = (head_dim, eps, rotary_dim, dtype_name(compute_dtype), q_scale, k_scale, v_scale)
-    found = call(LoraQkvProjection, (*arrays, q_a, q_b, k_a, k_b, v_a, v_b), (*options, fp8), out)
+    options = LoraQkvProjection.options(
+        head_dim=head_dim,
+        eps=eps,
+        rotary_dim=rotary_dim,
+        compute_dtype=dtype_name(compute_dtype),
+        q_scale=q_scale,
+        k_scale=k_scale,
+        v_scale=v_scale,
+        fp8=fp8,
+    )
+    found = call(LoraQkvProjection, (*arrays, q_a, q_b, k_a, k_b, v_a, v_b), options, out)
     return found[0], found[1], found[2]
 
 

@@ -276,7 +276,10 @@ def qkv_projection(
         [[-7.0, 1.0], [-14.0, 2.0], [1.0, 7.0]]
     """
     arrays = (x, q_weight, k_weight, v_weight, cos, sin, q_bias, k_bias, v_bias, q_norm, k_norm)
-    found = call(QkvProjection, arrays, (head_dim, eps, rotary_dim, dtype_name(compute_dtype)), out)
+    options = QkvProjection.options(
+        head_dim=head_dim, eps=eps, rotary_dim=rotary_dim, compute_dtype=dtype_name(compute_dtype)
+    )
+    found = call(QkvProjection, arrays, options, out)
     return found[0], found[1], found[2]
 
 

@@ -47,7 +47,7 @@ class ServingLinear(Op):
 
     @property
     def _norm(self) -> Op:
-        return RmsNorm(self.eps, 0.0, True)
+        return RmsNorm(self.eps, offset=0.0, round_before_weight=True)
 
     def check(self, t: Arrays) -> Outputs:
         y = self._layer(t).check(t)["y"]
@@ -157,4 +157,5 @@ def _serving_linear(
         width: That of the blocks in FP8, which are one row high.
     """
     arrays = (x, weight, weight_scales, bias, norm, residual)
-    return call(ServingLinear, arrays, (width, gated, eps), out)[0]
+    options = ServingLinear.options(width=width, gated=gated, eps=eps)
+    return call(ServingLinear, arrays, options, out)[0]

@@ -192,7 +192,8 @@ def causal_conv(
         >>> y.ravel(), state.ravel()
         (array([ 1., 12.], dtype=float32), array([2.], dtype=float32))
     """
-    found = call(CausalConv, (x, weight, bias, state, cu_seqlens), (activation,), out)
+    options = CausalConv.options(activation=activation)
+    found = call(CausalConv, (x, weight, bias, state, cu_seqlens), options, out)
     return found[0], found[1]
 
 
@@ -227,5 +228,6 @@ def short_conv(
         >>> short_conv(x, -x, x, np.float32([[10, 1]]))[0].ravel()
         array([ -1., -28.], dtype=float32)
     """
-    found = call(ShortConv, (b, c, x, weight, bias, state, cu_seqlens), (None,), out)
+    options = ShortConv.options(activation=None)
+    found = call(ShortConv, (b, c, x, weight, bias, state, cu_seqlens), options, out)
     return found[0], found[1]

@@ -196,7 +196,8 @@ def linear_attention(
         (array([3., 5.], dtype=float32), array([5.], dtype=float32))
     """
     inputs = (q, k, v, gate, beta, bonus, state, cu_seqlens)
-    found = call(LinearAttention, inputs, (attn_type, qk_l2norm, scale), out)
+    options = LinearAttention.options(attn_type=attn_type, qk_l2norm=qk_l2norm, scale=scale)
+    found = call(LinearAttention, inputs, options, out)
     return found[0], found[1]
 
 

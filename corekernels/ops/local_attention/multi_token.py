@@ -191,7 +191,13 @@ def multi_token_attention(
         array([[2., 0., 0.],
                [1., 3., 0.]], dtype=float32)
     """
-    options = (pair(stride), pair(padding), pair(dilation), groups, sparse)
+    options = MultiTokenAttention.options(
+        stride=pair(stride),
+        padding=pair(padding),
+        dilation=pair(dilation),
+        groups=groups,
+        sparse=sparse,
+    )
     return call(MultiTokenAttention, (scores, weight, bias), options, out)[0]
 
 

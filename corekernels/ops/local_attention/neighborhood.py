@@ -198,7 +198,9 @@ def fused_neighborhood_attention(
         >>> fused_neighborhood_attention(0 * value, value, value, kernel_size=3).ravel()
         array([ 3.,  6., 14., 18.], dtype=float32)
     """
-    options = (kernel_size, dilation, scale)
+    options = FusedNeighborhoodAttention.options(
+        kernel_size=kernel_size, dilation=dilation, scale=scale
+    )
     return call(FusedNeighborhoodAttention, (query, key, value), options, out)[0]
 
 

@@ -104,17 +104,20 @@ def cross_entropy(
         array(1.3862944, dtype=float32)
     """
     on_device, fixed = split_divisor(divisor)
-    shape = (
-        ignore_index,
-        reduction,
-        label_smoothing,
-        lse_square_scale,
-        softcap,
-        logit_scale,
-        fixed,
+    options = CrossEntropy.options(
+        ignore_index=ignore_index,
+        reduction=reduction,
+        label_smoothing=label_smoothing,
+        lse_square_scale=lse_square_scale,
+        softcap=softcap,
+        logit_scale=logit_scale,
+        fixed_divisor=fixed,
+        token_scaling=False,
+        return_z_loss=return_z_loss,
+        return_token_accuracy=return_token_accuracy,
+        return_predicted_tokens=return_predicted_tokens,
+        overwrite_logits=overwrite_logits,
     )
-    metrics = (return_z_loss, return_token_accuracy, return_predicted_tokens)
-    options = (*shape, False, *metrics, overwrite_logits)
     return loss_or_result(call(CrossEntropy, (logits, target, class_weight, on_device), options))
 
 

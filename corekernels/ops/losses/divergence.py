@@ -212,7 +212,13 @@ def kl_div(
         array(0.6931472, dtype=float32)
     """
     on_device, fixed = split_divisor(divisor)
-    options = (reduction, ignore_index, fixed, log_target, eps)
+    options = KlDiv.options(
+        reduction=reduction,
+        ignore_index=ignore_index,
+        fixed_divisor=fixed,
+        log_target=log_target,
+        eps=eps,
+    )
     return call(KlDiv, (x, target, labels, on_device), options)[0]
 
 
@@ -243,7 +249,10 @@ def jsd(
         array(0.6931472, dtype=float32)
     """
     on_device, fixed = split_divisor(divisor)
-    return call(Jsd, (x, target, labels, on_device), (reduction, ignore_index, fixed, beta))[0]
+    options = Jsd.options(
+        reduction=reduction, ignore_index=ignore_index, fixed_divisor=fixed, beta=beta
+    )
+    return call(Jsd, (x, target, labels, on_device), options)[0]
 
 
 def tvd(
@@ -271,7 +280,8 @@ def tvd(
         array(0.75, dtype=float32)
     """
     on_device, fixed = split_divisor(divisor)
-    return call(Tvd, (x, target, labels, on_device), (reduction, ignore_index, fixed))[0]
+    options = Tvd.options(reduction=reduction, ignore_index=ignore_index, fixed_divisor=fixed)
+    return call(Tvd, (x, target, labels, on_device), options)[0]
 
 
 kl_div_forward, kl_div_backward = explicit(KlDiv, kl_div)

@@ -148,21 +148,24 @@ def fused_linear_cross_entropy(
         array(1.3862944, dtype=float32)
     """
     on_device, fixed = split_divisor(divisor)
-    shape = (
-        ignore_index,
-        reduction,
-        label_smoothing,
-        lse_square_scale,
-        softcap,
-        logit_scale,
-        fixed,
-    )
-    metrics = (return_z_loss, return_token_accuracy, return_predicted_tokens)
-    memory = (max_scratch_bytes, dtype_name(compute_dtype), accumulate_in_float32)
     arrays = (x, weight, target, bias, class_weight, on_device)
-    return loss_or_result(
-        call(FusedLinearCrossEntropy, arrays, (*shape, token_scaling, *metrics, *memory))
+    options = FusedLinearCrossEntropy.options(
+        ignore_index=ignore_index,
+        reduction=reduction,
+        label_smoothing=label_smoothing,
+        lse_square_scale=lse_square_scale,
+        softcap=softcap,
+        logit_scale=logit_scale,
+        fixed_divisor=fixed,
+        token_scaling=token_scaling,
+        return_z_loss=return_z_loss,
+        return_token_accuracy=return_token_accuracy,
+        return_predicted_tokens=return_predicted_tokens,
+        max_scratch_bytes=max_scratch_bytes,
+        compute_dtype=dtype_name(compute_dtype),
+        accumulate_in_float32=accumulate_in_float32,
     )
+    return loss_or_result(call(FusedLinearCrossEntropy, arrays, options))
 
 
 fused_linear_cross_entropy_forward, fused_linear_cross_entropy_backward = explicit(

@@ -156,9 +156,17 @@ def fused_linear_jsd(
     """
     on_device, fixed = split_divisor(divisor)
     arrays = (x, weight, teacher_x, teacher_weight, labels, on_device)
-    options = (reduction, ignore_index, fixed, beta, temperature)
-    memory = (max_scratch_bytes, dtype_name(compute_dtype), accumulate_in_float32)
-    return call(FusedLinearJsd, arrays, (*options, *memory))[0]
+    options = FusedLinearJsd.options(
+        reduction=reduction,
+        ignore_index=ignore_index,
+        fixed_divisor=fixed,
+        beta=beta,
+        temperature=temperature,
+        max_scratch_bytes=max_scratch_bytes,
+        compute_dtype=dtype_name(compute_dtype),
+        accumulate_in_float32=accumulate_in_float32,
+    )
+    return call(FusedLinearJsd, arrays, options)[0]
 
 
 fused_linear_jsd_forward, fused_linear_jsd_backward = explicit(FusedLinearJsd, fused_linear_jsd)

@@ -147,9 +147,18 @@ def _head_shard(
     compute_dtype: str | None = None,
 ) -> tuple[Array, ...]:
     """The statistics in head_shard.cu. An ignored row gets zeros, and -1 as its best class."""
-    options = (first_class, classes, ignore_index, softcap, logit_scale, find_best)
     arrays = (x, weight, target, bias, smoothing_weight)
-    return tuple(call(HeadShard, arrays, (*options, max_scratch_bytes, compute_dtype)))
+    options = HeadShard.options(
+        first_class=first_class,
+        classes=classes,
+        ignore_index=ignore_index,
+        softcap=softcap,
+        logit_scale=logit_scale,
+        find_best=find_best,
+        max_scratch_bytes=max_scratch_bytes,
+        compute_dtype=compute_dtype,
+    )
+    return tuple(call(HeadShard, arrays, options))
 
 
 _head_shard_forward, _head_shard_backward = explicit(HeadShard, _head_shard)

@@ -237,9 +237,17 @@ def fused_linear_log_probs(
         >>> np.exp(fused_linear_log_probs(x, weight, np.array([1]))).round(4)
         array([0.75], dtype=float32)
     """
-    options = (temperature, logit_scale, softcap, ignore_index, return_entropy, return_metrics)
-    more = (max_scratch_bytes, dtype_name(compute_dtype))
-    found = call(FusedLinearLogProbs, (x, weight, target, bias), options + more)
+    options = FusedLinearLogProbs.options(
+        temperature=temperature,
+        logit_scale=logit_scale,
+        softcap=softcap,
+        ignore_index=ignore_index,
+        return_entropy=return_entropy,
+        return_metrics=return_metrics,
+        max_scratch_bytes=max_scratch_bytes,
+        compute_dtype=dtype_name(compute_dtype),
+    )
+    found = call(FusedLinearLogProbs, (x, weight, target, bias), options)
     return LogProbs(*found[:5]) if return_entropy or return_metrics else found[0]
 
 

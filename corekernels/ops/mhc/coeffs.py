@@ -194,7 +194,10 @@ def mhc_coeffs(
         (array([0.5, 0.5], dtype=float32), array([1., 1.], dtype=float32))
     """
     arrays = (x, phi, b, alpha_pre, alpha_post, alpha_res)
-    found = call(MhcCoeffs, arrays, (tmax, rms_eps, pre_eps, sinkhorn_eps, post_mult))
+    options = MhcCoeffs.options(
+        tmax=tmax, rms_eps=rms_eps, pre_eps=pre_eps, sinkhorn_eps=sinkhorn_eps, post_mult=post_mult
+    )
+    found = call(MhcCoeffs, arrays, options)
     return found[0], found[1], found[2]
 
 

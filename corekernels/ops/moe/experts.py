@@ -199,7 +199,9 @@ def moe(
         array([[4000.]], dtype=float32)
     """
     weights = (w_gate, w_up, w_down, gate_bias, up_bias, down_bias)
-    options = (activation, interleaved, transposed, fp8)
+    options = Moe.options(
+        activation=activation, interleaved=interleaved, transposed=transposed, fp8=fp8
+    )
     return call(Moe, (x, routing_weights, expert_ids, *weights), options, out)[0]
 
 

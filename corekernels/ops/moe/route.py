@@ -160,7 +160,14 @@ def moe_route(
         >>> moe_route(np.float32([[0, 3, -1, 3]]), top_k=2)
         (array([[0.5, 0.5]], dtype=float32), array([[1, 3]], dtype=int32))
     """
-    options = (top_k, renormalize, scoring, groups, top_groups, scale)
+    options = MoeRoute.options(
+        top_k=top_k,
+        renormalize=renormalize,
+        scoring=scoring,
+        groups=groups,
+        top_groups=top_groups,
+        scale=scale,
+    )
     found = call(MoeRoute, (logits, bias), options, out)
     return found[0], found[1]
 

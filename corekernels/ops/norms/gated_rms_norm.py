@@ -99,7 +99,8 @@ def gated_rms_norm(
         >>> gated_rms_norm(np.float32([3, -3]), np.float32([0, 0]), eps=0, activation="sigmoid")
         array([ 0.5, -0.5], dtype=float32)
     """
-    return call(GatedRmsNorm, (x, gate, weight), (eps, activation), out)[0]
+    options = GatedRmsNorm.options(eps=eps, activation=activation)
+    return call(GatedRmsNorm, (x, gate, weight), options, out)[0]
 
 
 gated_rms_norm_forward, gated_rms_norm_backward = explicit(GatedRmsNorm, gated_rms_norm)

@@ -229,7 +229,7 @@ def group_norm(
         >>> group_norm(np.float32([[1, 3, 10, 30]]), groups=2, eps=0)
         array([[-1.,  1., -1.,  1.]], dtype=float32)
     """
-    return call(GroupNorm, (x, weight, bias), (groups, eps), out)[0]
+    return call(GroupNorm, (x, weight, bias), GroupNorm.options(groups=groups, eps=eps), out)[0]
 
 
 group_norm_forward, group_norm_backward = explicit(GroupNorm, group_norm)

@@ -99,7 +99,7 @@ def layer_norm(
         >>> layer_norm(np.float32([[1, 5]]), np.float32([2, 3]), np.float32([0, 10]), eps=0)
         array([[-2., 13.]], dtype=float32)
     """
-    return call(LayerNorm, (x, weight, bias), (eps,), out)[0]
+    return call(LayerNorm, (x, weight, bias), LayerNorm.options(eps=eps), out)[0]
 
 
 layer_norm_forward, layer_norm_backward = explicit(LayerNorm, layer_norm)

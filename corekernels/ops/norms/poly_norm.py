@@ -110,7 +110,7 @@ def poly_norm(
         >>> poly_norm(np.float32([[-2, 2]]), np.float32([100, 10, 1]), eps=0)
         array([[-91., 111.]], dtype=float32)
     """
-    return call(PolyNorm, (x, weight, bias), (eps,), out)[0]
+    return call(PolyNorm, (x, weight, bias), PolyNorm.options(eps=eps), out)[0]
 
 
 poly_norm_forward, poly_norm_backward = explicit(PolyNorm, poly_norm)

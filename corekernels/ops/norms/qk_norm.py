@@ -121,5 +121,5 @@ def qk_norm(
         >>> qk_norm(q, k, np.float32([5, 10]), np.float32([2]), eps=0)
         (array([[ 1., 14.]], dtype=float32), array([[2.]], dtype=float32))
     """
-    found = call(QkNorm, (q, k, q_weight, k_weight), (eps,), out)
+    found = call(QkNorm, (q, k, q_weight, k_weight), QkNorm.options(eps=eps), out)
     return found[0], found[1]

@@ -140,7 +140,8 @@ def rms_norm(
         >>> rms_norm(np.float32([[1, 7]]), np.float32([5, 10]), eps=0)
         array([[ 1., 14.]], dtype=float32)
     """
-    return call(RmsNorm, (x, weight), (eps, offset, round_before_weight), out)[0]
+    options = RmsNorm.options(eps=eps, offset=offset, round_before_weight=round_before_weight)
+    return call(RmsNorm, (x, weight), options, out)[0]
 
 
 def fused_add_rms_norm(
@@ -176,7 +177,12 @@ def fused_add_rms_norm(
         >>> fused_add_rms_norm(np.float32([[1, 3]]), np.float32([[0, 4]]), eps=0)
         (array([[0.2, 1.4]], dtype=float32), array([[1., 7.]], dtype=float32))
     """
-    options = (eps, offset, round_before_weight, round_before_mean)
+    options = FusedAddRmsNorm.options(
+        eps=eps,
+        offset=offset,
+        round_before_weight=round_before_weight,
+        round_before_mean=round_before_mean,
+    )
     found = call(FusedAddRmsNorm, (x, residual, weight), options, out)
     return found[0], found[1]
 

@@ -66,4 +66,5 @@ def _rms_norm_replay(
     round_before_weight: bool = False,
 ) -> Sequence[Array]:
     """(y, dx, dweight), from what `fused_add_rms_norm` saves. y has the dtype of `dy`."""
-    return tuple(call(RmsNormReplay, (s, weight, rstd, dy, ds), (offset, round_before_weight)))
+    options = RmsNormReplay.options(offset=offset, round_before_weight=round_before_weight)
+    return tuple(call(RmsNormReplay, (s, weight, rstd, dy, ds), options))

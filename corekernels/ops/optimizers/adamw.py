@@ -231,25 +231,36 @@ def adamw(
     """
     try:
         (step, steps), (lr, lr_array) = _number_or_array("step", step), _number_or_array("lr", lr)
-        options: tuple[Any, ...] = (lr, *rates(betas), eps, weight_decay, maximize, step, seed)
-        options += clipping(max_grad_norm)
+        checked = rates(betas) | clipping(max_grad_norm)
         stochastic = checks.option("stochastic_rounding", stochastic_rounding, "bool")
     except (TypeError, ValueError) as error:
         raise type(error)(f"adamw: {error}") from None
-    options += ((0,) if max_exp_avg_sqs is not None else (), (0,) if stochastic else (), None, None)
+    options = AdamW.options(
+        lr=lr,
+        eps=eps,
+        weight_decay=weight_decay,
+        maximize=maximize,
+        step=step,
+        seed=seed,
+        amsgrad=() if max_exp_avg_sqs is None else (0,),
+        stochastic=(0,) if stochastic else (),
+        groups=None,
+        places=None,
+        **checked,
+    )
     lists = (weights, grads, exp_avgs, exp_avg_sqs, max_exp_avg_sqs)
     return call_with_lists(
         AdamW, (*lists, steps, lr_array, grad_scale, found_inf, None, None), options
     )[0]
 
 
-def clipping(max_grad_norm: Any) -> tuple[float, bool]:
-    """The options `max_grad_norm` and `clips`. An infinite limit only measures the norm."""
+def clipping(max_grad_norm: Any) -> dict[str, Any]:
+    """The op's options for it. An infinite limit only measures the norm."""
     if isinstance(max_grad_norm, float) and max_grad_norm == math.inf:
-        return _LARGEST, True
+        return {"max_grad_norm": _LARGEST, "clips": True}
     limit = checks.option("max_grad_norm", max_grad_norm, "float | None")
     checks.number("max_grad_norm", limit, above=0)
-    return (_LARGEST, False) if limit is None else (limit, True)
+    return {"max_grad_norm": limit or _LARGEST, "clips": limit is not None}
 
 
 def _number_or_array(name: str, value: Any) -> tuple[Any, Array]:

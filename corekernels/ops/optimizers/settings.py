@@ -80,11 +80,11 @@ class AdamWSettings(Hyperparameters):
         t.row[...] = self.row(None)
 
 
-def rates(betas: Any) -> tuple[float, float]:
+def rates(betas: Any) -> dict[str, float]:
     if not isinstance(betas, tuple | list) or len(betas) != 2:
         raise TypeError(f"betas must be two numbers, got {betas!r}")
     first, second = (checks.option(f"betas[{at}]", beta, "float") for at, beta in enumerate(betas))
-    return 1 - first, 1 - second
+    return {"rate1": 1 - first, "rate2": 1 - second}
 
 
 def _adamw_settings(
@@ -95,4 +95,7 @@ def _adamw_settings(
     weight_decay: float,
     maximize: bool,
 ) -> None:
-    call(AdamWSettings, (row,), (lr, *rates(betas), eps, weight_decay, maximize))
+    options = AdamWSettings.options(
+        lr=lr, **rates(betas), eps=eps, weight_decay=weight_decay, maximize=maximize
+    )
+    call(AdamWSettings, (row,), options)

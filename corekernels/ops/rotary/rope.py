@@ -250,7 +250,9 @@ def rope(
         >>> rope(q, q, np.float32([[0]]), np.float32([[1]]))[0]
         array([[[[-2.,  1.]]]], dtype=float32)
     """
-    options = (rotary_dim, interleaved, positions is not None)
+    options = Rope.options(
+        rotary_dim=rotary_dim, interleaved=interleaved, by_position=positions is not None
+    )
     found = call(Rope, (q, k, cos, sin, positions), options, out)
     return found[0], found[1]
 
@@ -280,7 +282,7 @@ def qwen2vl_mrope(
         >>> qwen2vl_mrope(q, q, cos, sin, sections=(0, 1, 0))[0]
         array([[[[-2.,  1.]]]], dtype=float32)
     """
-    found = call(Qwen2VlMrope, (q, k, cos, sin, None), (sections,), out)
+    found = call(Qwen2VlMrope, (q, k, cos, sin, None), Qwen2VlMrope.options(sections=sections), out)
     return found[0], found[1]
 
 

@@ -58,7 +58,7 @@ class Add(Op):
 
 
 def _add(x: Array, branch: Array, *, scale: float = 1.0, out: Array | None = None) -> Array:
-    return call(Add, (x, branch), (scale,), out)[0]
+    return call(Add, (x, branch), Add.options(scale=scale), out)[0]
 
 
 _add_forward, _add_backward = explicit(Add, _add)

@@ -113,7 +113,7 @@ def embedding(
         >>> embedding(np.array([1, 1, 0]), np.float32([[5], [7]])).ravel()
         array([7., 7., 5.], dtype=float32)
     """
-    return call(Embedding, (ids, weight), (padding_idx,), out)[0]
+    return call(Embedding, (ids, weight), Embedding.options(padding_idx=padding_idx), out)[0]
 
 
 embedding_forward, embedding_backward = explicit(Embedding, embedding)

@@ -166,8 +166,14 @@ def sample(
         >>> sample(np.float32([[0, 9, 1], [9, 0, 1]]), top_p=0.9, seed=7)
         array([1, 0])
     """
-    given = (temperature, top_k, top_p, min_p, seed, step)
-    fixed = [isinstance(each, numbers.Number) or each is None for each in given]
-    arrays = (None if plain else each for each, plain in zip(given, fixed, strict=True))
-    options = (each if plain else 1 for each, plain in zip(given, fixed, strict=True))
-    return call(Sample, (logits, *arrays), tuple(options), out)[0]
+    given = {
+        "temperature": temperature,
+        "top_k": top_k,
+        "top_p": top_p,
+        "min_p": min_p,
+        "seed": seed,
+        "step": step,
+    }
+    by_row = {n: v for n, v in given.items() if not (v is None or isinstance(v, numbers.Number))}
+    options = Sample.options(**{f"fixed_{n}": 1 if n in by_row else v for n, v in given.items()})
+    return call(Sample, (logits, *map(by_row.get, given)), options, out)[0]
