@@ -1,10 +1,13 @@
 """`corekernels.models` and `corekernels finetune`, against transformers and PEFT."""
 
+import datetime
 import json
 import os
 import pathlib
 import shutil
 import signal
+import subprocess
+import sys
 
 import numpy as np
 import pytest
@@ -14,7 +17,7 @@ import torch
 
 from corekernels import models
 from corekernels.__main__ import main
-from corekernels.models import _saving, _training
+from corekernels.models import _run, _saving, _training
 from corekernels.models._arrays import array_library, on_host
 from corekernels.models._data import Data
 from tests.test_generate import seeded
@@ -137,6 +140,15 @@ def test_the_folder_loads_elsewhere_and_resumes_to_the_bit(lora, base, tmp_path,
     assert main(["generate", str(whole), "a b", "--top-p", "0.9", "--max-new-tokens", "3"]) == 0
 
 
+def test_generate_takes_the_template_of_an_adapter_and_notes_a_penalty(base, tmp_path, capsys):
+    base, out = shutil.copytree(base, tmp_path / "base"), tmp_path / "out"
+    assert finetune(base, out, "--steps", 1, "--lora", 1) == 0
+    (base / "tokenizer_config.json").write_text("{}")
+    (base / "generation_config.json").write_text('{"repetition_penalty": 1.1, "num_beams": 1}')
+    assert main(["generate", str(out), "a", "--chat", "--max-new-tokens=1", "--device=cpu"]) == 0
+    assert "repetition_penalty" in (said := capsys.readouterr().err) and "num_beams" not in said
+
+
 def test_a_resume_file_of_version_1_opens(tmp_path):
     shutil.copytree(GOLDEN, tmp_path, dirs_exist_ok=True)
     base, run = tmp_path / "base", tmp_path / "run"
@@ -189,6 +201,94 @@ def test_nothing_spoils_the_last_save(base, tmp_path, monkeypatch, capsys):
     assert "model.safetensors" not in contents(out)
 
 
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGHUP])
+def test_a_signal_that_also_ends_the_reader_of_the_output_saves(number, base, tmp_path):
+    options = [base / "data.jsonl", "--out", tmp_path, "--device=cpu", "--steps=99999"]
+    with subprocess.Popen(
+        [sys.executable, "-m", "corekernels", "finetune", base, *options, "--save-every=99999"],
+        cwd=GOLDEN.parents[2],
+        env=os.environ | {"TQDM_MININTERVAL": "0"},
+        preexec_fn=lambda: signal.signal(signal.SIGHUP, signal.SIG_DFL),
+        stdout=subprocess.PIPE,
+        stderr=subprocess.STDOUT,
+    ) as run:
+        said = b""
+        while b"tokens/s" not in said:
+            said += run.stdout.read(1) or pytest.fail(said.decode())
+        run.stdout.close()
+        run.send_signal(number)
+    assert _saving.read_state(tmp_path)[1]["step"] > 0
+
+
+def test_a_save_leaves_the_files_of_the_user(base, tmp_path):
+    own = dict.fromkeys(("tokenizer_corpus.jsonl", "model-step2.safetensors"), b"mine")
+    edited = dict.fromkeys(("chat_template.jinja", "generation_config.json", "config.json"), b"{}")
+    for files, options in ((own, ("--overwrite", "--lora", 1)), (own | edited, ("--resume",))):
+        for name, content in files.items():
+            (tmp_path / name).write_bytes(content)
+        assert finetune(base, tmp_path, "--steps", len(files), *options) == 0
+        assert files.items() <= contents(tmp_path).items()
+    assert len({path.stat().st_mode for path in tmp_path.iterdir()}) == 1
+
+
+def test_a_folder_takes_one_run_at_a_time(base, tmp_path, monkeypatch, capsys):
+    def another_starts(self, steps, save_every):
+        monkeypatch.undo()
+        return finetune(base, self.out, "--steps", 1)
+
+    monkeypatch.setattr(_run.Run, "train", another_starts)
+    assert finetune(base, tmp_path / "out") and not contents(tmp_path / "out")
+    assert "another run is writing" in capsys.readouterr().err
+
+
+def test_resuming_keeps_the_first_day_and_refuses_another_config(
+    base, tmp_path, monkeypatch, capsys
+):
+    base, out, data = (
+        shutil.copytree(base, tmp_path / "base"),
+        tmp_path / "out",
+        tmp_path / "c.jsonl",
+    )
+    (base / "chat_template.jinja").write_text("{{ 'a ' * strftime_now('%d') | int }}" + TEMPLATE)
+    turns = [{"role": role, "content": "b"} for role in ("user", "assistant")]
+    data.write_text(json.dumps({"messages": turns}))
+    assert finetune(base, out, "--steps", 1, "--cosine", 11, data=data) == 0
+    tomorrow = datetime.date.today() + datetime.timedelta(1)
+    monkeypatch.setattr(_run, "_today", tomorrow.isoformat)
+    assert finetune(base, out, "--steps", 12, "--resume", "--lr", 2e-5, data=data) == 0
+    assert "later steps learn nothing" in capsys.readouterr().err
+    config = json.loads((base / "config.json").read_text())
+    (base / "config.json").write_text(json.dumps(config | {"rms_norm_eps": 0.1}))
+    assert finetune(base, out, "--steps", 13, "--resume", data=data) == 1
+    assert "is not what the run to resume" in capsys.readouterr().err
+
+
+def test_a_stored_copy_of_a_tied_head_stays_tied(base, tmp_path):
+    config, weights = models.load(base)
+    both = shutil.copytree(base, tmp_path / "both")
+    weights["lm_head.weight"] = weights["model.embed_tokens.weight"].copy()
+    safetensors.numpy.save_file(weights, both / "model.safetensors")
+    assert config.tied and "lm_head.weight" not in models.load(both)[1]
+    assert finetune(base, tmp_path / "plain", "--steps", 2) == 0
+    for options in (("--steps", 1), ("--steps", 2, "--resume")):
+        assert finetune(both, tmp_path / "out", *options) == 0
+    assert resume_state(tmp_path / "out")[0] == resume_state(tmp_path / "plain")[0]
+
+
+@pytest.mark.parametrize(
+    "setting",
+    [{"init_lora_weights": "pissa"}, {"layer_replication": [[0, 1]]}, {"arrow_config": {"k": 1}}],
+)
+def test_an_adapter_that_is_more_than_its_factors_is_refused(setting, base, tmp_path):
+    assert finetune(base, tmp_path, "--steps", 1, "--lora", 1) == 0
+    peft.LoraConfig.from_pretrained(tmp_path).save_pretrained(tmp_path)
+    models.load(tmp_path)
+    path = tmp_path / "adapter_config.json"
+    path.write_text(json.dumps(json.loads(path.read_text()) | setting))
+    with pytest.raises(models.CheckpointError, match=next(iter(setting))):
+        models.load(tmp_path)
+
+
 def read(base, path, text):
     path.write_bytes(text if isinstance(text, bytes) else text.encode())
     data = Data(path, base, models.load(base)[0], 64, 0)
@@ -211,6 +311,36 @@ def test_only_answers_count(base, tmp_path):
         ),
     ):
         assert read(base, tmp_path / "data.jsonl", json.dumps(record)) == expected
+
+
+def test_answers_are_found_where_a_template_treats_the_last_turn_apart(base, tmp_path):
+    moving = """{% for m in messages if m.role != 'system' %}
+    {% if m.role == 'user' and loop.revindex < 3 %}h {% endif %}{{ m.role }} {{ m.content }} g
+    {% endfor %}{{ 'assistant' if add_generation_prompt else eos_token }}"""
+    base, data = shutil.copytree(base, tmp_path / "base"), tmp_path / "data.jsonl"
+    named = [{"name": "rag", "template": ""}, {"name": "default", "template": moving}]
+    (base / "tokenizer_config.json").write_text(json.dumps({"chat_template": named}))
+    (base / "special_tokens_map.json").write_text(json.dumps({"eos_token": {"content": "<end>"}}))
+    turns = [{"role": ("user", "assistant")[n % 2], "content": c} for n, c in enumerate("abcd")]
+    found = read(base, data, json.dumps({"messages": turns}))
+    assert found == "USER A G ASSISTANT b g H USER C G ASSISTANT d g <end>"
+    with pytest.raises(ValueError, match="leaves out the 'system' message"):
+        read(base, data, json.dumps({"messages": [{"role": "system", "content": "e"}, *turns]}))
+
+
+def test_a_start_token_in_the_text_is_not_doubled(base, tmp_path):
+    base = shutil.copytree(base, tmp_path / "base")
+    made = tokenizers.Tokenizer.from_file(str(base / "tokenizer.json"))
+    made.post_processor = tokenizers.processors.TemplateProcessing("h $A", None, [("h", 11)])
+    made.save(str(base / "tokenizer.json"))
+    (base / "special_tokens_map.json").write_text(json.dumps({"bos_token": "h"}))
+    for text in ("a b", "h a b"):
+        assert read(base, tmp_path / "data.jsonl", json.dumps({"text": text})) == "h a b <end>"
+
+
+def test_json_lines_under_another_suffix_are_refused(base, tmp_path):
+    with pytest.raises(ValueError, match="looks like JSON Lines"):
+        read(base, tmp_path / "data.txt", '\n{"id": 1, "text": "a"}\n')
 
 
 def test_tools_reach_the_template_or_are_refused(base, tmp_path):
@@ -258,7 +388,8 @@ def test_files_as_people_save_them(name, base, tmp_path):
     ("line", "cause"),
     [
         ('{"text": "a"', "one JSON object"),
-        ("[1]", 'it needs "text"'),
+        ("[1]", "not an array"),
+        ("{}", 'it needs "text"'),
         ('{"text": 1}', "must be a string"),
         ('{"completion": "a"}', "two strings"),
         ('{"messages": [{"role": "user", "content": "a"}], "tools": "a"}', "must be a list"),

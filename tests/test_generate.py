@@ -12,7 +12,7 @@ import torch
 
 from examples.checkpoint import CheckpointError, Config, locate, read_json, read_weights
 from examples.decoder import Decoder
-from examples.generate import array_library, as_chat, main
+from examples.generate import array_library, as_chat, main, text_stream
 
 transformers = pytest.importorskip("transformers")
 
@@ -43,6 +43,12 @@ MODELS = {
     "qwen3": {"model_type": "qwen3", "head_dim": 32},
     "qwen2": {"model_type": "qwen2"},
     "mistral": {"model_type": "mistral", "sliding_window": 6},
+    "ministral": {
+        "model_type": "mistral",
+        "head_dim": 16,
+        "sliding_window": 6,
+        "layer_types": ["full_attention"] * 2,
+    },
 }
 
 
@@ -72,7 +78,8 @@ def load(folder, xp=np, dtype="float32", capacity=48):
     ],
 )
 def test_every_step_has_the_logits_of_transformers(name, dtype, tolerance, device, tmp_path):
-    model = seeded(name, tmp_path, getattr(torch, dtype))
+    seeded(name, tmp_path, getattr(torch, dtype))
+    model = transformers.AutoModelForCausalLM.from_pretrained(tmp_path, dtype=torch.float32)
     decoder = load(tmp_path, array_library(device), dtype)
 
     for prompt in (list(range(5, 1100, 50)), [7]):  # the second replays the first one's graph
@@ -167,6 +174,25 @@ def test_a_chat_template_may_mark_the_assistant_but_not_be_cut_short(tmp_path):
     (tmp_path / "chat_template.jinja").write_text(template[:-12])
     with pytest.raises(CheckpointError, match="chat template is damaged"):
         as_chat(tmp_path, "Hi")
+
+
+def test_bytes_that_are_no_text_do_not_end_the_stream():
+    from tokenizers import Tokenizer, decoders, models
+
+    vocabulary = {f"<0x{byte:02X}>": byte for byte in range(256)} | {"a": 256}
+    tokenizer = Tokenizer(models.BPE(vocabulary, [], byte_fallback=True))
+    tokenizer.decoder = decoders.Sequence([decoders.ByteFallback(), decoders.Fuse()])
+    pieces = map(text_stream(tokenizer, [256]), [10, 0xF0, 0x9F, 256, 0xC3, 0xA9])
+    assert "".join(filter(None, pieces)) == "\n\ufffdaé"
+
+
+def test_a_generation_that_another_has_replaced_raises(tmp_path):
+    seeded("qwen3", tmp_path)
+    decoder = load(tmp_path)
+    first, second = decoder.generate([1], 3), decoder.generate([2], 3)
+    next(first), next(second)
+    with pytest.raises(RuntimeError, match="a later generation"):
+        next(first)
 
 
 def test_damaged_files_and_bad_prompts_are_refused(tmp_path):

@@ -39,6 +39,15 @@ _SUPPORTED: dict[str, tuple[Any, ...]] = {
     "rope_interleaved": (False,),
     "use_sliding_window": (False,),
 }
+_LOGIT_RULES = {
+    "repetition_penalty": 1,
+    "no_repeat_ngram_size": 0,
+    "min_length": 0,
+    "min_new_tokens": 0,
+    "num_beams": 1,
+    "suppress_tokens": [],
+    "bad_words_ids": [],
+}
 _ROPE_KEYS = {
     "default": (),
     "linear": ("factor",),
@@ -141,7 +150,7 @@ class Config:
             _refuse_others("layer_types", kind, ("full_attention",))
         hidden, heads = _positive(raw, "hidden_size"), _positive(raw, "num_attention_heads")
         family = raw["model_type"]
-        slides = family == "mistral" and raw["sliding_window"] is not None
+        slides = family == "mistral" and raw["sliding_window"] is not None and not kinds
         config = cls(
             layers=_positive(raw, "num_hidden_layers"),
             hidden=hidden,
@@ -314,6 +323,13 @@ def _check_tensor(name: str, dtype: str, shape: tuple[int, ...], shapes: Mapping
         raise CheckpointError(f"{name} must be F32, F16 or BF16, got {dtype}")
     if shape != shapes[name]:
         raise CheckpointError(f"{name} must have shape {shapes[name]} by config.json, got {shape}")
+
+
+def unapplied_settings(folder: Path) -> list[str]:
+    """Those that change even the greedy tokens of transformers' `generate`."""
+    path = folder / "generation_config.json"
+    given = read_json(path) if path.exists() else {}
+    return [key for key, off in _LOGIT_RULES.items() if given.get(key) not in (None, off)]
 
 
 def stop_tokens(folder: Path) -> set[int]:

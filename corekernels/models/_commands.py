@@ -5,6 +5,7 @@ from __future__ import annotations
 import argparse
 import dataclasses
 import math
+import os
 import sys
 import time
 from collections.abc import Callable
@@ -14,11 +15,12 @@ from typing import Any
 import numpy as np
 
 from ._arrays import array_library
-from ._checkpoint import stop_tokens
+from ._checkpoint import stop_tokens, unapplied_settings
 from ._decoder import Decoder, Sampling
 from ._loading import home_of, read_model
+from ._run import Run
 from ._text import as_chat, read_tokenizer, text_stream
-from ._training import Run, Settings
+from ._training import Settings
 
 _EXTRA = ("tokenizers", "safetensors", "jinja2", "huggingface_hub")
 
@@ -64,9 +66,15 @@ def add_generate(parser: argparse.ArgumentParser) -> None:
 def _generate(args: argparse.Namespace) -> int:
     if args.max_new_tokens < 1:
         raise ValueError(f"--max-new-tokens must be at least 1, got {args.max_new_tokens}")
+    if args.prompt != args.prompt.encode(errors="replace").decode():
+        raise ValueError("the prompt is not UTF-8")
     xp, (folder, adapter) = array_library(args.place), home_of(args.model)
-    (config, weights), tokenizer = read_model(folder, adapter), read_tokenizer(folder)
-    text, stops = as_chat(folder, args.prompt) if args.chat else args.prompt, stop_tokens(folder)
+    home = adapter if adapter and (adapter / "tokenizer.json").exists() else folder
+    (config, weights), tokenizer = read_model(folder, adapter), read_tokenizer(home)
+    text = as_chat(home, args.prompt) if args.chat else args.prompt
+    stops = stop_tokens(home) or stop_tokens(folder)
+    for key in unapplied_settings(folder):
+        print(f"note: {key} of generation_config.json is not applied", file=sys.stderr)
     prompt = tokenizer.encode(text, add_special_tokens=not args.chat).ids
     dtype = args.dtype or ("float32" if xp is np else "bfloat16")
     decoder = Decoder(
@@ -133,8 +141,10 @@ def _finetune(args: argparse.Namespace) -> int:
     named = ((field.name, getattr(args, field.name)) for field in dataclasses.fields(Settings))
     given = {name: value for name, value in named if value is not None}
     run = Run(args.model, args.data, args.out, array_library(args.place), given, args.recompute)
-    run.begin(args.resume, args.overwrite)
-    if number := run.train(args.steps, args.save_every):
+    with run.held:
+        run.begin(args.resume, args.overwrite)
+        number = run.train(args.steps, args.save_every)
+    if number:
         print("Stopped. Add --resume to go on.", file=sys.stderr)
     return number and 128 + number
 
@@ -152,3 +162,8 @@ def run(args: argparse.Namespace) -> int:
         raise ValueError(f"out of memory ({error}){advice}") from None
     except KeyboardInterrupt:
         return 130
+    except BrokenPipeError:  # Python would complain again, as it flushes at exit
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 141
+    except OSError as error:
+        raise ValueError(str(error)) from None

@@ -199,21 +199,25 @@ class Decoder:
         """Start new sequences, and yield their next tokens `count` times.
 
         The prompts may differ in length. The n-th draws with the seed `sampling.seed + n`.
+        Starting another generation ends this one.
         """
         if not 0 < len(prompts) <= len(self._tokens):
             raise ValueError(f"there must be 1 to {len(self._tokens)} prompts, got {len(prompts)}")
         for prompt in prompts:
-            if not len(prompt) or not all(0 <= token < self.config.vocabulary for token in prompt):
-                raise ValueError(
-                    f"the prompt must be one or more tokens below {self.config.vocabulary}"
-                )
+            if not len(prompt):
+                raise ValueError("the prompt must not be empty")
+            if not all(0 <= token < self.config.vocabulary for token in prompt):
+                raise ValueError(f"the prompt must be tokens below {self.config.vocabulary}")
             if len(prompt) + count > self.capacity:
                 raise ValueError(
                     f"{len(prompt)} + {count} tokens exceed the capacity {self.capacity}"
                 )
         rows = slice(len(prompts))
         advance = functools.partial(self._layers_again, self._advance, rows)
+        self._turn = turn = object()
         for done in range(count):
+            if self._turn is not turn:
+                raise RuntimeError("a later generation has taken over this Decoder's caches")
             try:
                 with self._stream:
                     if done:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from pathlib import Path
 
 import numpy as np
@@ -21,13 +22,14 @@ from ._checkpoint import (
 )
 
 ADAPTER_PREFIX = "base_model.model."
-_PLAIN_LORA = (
-    "use_dora",
-    "use_rslora",
-    "alpha_pattern",
-    "fan_in_fan_out",
-    "alora_invocation_tokens",
+_OTHER_KINDS = re.compile(
+    r"use_.*|alpha_pattern|fan_in_fan_out|alora_invocation_tokens|layer_replication"
+    r"|(?!eva_|corda_|loftq_|lora_ga_|astra_).*_config"
 )
+"""The settings by which an adapter is more than a product of factors. The excepted ones only say
+how the factors started."""
+_PLAIN_STARTS = (None, True, False, "gaussian", "eva", "orthogonal")
+"""The others may change the model's own weights, which PEFT does again on loading."""
 
 
 def home_of(name: str) -> tuple[Path, Path | None]:
@@ -35,13 +37,27 @@ def home_of(name: str) -> tuple[Path, Path | None]:
     folder = locate(name)
     if not (folder / ADAPTER_CONFIG).exists():
         return folder, None
-    return locate(str(read_json(folder / ADAPTER_CONFIG).get("base_model_name_or_path"))), folder
+    base = read_json(folder / ADAPTER_CONFIG).get("base_model_name_or_path")
+    try:
+        return locate(str(base)), folder
+    except CheckpointError as error:
+        where = f"{folder / ADAPTER_CONFIG}, base_model_name_or_path"
+        raise CheckpointError(f"{where}: {error}") from None
+
+
+def tied(config: Config, weights: Weights) -> Weights:
+    """Without a head that is only a stored copy of the embedding. transformers keeps any other."""
+    head, table = weights.get("lm_head.weight"), weights["model.embed_tokens.weight"]
+    copied = config.tied and head is not None and np.array_equal(head, table)
+    return {name: w for name, w in weights.items() if not (copied and name == "lm_head.weight")}
 
 
 def _merge(config: Config, weights: Weights, folder: Path) -> None:
     settings, factors = read_json(folder / ADAPTER_CONFIG), read_tensors(folder / ADAPTER)[0]
-    for key in filter(settings.get, _PLAIN_LORA):
-        raise CheckpointError(f"{folder / ADAPTER_CONFIG}: {key} is not supported")
+    for key, value in settings.items():
+        starts_otherwise = key == "init_lora_weights" and value not in _PLAIN_STARTS
+        if starts_otherwise or (value and _OTHER_KINDS.fullmatch(key)):
+            raise CheckpointError(f"{folder / ADAPTER_CONFIG}: {key} = {value!r} is not supported")
     for name in [name for name in factors if name.endswith("lora_A.weight")]:
         own = name.removeprefix(ADAPTER_PREFIX).replace("lora_A.", "")
         try:
@@ -72,4 +88,4 @@ def read_model(folder: Path, adapter: Path | None) -> tuple[Config, Weights]:
     weights = read_weights(folder, config)
     if adapter:
         _merge(config, weights, adapter)
-    return config, weights
+    return config, tied(config, weights)

@@ -6,9 +6,12 @@ step. The resume file has its own copy of the weights, so no two files have to c
 
 from __future__ import annotations
 
+import contextlib
 import json
 import os
+import re
 import shutil
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -19,21 +22,39 @@ from ._model import LORA_SCALE
 RESUME, FORMAT, VERSION = "resume.safetensors", "corekernels-resume", 1
 
 _PARTIAL, _MODEL, _CONFIG = ".partial", "model.safetensors", "config.json"
-_COPIED = ("tokenizer*", "special_tokens_map.json", "chat_template.jinja", "generation_config.json")
-_REPLACED = (
-    ADAPTER_CONFIG,
-    ADAPTER,
-    _CONFIG,
-    "model*.safetensors",
-    "model.safetensors.index.json",
-    *_COPIED,
+_COPIED = (
+    "tokenizer.json",
+    "tokenizer.model",
+    "tokenizer_config.json",
+    "special_tokens_map.json",
+    "chat_template.jinja",
+    "generation_config.json",
 )
+_SHARD = re.compile(r"model-\d+-of-\d+\.safetensors")
+_LOADED = (ADAPTER_CONFIG, ADAPTER, _CONFIG, _MODEL, _MODEL + ".index.json", *_COPIED)
 
 
 def holds_anything(folder: Path) -> bool:
     return folder.exists() and (
         not folder.is_dir() or any(p.name != _PARTIAL for p in folder.iterdir())
     )
+
+
+@contextlib.contextmanager
+def claim(folder: Path) -> Iterator[None]:
+    """Keep other runs out of the folder."""
+    import fcntl
+
+    descriptor = os.open(folder, os.O_RDONLY)
+    try:
+        with contextlib.suppress(OSError):  # some network file systems lock no folder
+            try:
+                fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            except BlockingIOError:
+                raise ValueError(f"another run is writing in {folder}") from None
+        yield
+    finally:
+        os.close(descriptor)
 
 
 def read_state(folder: Path) -> tuple[Weights, dict[str, Any]]:
@@ -64,6 +85,10 @@ def _describe(base: Path, name: str, weights: Weights, rank: int | None) -> tupl
     }
 
 
+def _is_loaded(path: Path) -> bool:
+    return path.is_file() and bool(path.name in _LOADED or _SHARD.fullmatch(path.name))
+
+
 def _flush(path: Path) -> None:
     descriptor = os.open(path, os.O_RDONLY)
     try:
@@ -73,9 +98,12 @@ def _flush(path: Path) -> None:
 
 
 def save(
-    folder: Path, base: Path, weights: Weights, moments: Weights, state: dict[str, Any]
+    folder: Path, base: Path, weights: Weights, moments: Weights, state: dict[str, Any], first: bool
 ) -> None:
-    """`weights` are the trained ones, and `base` is the folder of the model that they came from."""
+    """`weights` are the trained ones, and `base` is the folder of the model that they came from.
+
+    Only a run's `first` save removes anything, or replaces the copies of the base's files.
+    """
     from safetensors import SafetensorError
     from safetensors.numpy import save_file
 
@@ -83,10 +111,9 @@ def save(
     try:
         shutil.rmtree(partial, ignore_errors=True)
         partial.mkdir(parents=True)
-        for source in (
-            path for pattern in _COPIED for path in base.glob(pattern) if path.is_file()
-        ):
-            shutil.copyfile(source, partial / source.name)
+        for copied in _COPIED:
+            if (base / copied).is_file() and (first or not (folder / copied).exists()):
+                shutil.copyfile(base / copied, partial / copied)
         name, described = _describe(base, state["model"], weights, rank)
         (partial / name).write_text(json.dumps(described, indent=2) + "\n")
         named = {ADAPTER_PREFIX * bool(rank) + name: array for name, array in weights.items()}
@@ -96,18 +123,22 @@ def save(
             {f"weight/{n}": w for n, w in weights.items()} | moments, partial / RESUME, metadata
         )
         written = sorted(
-            partial.iterdir(), key=lambda path: (path.suffix == ".safetensors", path.name)
+            partial.iterdir(), key=lambda path: (path.name == RESUME, path.suffix == ".safetensors")
         )
         for path in written:
+            shutil.copymode(partial / name, path)  # safetensors lets only the owner read
             _flush(path)
-        for path in written:
-            path.replace(folder / path.name)
         # What an overwritten run has left would be loaded in place of this one.
-        for path in {
-            path for pattern in _REPLACED for path in folder.glob(pattern) if path.is_file()
-        }:
-            if partial / path.name not in written:
-                path.unlink()
+        stale = [
+            p
+            for p in folder.iterdir()
+            if first and _is_loaded(p) and partial / p.name not in written
+        ]
+        for path in written[:-1]:
+            path.replace(folder / path.name)
+        for path in stale:
+            path.unlink()
+        (partial / RESUME).replace(folder / RESUME)
         _flush(folder)
     except (OSError, SafetensorError) as error:
         raise ValueError(

@@ -32,15 +32,28 @@ def text_stream(tokenizer: Any, prompt: list[int]) -> Callable[[int], str | None
     """A function from each token after the prompt to the text that it completes."""
     from tokenizers.decoders import DecodeStream
 
-    if hasattr(tokenizer, "decode_stream"):
-        return tokenizer.decode_stream(prompt, skip_special_tokens=True).step
-    return functools.partial(DecodeStream(prompt, skip_special_tokens=True).step, tokenizer)
+    def begin() -> Callable[[int], str | None]:
+        if hasattr(tokenizer, "decode_stream"):
+            return tokenizer.decode_stream(prompt, skip_special_tokens=True).step
+        return functools.partial(DecodeStream(prompt, skip_special_tokens=True).step, tokenizer)
+
+    def text_of(token: int) -> str | None:
+        nonlocal step
+        try:
+            return step(token)
+        except Exception:  # a run of byte tokens that is no UTF-8 takes back text already given
+            step = begin()
+            return "\ufffd" + (step(token) or "")
+
+    step = begin()
+    return text_of
 
 
 def special_tokens(folder: Path) -> dict[str, Any]:
-    path = folder / "tokenizer_config.json"
+    paths = (folder / name for name in ("special_tokens_map.json", "tokenizer_config.json"))
     return {
         name: value["content"] if isinstance(value, dict) else value
+        for path in paths
         for name, value in (read_json(path) if path.exists() else {}).items()
         if name.endswith("_token") and value is not None
     }
@@ -50,33 +63,41 @@ def _refuse(message: str) -> None:
     raise ValueError(f"the chat template refuses this: {message}")
 
 
-def chat_template(folder: Path) -> Callable[..., str]:
+def chat_template(folder: Path, today: datetime.date | None = None) -> Callable[..., str]:
     """A function of messages, whether an answer is to follow them, and the template's variables."""
     from jinja2 import TemplateError, UndefinedError
     from jinja2.sandbox import ImmutableSandboxedEnvironment
 
     settings, file = read_json(folder / "tokenizer_config.json"), folder / "chat_template.jinja"
-    source = file.read_text("utf-8-sig") if file.exists() else settings.get("chat_template")
-    if not isinstance(source, str):
+    given = file.read_text("utf-8-sig") if file.exists() else settings.get("chat_template")
+    listed = given if isinstance(given, list) else [{"name": "default", "template": given}]
+    sources = {each.get("name"): each.get("template") for each in listed if isinstance(each, dict)}
+    if not isinstance(sources.get("default"), str):
         raise CheckpointError(
-            "the checkpoint has no single chat_template, so it takes only plain text"
+            "the checkpoint has no default chat_template, so it takes only plain text"
         )
     jinja = ImmutableSandboxedEnvironment(
         trim_blocks=True, lstrip_blocks=True, extensions=["jinja2.ext.loopcontrols"]
     )
     jinja.filters["tojson"] = functools.partial(json.dumps, ensure_ascii=False)
-    # transformers' tag for the assistant's part of a chat
-    source = re.sub(r"(\{%[-+]?\s*(end)?)generation\b", r"\1with", source)
     known = {
-        "strftime_now": datetime.datetime.now().strftime,
+        "strftime_now": (today or datetime.datetime.now()).strftime,
         "raise_exception": _refuse,
         "tools": None,
     }
-    template = functools.cache(lambda: jinja.from_string(source, known | special_tokens(folder)))
+
+    @functools.cache
+    def template(name: str) -> Any:
+        # "generation" is transformers' tag for the assistant's part of a chat.
+        source = re.sub(r"(\{%[-+]?\s*(end)?)generation\b", r"\1with", str(sources[name]))
+        return jinja.from_string(source, known | special_tokens(folder))
 
     def render(messages: Sequence[Any], prompting: bool, /, **variables: Any) -> str:
+        name = "tool_use" if variables.get("tools") and "tool_use" in sources else "default"
         try:
-            return template().render(variables, messages=messages, add_generation_prompt=prompting)
+            return template(name).render(
+                variables, messages=messages, add_generation_prompt=prompting
+            )
         except (TypeError, UndefinedError) as error:
             raise ValueError(f"the chat template fails on these messages: {error}") from None
         except TemplateError as error:

@@ -110,7 +110,7 @@ def option(name: str, value: Any, annotation: str) -> Any:
         return float(value) + 0.0  # a cache can't tell -0.0 from 0.0
     if kind == "int" and isinstance(value, numbers.Integral):
         if not -(2**63) <= int(value) < 2**63:
-            raise ValueError(f"{name} must fit in 64 bits, got {value}")
+            raise ValueError(f"{name} must fit in a signed 64-bit integer, got {value}")
         return int(value)
     if kind == "bool" and isinstance(value, numbers.Integral):
         if value not in (0, 1):
