@@ -13,7 +13,7 @@ from transformers.models.qwen3 import modeling_qwen3
 from bench.suites import BENCHMARKS
 from corekernels.adapters import liger
 from corekernels.adapters.transformers import patch
-from corekernels.adapters.transformers._patch import PARTS
+from corekernels.adapters.transformers._patcher import PARTS
 from tests.families import PAGE, TYPES, row, tiny_twins
 from tests.models import batch, build, compare, recorded_ops, scrambled, step, twins
 

@@ -133,6 +133,15 @@ def test_a_scale_or_a_hook_that_comes_after_a_step():
         assert step(models[0], batch())["loss"] != before
 
 
+def test_a_norm_in_modules_to_save_leaves_the_layer_fused():
+    patched, stock = lora_twins(modules_to_save=["input_layernorm"])
+    assert {"attention", "block"} <= set(compare(patched, stock, batch()))
+
+
+def test_the_report_names_what_float16_leaves_to_peft():
+    assert "only in autocast" in str(patch(lora_twins(dtype=torch.float16)[0]))
+
+
 def test_dora_runs_pefts_code():
     patched, stock = lora_twins(use_dora=True)
     assert not any(name.startswith("lora_") for name in compare(patched, stock, batch()))

@@ -5,6 +5,7 @@ import torch
 from torch import nn
 from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoint_wrapper
 
+from corekernels import OutOfBoundsError
 from corekernels.adapters.transformers import patch
 from tests.families import tiny_twins
 from tests.models import assert_same, batch, build, compare, recorded_ops, step, twins
@@ -213,3 +214,30 @@ def test_a_hybrids_documents_are_kept_apart_by_their_offsets(kind, device):
     torch.testing.assert_close(found, apart, rtol=1e-4, atol=1e-4)
     with pytest.warns(UserWarning, match="also pass cu_seq_lens_q"):
         compare(patched, stock, packed | {"labels": ids})
+
+
+@pytest.mark.parametrize("kind", ["qwen3", "qwen3_5_text"])
+def test_a_packed_row_may_be_padded_beyond_its_offsets(kind):
+    patched, ids = tiny_twins(kind, "cpu")[0], batch(rows=1)["input_ids"]
+    inputs = {"input_ids": ids, "cu_seq_lens_q": torch.tensor([0, 2, 6]), "use_cache": False}
+    inputs["position_ids"] = torch.tensor([[0, 1, 0, 1, 2, 3, 0, 0, 0]])
+    alone = patched(ids[:, 2:6]).logits
+    torch.testing.assert_close(patched(**inputs).logits[:, 2:6], alone, rtol=1e-4, atol=1e-4)
+    with pytest.warns(UserWarning, match="ignores cu_seq_lens_q"):
+        patched(**inputs, attention_mask=torch.arange(9)[None] < 6)
+    with pytest.raises(OutOfBoundsError, match="got 25"):
+        patched(**inputs | {"cu_seq_lens_q": torch.tensor([0, 2, 25])})
+
+
+def test_logits_to_keep_may_pair_labels_with_other_positions():
+    compare(*twins("qwen3"), batch() | {"logits_to_keep": torch.arange(9).flip(0)})
+
+
+def test_the_mask_may_be_reused_before_backward():
+    patched, inputs = twins("qwen3")[0], batch()
+    mask = inputs["attention_mask"] = inputs["attention_mask"].bool()
+    expected = step(patched, inputs := inputs | {"return_logits": True})["lm_head.weight"]
+    loss = patched(**inputs).loss
+    mask.fill_(True)
+    found = torch.autograd.grad(0.5 * loss, [*patched.parameters()])[-1]
+    torch.testing.assert_close(found, expected)

@@ -6,7 +6,7 @@ import torch
 import transformers
 
 from corekernels.adapters.transformers import patch, unpatch
-from tests.models import VOCABULARY, assert_same, build, recorded_ops, watched_packing
+from tests.models import VOCABULARY, assert_same, batch, build, recorded_ops, watched_packing
 
 trl, peft, datasets = map(pytest.importorskip, ("trl", "peft", "datasets"))
 
@@ -49,7 +49,7 @@ def trainer_of(kind, folder, lora=False, patched=False, **settings):
     if patched:
         patch(model)
     settings |= {"max_steps": 3, "per_device_train_batch_size": 4, "logging_steps": 1}
-    settings |= {"optim": "sgd", "learning_rate": 0.1, "use_cpu": True, "bf16": False}
+    settings = {"optim": "sgd", "learning_rate": 0.1, "use_cpu": True, "bf16": False} | settings
     arguments = getattr(trl, kind + "Config")(
         folder, save_strategy="no", disable_tqdm=True, report_to=[], **settings
     )
@@ -101,6 +101,27 @@ def test_a_model_patched_before_the_trainer_and_unpatched_after(tmp_path):
     with recorded_ops() as ran:
         trainer.train()
     assert not ran
+
+
+def test_in_mixed_precision_the_reference_has_the_policys_head(tmp_path):
+    trainer = trainer_of("DPO", tmp_path, bf16=True)
+    trainer.evaluate(trainer.train_dataset)  # which wraps the policy's forward too
+    assert len(patch(trainer).fused["log-probabilities"]) == 2
+    with recorded_ops() as ran:
+        first = trained(trainer)[0]
+    assert ran.count("fused_linear_log_probs") == 2 * 3
+    assert first["0 rewards/chosen"] == first["0 rewards/rejected"] == 0
+
+
+def test_the_models_of_model_init_are_patched(tmp_path):
+    settings = transformers.TrainingArguments(tmp_path, max_steps=1, use_cpu=True, report_to=[])
+    data = [{name: t[0] for name, t in batch().items()}]
+    trainer = transformers.Trainer(model_init=lambda: build(), args=settings, train_dataset=data)
+    for change, fused in ((patch, True), (unpatch, False)):
+        change(trainer)
+        with recorded_ops() as ran:
+            trainer.train()
+        assert ("block" in ran) == fused
 
 
 def test_a_changed_private_function_runs_stock(tmp_path, monkeypatch):

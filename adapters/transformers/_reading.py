@@ -74,6 +74,8 @@ def _reading(base: Any, labels: Any, kwargs: dict[str, Any], unseen: bool) -> Re
     given, ignored = labels if shifted is None else shifted, kwargs.get("ignore_index", -100)
     if not (isinstance(mask, Tensor) and mask.shape == getattr(given, "shape", None)):
         return Reading()
+    if isinstance(kwargs.get("logits_to_keep"), Tensor):  # it may pair labels with other positions
+        return Reading()
     stack = _stack_in(base)
     if stack is None or not (unseen or stack._corekernels.detail.unpad):
         return Reading()

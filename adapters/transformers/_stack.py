@@ -41,6 +41,11 @@ _LEAK = (
     f"from one into the next, as in the stock model. To keep them apart, also pass {OFFSETS}."
 )
 
+_IGNORED = (
+    f"corekernels: this call's attention ignores {OFFSETS}, as the stock model's does, so packed "
+    "documents see each other. Pass position_ids, use_cache=False and no attention_mask."
+)
+
 
 class Settings(NamedTuple):
     numbered: Forward
@@ -122,6 +127,28 @@ def _continuing(call: _Call, config: Any, made: Any) -> Any:
     return made
 
 
+def _warn_of_ignored_offsets(stack: Any, given: dict[str, Any]) -> None:
+    """For a call whose documents are cut as the stock model would cut them."""
+    if given.get(OFFSETS) is None or "flash" in stack.config._attn_implementation:
+        return
+    masked = _first(given, ("attention_mask", *_CACHES)) is not None
+    if masked or given.get("position_ids") is None or _makes_cache(stack, given):
+        warnings.warn(_IGNORED, stacklevel=1)
+
+
+def _makes_cache(stack: Any, given: dict[str, Any]) -> bool:
+    asked = stack.config.use_cache if given.get("use_cache") is None else given["use_cache"]
+    return asked and not (stack.gradient_checkpointing and stack.training)
+
+
+def _with_tail(given: dict[str, Any]) -> dict[str, Any]:
+    """A collator may have padded the row beyond its offsets. That becomes one more document."""
+    offsets, tokens = given.get(OFFSETS), _first(given, ("input_ids", "inputs_embeds"))
+    if offsets is None or tokens is None:
+        return given
+    return given | {OFFSETS: F.pad(offsets, (0, 1), value=tokens.shape[:2].numel())}
+
+
 def _visibility(call: _Call, kwargs: dict[str, Any]) -> Visibility | None:
     """For a call with no earlier keys."""
     x, mask = _first(kwargs, _EMBEDS), kwargs.get("attention_mask")
@@ -131,8 +158,9 @@ def _visibility(call: _Call, kwargs: dict[str, Any]) -> Visibility | None:
         if mask.shape != x.shape[:2]:
             call.settings.note("attention", "attention_mask is not (batch, tokens)")
             return None
-        real = mask.to(x.device, torch.bool)
+        real = mask.to(x.device, torch.bool, copy=True)  # backward reads it
         if not (_may_wait(x) and real.all()):
+            _warn_of_ignored_offsets(call.stack, call.given)
             if kwargs["config"]._attn_implementation != "eager":
                 return Visibility(mask=real[:, None, None])
             call.settings.note("attention", "eager attention gives padded positions other values")
@@ -142,8 +170,8 @@ def _visibility(call: _Call, kwargs: dict[str, Any]) -> Visibility | None:
 
 def _packed(call: _Call, kwargs: dict[str, Any], x: Tensor) -> Visibility | None:
     (batch, width, _), offsets = x.shape, call.given.get(OFFSETS)
-    if offsets is not None:  # a collator may have padded the row beyond them
-        return Visibility(offsets=F.pad(offsets.to(x.device), (0, 1), value=batch * width))
+    if offsets is not None:
+        return Visibility(offsets=offsets.to(x.device))
     positions = kwargs.get("position_ids")
     if positions is None or _first(kwargs, ("attention_mask", *_CACHES)) is not None:
         return Visibility()  # then transformers looks for no documents either
@@ -207,8 +235,7 @@ def _without_padding(call: _Call, needed: Tensor | None) -> Any:
         return None
     if config._attn_implementation == "eager" and (wanted & ~real).any():
         return None
-    caching = config.use_cache if given.get("use_cache") is None else given["use_cache"]
-    caching = caching and not (stack.gradient_checkpointing and stack.training)
+    caching = _makes_cache(stack, given)
     recurrent = any(map(_padding.is_recurrent, stack.layers))
     if recurrent and caching:
         return call.settings.note("padding", "with use_cache, a delta rule's state takes it in")
@@ -243,8 +270,9 @@ def _forward(fusion: Fusion, self: Any, *args: Any, **kwargs: Any) -> Any:
     if usual and not transforms_active():
         if why := attention_obstacle(self, given):
             settings.note("attention", why)
+            _warn_of_ignored_offsets(self, given)
         else:
-            call = _Call(self, settings, given)
+            call = _Call(self, settings, given := _with_tail(given))
             reader, needed = READING.get() or Reading(self)
             may = reader is self and _may_unpad(call, needed)
             output = _without_padding(call, needed) if may else None

@@ -7,12 +7,14 @@ from __future__ import annotations
 
 import functools
 import inspect
+import itertools
 import types
 from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
+from transformers import PreTrainedModel
 
 import corekernels as ck
 
@@ -76,7 +78,7 @@ def _check(stock: Any) -> None:
 
 def head_of(model: Any) -> Any:
     """The forward that TRL has given this model, if it has."""
-    own = layers_of(vars(model).get("forward"))
+    own = layers_of(vars(model).get("forward") if isinstance(model, PreTrainedModel) else None)
     return next((function for function in own if package_of(function) == "trl"), None)
 
 
@@ -94,26 +96,41 @@ def _around(theirs: Forward, ours: Forward) -> Forward:
     return forward
 
 
+def _holder(own: Any, theirs: Forward) -> Any:
+    """The innermost of accelerate's wrappers for mixed precision, or None if there are none."""
+    outer = list(itertools.takewhile(lambda each: each is not theirs, layers_of(own)))
+    usual = inspect.ismethod(own) and all(package_of(f) in ("accelerate", "torch") for f in outer)
+    if not usual or (outer and not _cells(outer[-1], theirs)):
+        raise Unrecognised("something has wrapped TRL's forward; patch the trainer before that")
+    return outer[-1] if outer else None
+
+
+def _cells(wrapper: Any, function: Forward) -> list[Any]:
+    return [c for c in getattr(wrapper, "__closure__", None) or () if c.cell_contents is function]
+
+
+def _with_our_function(theirs: Any) -> Forward:
+    stock = theirs.__globals__.get(_FUNCTION)
+    if stock is None or _FUNCTION not in theirs.__code__.co_names:
+        raise Unrecognised(f"this version of TRL does not call {_FUNCTION}")
+    try:
+        with trial():
+            _check(stock)
+    except Unrecognised as error:
+        raise Unrecognised(f"TRL's {_FUNCTION} has changed: {error}") from error
+    scope = theirs.__globals__ | {_FUNCTION: _LogProbs(stock)}
+    ours = types.FunctionType(theirs.__code__, scope, None, theirs.__defaults__, theirs.__closure__)
+    ours.__kwdefaults__ = theirs.__kwdefaults__
+    return _around(theirs, ours)
+
+
 def fuse_head(model: Any) -> None:
-    own = vars(model)["forward"]
-    theirs: Any = head_of(model)
+    own, theirs = vars(model)["forward"], head_of(model)
     if not any(getattr(each, "__globals__", None) is globals() for each in layers_of(own)):
-        if getattr(own, "__func__", own) != theirs or not inspect.ismethod(own):
-            raise Unrecognised(
-                "something has wrapped TRL's forward; patch the trainer before it trains"
-            )
-        stock = theirs.__globals__.get(_FUNCTION)
-        if stock is None or _FUNCTION not in theirs.__code__.co_names:
-            raise Unrecognised(f"this version of TRL does not call {_FUNCTION}")
-        try:
-            with trial():
-                _check(stock)
-        except Unrecognised as error:
-            raise Unrecognised(f"TRL's {_FUNCTION} has changed: {error}") from error
-        scope = theirs.__globals__ | {_FUNCTION: _LogProbs(stock)}
-        ours = types.FunctionType(
-            theirs.__code__, scope, None, theirs.__defaults__, theirs.__closure__
-        )
-        ours.__kwdefaults__ = theirs.__kwdefaults__
-        model.forward = types.MethodType(_around(theirs, ours), model)
+        holder, ours = _holder(own, theirs), _with_our_function(theirs)
+        if holder is None:
+            model.forward = types.MethodType(ours, model)
+        else:  # as for a reference model, which a trainer prepares when it is made
+            for cell in _cells(holder, theirs):
+                cell.cell_contents = holder.__wrapped__ = ours
     vars(model)[TRL] = True

@@ -43,6 +43,11 @@ class Wiring(NamedTuple):
         return {to: given.get(n, self.defaults[n]) for n, to in self.names.items()} | others
 
 
+def _is_main(child: Any) -> bool:
+    """Only the mixer and the MLP have parts. PEFT's `modules_to_save` may have wrapped any."""
+    return bool(children_of(getattr(child, "original_module", child)))
+
+
 def _half(probe: Probe, calls: list[Any], x: Tensor) -> tuple[Half, Tensor]:
     """Takes a half's calls off the list. Returns its result too."""
     names: list[str] = []
@@ -57,7 +62,7 @@ def _half(probe: Probe, calls: list[Any], x: Tensor) -> tuple[Half, Tensor]:
         (scale,), y = probe.floats(), made
     name, given, total = calls.pop(0)
     assert name == "add" and sorted(map(id, given)) == sorted((id(x), id(y)))
-    (at,) = (at for at, each in enumerate(names) if children_of(getattr(probe.module, each)))
+    (at,) = (at for at, each in enumerate(names) if _is_main(getattr(probe.module, each)))
     before, after = names[:at], names[at + 1 :]
     assert len(before) < 2 and len(after) < 2
     return Half(next(iter(before), None), names[at], next(iter(after), None), scale), total
@@ -73,7 +78,7 @@ def _follow(
     def stand_in(name: str, child: Any) -> Forward:
         def run(*args: Any, **kwargs: Any) -> Any:
             (x,) = args or (kwargs["hidden_states"],)
-            is_main = bool(children_of(child))
+            is_main = _is_main(child)
             if is_main and not mixers:
                 mixers.append(kwargs)
             else:

@@ -26,7 +26,7 @@ def count_sequences(name: str, x: Spec, cu_seqlens: Spec | None) -> int:
 def host_offsets(cu_seqlens: Array, length: int, cause: str = BAD_OFFSET) -> list[int]:
     """The offsets, once they are seen to rise from 0 to `length`."""
     offsets: list[int] = cu_seqlens.tolist()
-    bad = [end for start, end in pairwise(offsets) if end < start]
+    bad = [end for start, end in pairwise(offsets) if not start <= end <= length]
     bad += [got for got, needed in ((offsets[0], 0), (offsets[-1], length)) if got != needed]
     if bad:
         raise OutOfBoundsError(cause.format(bad[0]))
