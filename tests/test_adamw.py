@@ -249,3 +249,13 @@ def test_a_weight_may_have_more_than_two_billion_elements():
     assert norm.item() == pytest.approx(math.sqrt(12))
     assert w[-3:].tolist() == [0.25] * 3
     assert w[:-3].min().item() == w[:-3].max().item() == 0.75
+
+
+@pytest.mark.parametrize(
+    ("name", "value"), [("lr", -1), ("lr", np.nan), ("grad_scale", 0), ("step", -5)]
+)
+def test_on_the_host_a_bad_value_in_an_array_changes_nothing(name, value):
+    arrays = np.ones((4, 1, 2), np.float32)
+    with pytest.raises(ValueError, match=f"{name} must be"):
+        ck.adamw(*map(list, arrays), **{"step": 1, name: np.float32([value])})
+    assert (arrays == 1).all()

@@ -58,6 +58,41 @@ def test_the_new_ops_compile(kind):
     assert set(compare(patched, stock, batch())) >= {"fused_linear_cross_entropy"}
 
 
+@pytest.mark.parametrize(
+    ("kind", "settings", "fused"),
+    [
+        ("qwen3_moe", {"num_experts": 128, "norm_topk_prob": False}, True),
+        ("qwen3_moe", {"num_experts": 128, "norm_topk_prob": True}, True),
+        ("deepseek_v2", {"n_routed_experts": 64, "routed_scaling_factor": 16.0}, True),
+        ("deepseek_v2", {"n_routed_experts": 64, "topk_method": "group_limited_greedy"}, False),
+        ("deepseek_v3", {"n_routed_experts": 256}, True),
+    ],
+)
+def test_a_router_of_real_size_gives_the_stock_weights(kind, settings, fused):
+    sizes = {"hidden_size": 1024, "moe_intermediate_size": 1, "num_experts_per_tok": 8}
+    *models, report = tiny_twins(kind, n_group=8, topk_group=7, **sizes, **settings)
+    x = torch.randn(1, 500, 1024) / 4
+    routed = (model.model.layers[1].mlp.gate(x) for model in models)
+    spread = [torch.zeros_like(logits).scatter(1, ids, w) for logits, w, ids in routed]
+    torch.testing.assert_close(*spread, rtol=1e-4, atol=1e-5)
+    assert ("routers" in report.fused) == fused
+
+
+def test_a_tuple_keeps_its_balancing_loss():
+    patched, stock, _ = tiny_twins("qwen3_moe")
+    inputs = batch() | {"output_router_logits": True, "return_dict": False}
+    found, expected = patched(**inputs), stock(**inputs)
+    torch.testing.assert_close(found[:2], expected[:2])
+    assert found[2] is None and len(found) == len(expected)
+
+
+@pytest.mark.filterwarnings("ignore:Initializing zero-element")
+def test_a_shared_expert_may_have_no_width():
+    patched, stock, _ = tiny_twins("deepseek_v3", n_shared_experts=0)
+    found, expected = step(patched, batch()), step(stock, batch())
+    torch.testing.assert_close(found, expected, rtol=1e-3, atol=1e-4)
+
+
 def test_a_routers_setting_that_changes_later():
     *models, _ = tiny_twins("qwen3_moe")
     for model in models:

@@ -184,3 +184,13 @@ def test_a_gradient_may_change_its_layout_after_steps_have_repeated(relaid, devi
         train(model, optimizer, range(4, 8), before_step=lay_out)
         train(model, optimizer, range(8, 10))
     assert_alike(*models)
+
+
+def test_a_schedule_may_end_a_rounding_error_under_zero():
+    weight = torch.nn.Parameter(torch.ones(2))
+    optimizer = AdamW([weight], lr=1e-3)
+    schedule = torch.optim.lr_scheduler.LinearLR(optimizer, 0.3, 0.0, 8)
+    for _ in range(10):
+        weight.grad, before = torch.ones(2), weight.detach().clone()
+        optimizer.step(), schedule.step()
+    assert optimizer.param_groups[0]["lr"] < 0 and torch.equal(weight, before)

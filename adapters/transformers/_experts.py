@@ -1,4 +1,4 @@
-"""Mixtures of experts: the experts, their router, and the block that joins them."""
+"""Mixtures of experts: the experts, and the block that joins them to their router."""
 
 from __future__ import annotations
 
@@ -6,7 +6,6 @@ import itertools
 from typing import Any, NamedTuple
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 import corekernels as ck
@@ -100,69 +99,6 @@ def recognise_experts(probe: Probe) -> Fusion:
     layouts = itertools.product((False, True), repeat=2)
     form = first_form([Experts(gate, biased, *layout) for layout in layouts], same)
     return probe.fusion("experts", _experts_forward, form, settings=probe.settings())
-
-
-class Router(NamedTuple):
-    options: dict[str, Any]
-    """Those of `moe_route`."""
-    biased: bool
-    steering: str | None
-    """The name of the bias that only steers the choice."""
-    wide_logits: bool = False
-    wide_weights: bool = False
-    """Whether these are float32 for any input."""
-
-
-def _router_forward(fusion: Fusion, self: Any, *args: Any, **kwargs: Any) -> Any:
-    form: Router = fusion.detail
-    bias = self.bias if form.biased else None
-    steering = getattr(self, form.steering) if form.steering else None
-    usual = len(args) == 1 and not kwargs and supported(*args, self.weight, bias, steering)
-    if not usual or (form.biased and args[0].ndim != 2):
-        return fusion.stock(self, *args, **kwargs)
-    arrays: Any = (args[0].reshape(-1, args[0].shape[-1]), self.weight, bias)
-    logits = F.linear(*(t.float() if form.wide_logits and t is not None else t for t in arrays))
-    steering = steering if steering is None else steering.detach()
-    weights, ids = ck.moe_route(logits, bias=steering, **form.options)
-    return logits, weights if form.wide_weights else weights.to(logits.dtype), ids.long()
-
-
-def _routings(probe: Probe, top_k: int) -> list[dict[str, Any]]:
-    """The options that the attributes which it read could stand for."""
-    counts = {n for n in probe.reads.values() if type(n) is int and 0 < n <= 32}
-    scales = {1.0, *(probe.reads[name,] for name in probe.floats())}
-    scorings: list[dict[str, Any]] = [{"scoring": "softmax"}, {"scoring": "sigmoid"}]
-    pairs = itertools.permutations(counts, 2)
-    scorings += [{"scoring": "sigmoid", "groups": n, "top_groups": m} for n, m in pairs if m < n]
-    choices = itertools.product(scorings, (True, False), scales)
-    return [{"top_k": top_k, "renormalize": r, "scale": s, **each} for each, r, s in choices]
-
-
-def recognise_router(probe: Probe) -> Fusion:
-    hidden = probe.module.weight.shape[1]
-    x, spy = numbers(64, hidden).flip(0) * 3 * hidden**-0.5, probe.spy()
-    with Operators():
-        stock = probe.bare(spy, x)
-    steering = min(probe.tensors.keys() - {"weight", "bias"}, default=None)
-
-    def fusion(form: Router) -> Fusion:
-        return probe.fusion("routers", _router_forward, form, settings=probe.settings())
-
-    def spread(logits: Tensor, weights: Tensor, ids: Tensor) -> Any:
-        return logits, torch.zeros_like(logits).scatter(1, ids, weights)
-
-    def same(form: Router) -> None:
-        require_same(spread(*_router_forward(fusion(form), spy, x)), spread(*stock))
-
-    routings = _routings(probe, stock[2].shape[-1])
-    form = first_form([Router(each, "bias" in probe.tensors, steering) for each in routings], same)
-    narrow = {n: t.bfloat16() for n, t in probe.tensors.items() if n != steering}
-    logits, weights, _ = probe.bare(probe.spy(**narrow, training=False), x.bfloat16())
-    wide = {
-        "wide_logits": logits.dtype == torch.float32,
-        "wide_weights": weights.dtype == torch.float32,
-    }
-    return fusion(form._replace(**wide))
 
 
 def _block_forward(fusion: Fusion, self: Any, *args: Any, **kwargs: Any) -> Any:

@@ -243,7 +243,9 @@ def _finished(output: Any, loss: _Loss) -> Any:
     skipped = loss.hidden is not None
     if isinstance(output, tuple):
         metrics = [metric for metric in loss.metrics.values() if metric is not None]
-        return output[0], None if skipped else output[1], *output[2:], *metrics
+        # A balancing loss may come before the empty stand-in for the logits.
+        at = 1 + (output[1].ndim == 0)
+        return *output[:at], None if skipped else output[at], *output[at + 1 :], *metrics
     items = {name: item for name, item in output.items() if not (skipped and name == "logits")}
     kind: Any = type(output)
     return (_with_metrics(kind) if loss.metrics else kind)(**items, **loss.metrics)

@@ -26,6 +26,7 @@ from . import (
     _norms,
     _padding,
     _rotary,
+    _routers,
     _stack,
     _trl,
 )
@@ -41,7 +42,7 @@ _MODULES: dict[str, tuple[str, Any]] = {
     "linear attention": (r".*GatedDeltaNet", _delta_net.recognise),
     "MLP": (r".*(MLP|Mlp|FeedForward)", _mlp.recognise),
     "experts": (r".*Experts", _experts.recognise_experts),
-    "routers": (r".*(Router|MoeGate|MoEGate)", _experts.recognise_router),
+    "routers": (r".*(Router|MoeGate|MoEGate)", _routers.recognise),
     "expert blocks": (r".*", _experts.recognise_block),
     "residual adds": (r".*DecoderLayer", _layers.recognise),
     "loss": (r".*For(CausalLM|ConditionalGeneration)", _loss.recognise),

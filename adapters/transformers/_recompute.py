@@ -59,7 +59,7 @@ def _parameter_gradients(x: Tensor, grads: Sequence[Any], needs: Sequence[bool])
 
 
 def _rows(x: Tensor) -> Tensor:
-    return x.reshape(-1, x.shape[-1])
+    return x.reshape(x.shape[:-1].numel(), x.shape[-1])
 
 
 class _NormProject(torch.autograd.Function):

@@ -32,6 +32,7 @@ _UNUSED = {
     "step": 1,
 }
 """The op's own hyperparameters and step, in place of which it gets arrays."""
+_ROUNDING = 1e-12  # LinearLR can end a little under 0
 _DTYPES = {torch.float32, torch.bfloat16, torch.float16}
 
 Group = Mapping[str, Any]
@@ -168,6 +169,8 @@ def _fill(row: Tensor, group: Group) -> None:
                 on_gpu[column] = 1 - value if COLUMNS[column].startswith("1 - ") else value
             values[column] = value.item() if value.is_cpu else 0.0
     lr, beta1, beta2, eps, weight_decay = values
+    if isinstance(lr, float) and -_ROUNDING < lr < 0:
+        lr = 0.0
     _adamw_settings(row, lr, (beta1, beta2), eps, weight_decay, group["maximize"])
     for column, value in on_gpu.items():
         row[column].copy_(value.reshape(()))

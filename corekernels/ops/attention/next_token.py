@@ -20,7 +20,7 @@ from .qk_norm_rope import qk_norm_rope
 
 def suits(heads: int, kv_heads: int, dim: int, dtype: str) -> bool:
     """Whether any card has room for four warps, with eight lanes for each head of a group."""
-    return heads <= 14 * kv_heads and dim % 8 == 0 and dim <= 128 and dtype != "float32"
+    return 0 < heads <= 14 * kv_heads and dim % 8 == 0 and dim <= 128 and dtype != "float32"
 
 
 @dataclass(frozen=True)

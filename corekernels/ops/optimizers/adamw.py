@@ -162,6 +162,9 @@ class AdamW(Hyperparameters):
             clip = np.minimum(float(np.float32(self.max_grad_norm)) / (norm + 1e-6), 1)
         if host.value_or(t.found_inf, 0):
             return
+        checks.number("lr", host.value_or(t.lr_array, 0), least=0, most=_LARGEST)
+        checks.number("grad_scale", scale, above=0, most=_LARGEST)
+        checks.number("step", None if t.steps is None else t.steps.min(initial=0), least=0)
         factors = functools.cache(lambda group, n: host.factors(settings[group], n, scale, clip))
         for arrays, group, place, stochastic in self._weights(t):
             step = self.step
