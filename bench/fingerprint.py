@@ -11,6 +11,7 @@ import functools
 import hashlib
 import importlib
 import json
+import struct
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
@@ -34,6 +35,7 @@ from corekernels.runtime.toolchain import compile_options
 from corekernels.runtime.views import Spec, View
 
 _HOPPER = 90
+_EXECUTES = 4  # ELF's SHF_EXECINSTR
 
 
 def _describe(
@@ -127,6 +129,13 @@ def _plan(line: str) -> Plan:
     return plan
 
 
+def _instructions(cubin: bytes) -> bytes:
+    """The executable sections. The others list every named constant, whether it is used or not."""
+    table, size, count = struct.unpack_from("<Q10xHH", cubin, 40)
+    sections = (struct.unpack_from("<8xQ8xQQ", cubin, table + at * size) for at in range(count))
+    return b"".join(cubin[at : at + length] for flags, at, length in sections if flags & _EXECUTES)
+
+
 @functools.cache
 def _machine_code(variant: Variant, arch: int) -> str:
     nvrtc = importlib.import_module("cupy_backends.cuda.libs.nvrtc")
@@ -134,7 +143,7 @@ def _machine_code(variant: Variant, arch: int) -> str:
     program = nvrtc.createProgram(variant.source().replace(variant.symbol, "entry"), "", [], [])
     try:
         nvrtc.compileProgram(program, options)
-        return hashlib.sha256(nvrtc.getCUBIN(program)).hexdigest()
+        return hashlib.sha256(_instructions(nvrtc.getCUBIN(program))).hexdigest()
     finally:
         nvrtc.destroyProgram(program)
 

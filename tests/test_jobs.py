@@ -83,5 +83,6 @@ def test_a_result_goes_stale_with_its_machine_code_or_geometry_alone(tmp_path, m
         return fingerprint.of(calls)
 
     assert after("renamed.cu", lambda text: "// A comment.\n" + text) == before
+    assert after("named.cu", lambda text: text + "constexpr int UNUSED = 3;") == before
     assert after("wider.cu", more_blocks=1) != before
     assert after("other.cu", lambda text: text.replace(".value", ".slope")) != before

@@ -1,5 +1,5 @@
 // The gradients of attention, on any card. gradients.cuh has the formulas.
-#include "products.cuh"
+#include "tiles.cuh"
 #include "gradients.cuh"
 
 // Finds each query's terms, and its share of the sink's gradient.

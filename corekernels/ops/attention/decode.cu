@@ -4,7 +4,7 @@
 // Work   The warps of `splits` blocks take a sequence's tiles of keys in turn, up to its length on
 //        the device. Each has its own ring of STAGES buffers and needs no barrier. The first warp
 //        joins the others' sums. If the keys were split, attention_join does that for the blocks.
-#include "products.cuh"
+#include "tiles.cuh"
 #include "softmax.cuh"
 
 template <class A>

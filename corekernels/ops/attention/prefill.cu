@@ -4,7 +4,7 @@
 // Work   A block takes ROWS rows of the heads that share a key head, and walks the tiles of keys
 //        that they see. v arrives during the scores, and the next k during the mixing. The
 //        blocks with the most keys start first.
-#include "products.cuh"
+#include "tiles.cuh"
 #include "softmax.cuh"
 
 template <class A>

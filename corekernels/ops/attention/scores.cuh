@@ -1,11 +1,6 @@
 // What both directions do to a warp's 16 rows in the tensor cores' layout (ptx/mma.cuh): products
-// become scores, weights become operands, and results are written.
-#include "pack.cuh"
-#include "reduce.cuh"
-
-// The upper of the two rows that this thread holds of a warp's 16. The other is 8 further.
-DEVICE int own_row() { return threadIdx.x % 32 / 4; }
-DEVICE int own_column() { return threadIdx.x % 4 * 2; }
+// become scores, and results are written.
+#include "warp_products.cuh"
 
 // A product's score before the mask, in powers of two.
 template <class A>
@@ -25,13 +20,6 @@ template <class A, class Sequence>
 DEVICE int mask_origin(const A& a, const Sequence& span) {
   const int width = int(a.mask.shape[3]);
   return width == a.keys ? span.first_key : width - span.length;
-}
-
-// Columns 16 k... of the weights, rounded, as the left operand of a tensor-core product.
-template <class T, int N>
-DEVICE void as_operand(u32 (&p)[4], const float (&s)[N][4], int k) {
-  UNROLL for (int i = 0; i < 4; ++i)
-    p[i] = round_pair(T{}, s[2 * k + i / 2][i % 2 * 2], s[2 * k + i / 2][i % 2 * 2 + 1]);
 }
 
 // Writes `dim` columns of value(x) for this thread's row r. The four lanes of a row trade 16-bit

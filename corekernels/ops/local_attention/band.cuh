@@ -4,9 +4,7 @@
 // is the plain band |i - j| <= radius. A block owns 16 rows of one sequence for each warp, and
 // walks the other side of the band in chunks. Warps hold matrices as mma's D does (ptx/mma.cuh):
 // m[n][e] is row lane / 4 + 8 (e / 2), column 8 n + 2 (lane % 4) + e % 2.
-#include "pack.cuh"
-#include "ptx/mma.cuh"
-#include "reduce.cuh"
+#include "warp_products.cuh"
 
 constexpr int STEP = 32;  // rows of the other side that a warp takes at a time
 using Scores = float[STEP / 8][4];
@@ -14,12 +12,20 @@ using Scores = float[STEP / 8][4];
 template <class A>
 struct Band {
   using T = typename A::ELEMENT;
-  using P = Pack<T, 16 / sizeof(T)>;
   using Features = float[A::DIM / 8][4];
   static constexpr int VEC = 16 / sizeof(T), VECTORS = A::DIM / VEC;
   // The spare 16 bytes of a row keep eight rows in different banks, and can hold its statistics.
   static constexpr int PITCH = A::DIM + VEC;
   static constexpr int OWN = A::THREADS / 2;
+
+  struct Rows {
+    using Item = T;
+    static constexpr int COLUMNS = A::DIM, FLOAT_UNROLL = 2;
+    const T* first;
+
+    static DEVICE int place(int row, int column) { return row * PITCH + column; }
+    DEVICE const T* further(int from, int rows, int columns) const { return first + from + place(rows, columns); }
+  };
 
   const A& a;
   const int lane = threadIdx.x % 32, warp = threadIdx.x / 32, radius = int(a.radius);
@@ -98,51 +104,16 @@ struct Band {
     return Pack<float, 2>::load(static_cast<const float*>(spare));
   }
 
-  // s = own (16 x DIM) times the transpose of other (STEP x DIM). float32 has no tensor core
-  // product that keeps its precision.
+  // s = own (16 x DIM) times the transpose of other (STEP x DIM).
   DEVICE void dots(Scores& s, const T* own, const T* other) const {
-    UNROLL for (int n = 0; n < STEP / 8; ++n) UNROLL for (float& value : s[n]) value = 0.0f;
-    if constexpr (same<T, float>) {
-      _Pragma("unroll 2") for (int k = 0; k < A::DIM; k += VEC)
-        UNROLL for (int n = 0; n < STEP / 8; ++n) UNROLL for (int e = 0; e < 4; ++e) {
-          const P x = P::load(own + (lane / 4 + e / 2 * 8) * PITCH + k);
-          const P y = P::load(other + column(n, e) * PITCH + k);
-          UNROLL for (int j = 0; j < VEC; ++j) s[n][e] = fmaf(x[j], y[j], s[n][e]);
-        }
-    } else UNROLL for (int k = 0; k < A::DIM; k += 16) {
-      u32 x[4], y[4];
-      load_matrices(x, own + lane % 16 * PITCH + k + lane / 16 * 8);
-      UNROLL for (int n = 0; n < STEP / 8; n += 2) {
-        load_matrices(y, other + (8 * n + lane % 8 + lane / 16 * 8) * PITCH + k + (lane & 8));
-        mma(T{}, s[n], x, y[0], y[1]);
-        mma(T{}, s[n + 1], x, y[2], y[3]);
-      }
-    }
+    const Rows q{own}, k{other};
+    score(reinterpret_cast<Scores(&)[1]>(s), q, 0, k);
   }
 
   // sum += p (16 x STEP) times other (STEP x DIM).
   DEVICE void mix(Features& sum, const Scores& p, const T* other) const {
-    if constexpr (same<T, float>) {
-      _Pragma("unroll 1") for (int holder = 0; holder < 4; ++holder)
-        UNROLL for (int k = 0; k < STEP / 8; ++k) UNROLL for (int e = 0; e < 4; ++e) {
-          const float weight = shuffle(p[k][e], lane / 4 * 4 + holder);
-          const T* from = other + (8 * k + 2 * holder + e % 2) * PITCH;
-          UNROLL for (int n = 0; n < A::DIM / 8; ++n) {
-            const auto pair = Pack<T, 2>::load(from + column(n, 0));
-            UNROLL for (int j = 0; j < 2; ++j)
-              sum[n][(e & 2) + j] = fmaf(weight, pair[j], sum[n][(e & 2) + j]);
-          }
-        }
-    } else UNROLL for (int k = 0; k < STEP / 8; k += 2) {
-      u32 x[4], y[4];
-      UNROLL for (int i = 0; i < 4; ++i)
-        x[i] = round_pair(T{}, p[k + i / 2][i % 2 * 2], p[k + i / 2][i % 2 * 2 + 1]);
-      UNROLL for (int n = 0; n < A::DIM / 8; n += 2) {
-        load_matrices_transposed(y, other + (8 * k + lane % 16) * PITCH + 8 * n + lane / 16 * 8);
-        mma(T{}, sum[n], x, y[0], y[1]);
-        mma(T{}, sum[n + 1], x, y[2], y[3]);
-      }
-    }
+    const Rows v{other};
+    ::mix(reinterpret_cast<Features(&)[1]>(sum), reinterpret_cast<const Scores(&)[1]>(p), v);
   }
 
   // Writes the warp's rows, times a factor for each, by way of its part of an own tile.

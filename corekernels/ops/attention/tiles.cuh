@@ -1,12 +1,11 @@
-// Tiles in shared memory, and a warp's two products with them. 16-bit types use the tensor cores.
-// float32 uses plain multiply-adds, with the results in the same layout.
+// Tiles of queries, keys or values in shared memory, for the products of warp_products.cuh.
 #include "fp8.cuh"
-#include "ptx/mma.cuh"
 #include "scores.cuh"
 
 template <class T, int ROWS, int DIM>
 struct Tile {
-  static constexpr int VEC = 16 / sizeof(T);
+  using Item = T;
+  static constexpr int COLUMNS = DIM, FLOAT_UNROLL = 8, VEC = 16 / sizeof(T);
   static constexpr int WIDTH = 8 * VEC;
 
   T items[ROWS * DIM];
@@ -97,75 +96,3 @@ struct Tile {
     }
   }
 };
-
-template <class T, int M, int N>
-DEVICE void multiply(float (&d)[M][N][4], int n, const u32 (&left)[M][4], const u32 (&right)[4]) {
-  UNROLL for (int m = 0; m < M; ++m) {
-    mma(T{}, d[m][n], left[m], right[0], right[1]);
-    mma(T{}, d[m][n + 1], left[m], right[2], right[3]);
-  }
-}
-
-// s = q k^T, for M times 16 rows of q from `row` on.
-template <int M, int N, class T, int ROWS, int DIM>
-DEVICE void score(float (&s)[M][N][4], Tile<T, ROWS, DIM>& q, int row, Tile<T, 8 * N, DIM>& k) {
-  const int lane = threadIdx.x % 32;
-  UNROLL for (auto& rows : s) UNROLL for (auto& part : rows) UNROLL for (float& x : part) x = 0;
-  if constexpr (same<T, float>) {
-    static_assert(M == 1, "a warp has 16 rows of float32");
-    using P = Pack<float, 4>;
-    const int in_q = q.place(row + own_row(), 0);
-    const int in_k[] = {k.place(own_column(), 0), k.place(own_column() + 1, 0)};
-    _Pragma("unroll 8") for (int d = 0; d < DIM; d += 4) {
-      const P left[] = {P::load(q.further(in_q, 0, d)), P::load(q.further(in_q, 8, d))};
-      UNROLL for (int j = 0; j < 2 * N; ++j) {
-        const P right = P::load(k.further(in_k[j % 2], j / 2 * 8, d));
-        UNROLL for (int i = 0; i < 8; ++i) {
-          float& x = s[0][j / 2][i / 4 * 2 + j % 2];
-          x = fmaf(left[i / 4][i % 4], right[i % 4], x);
-        }
-      }
-    }
-  } else {
-    const int in_q = q.place(row + lane % 16, lane / 16 * 8);
-    const int in_k = k.place(lane / 16 * 8 + lane % 8, lane / 8 % 2 * 8);
-    UNROLL for (int d = 0; d < DIM; d += 16) {
-      u32 left[M][4], right[4];
-      UNROLL for (int m = 0; m < M; ++m) load_matrices(left[m], q.further(in_q, 16 * m, d));
-      UNROLL for (int n = 0; n < N; n += 2) {
-        load_matrices(right, k.further(in_k, 8 * n, d));
-        multiply<T>(s, n, left, right);
-      }
-    }
-  }
-}
-
-// o += weights v
-template <int M, int N, class T, int DIM>
-DEVICE void mix(float (&o)[M][DIM / 8][4], const float (&weights)[M][N][4],
-                Tile<T, 8 * N, DIM>& v) {
-  const int lane = threadIdx.x % 32;
-  if constexpr (same<T, float>) {
-    _Pragma("unroll 1") for (int owner = 0; owner < 4; ++owner) {
-      UNROLL for (int j = 0; j < 2 * N; ++j) {
-        const int in_v = v.place(2 * owner + j % 2, own_column());
-        const float w[] = {shuffle(weights[0][j / 2][j % 2], lane / 4 * 4 + owner),
-                           shuffle(weights[0][j / 2][2 + j % 2], lane / 4 * 4 + owner)};
-        UNROLL for (int n = 0; n < DIM / 8; ++n) {
-          const auto pair = Pack<float, 2>::load(v.further(in_v, j / 2 * 8, 8 * n));
-          UNROLL for (int i = 0; i < 4; ++i) o[0][n][i] = fmaf(w[i / 2], pair[i % 2], o[0][n][i]);
-        }
-      }
-    }
-  } else {
-    const int in_v = v.place(lane % 16, lane / 16 * 8);
-    UNROLL for (int k = 0; k < N / 2; ++k) {
-      u32 left[M][4], right[4];
-      UNROLL for (int m = 0; m < M; ++m) as_operand<T>(left[m], weights[m], k);
-      UNROLL for (int n = 0; n < DIM / 8; n += 2) {
-        load_matrices_transposed(right, v.further(in_v, 16 * k, 8 * n));
-        multiply<T>(o, n, left, right);
-      }
-    }
-  }
-}
