@@ -17,7 +17,8 @@ def main(argv: Sequence[str] | None = None) -> None:
     parser = argparse.ArgumentParser("python -m examples.generate", description=__doc__)
     add_generate(parser)
     try:
-        run(parser.parse_args(argv))
+        if status := run(parser.parse_args(argv)):
+            sys.exit(status)
     except ValueError as error:
         sys.exit(f"error: {error}")
 

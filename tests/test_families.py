@@ -9,12 +9,13 @@ import pytest
 import torch
 import transformers
 from transformers.models.qwen3 import modeling_qwen3
+from transformers.models.qwen3_moe import modeling_qwen3_moe
 
 from bench.suites import BENCHMARKS
 from corekernels.adapters import liger
 from corekernels.adapters.transformers import patch
 from corekernels.adapters.transformers._patcher import PARTS
-from tests.families import PAGE, TYPES, row, tiny_twins
+from tests.families import PAGE, TYPES, row, tiny, tiny_twins
 from tests.models import batch, build, compare, recorded_ops, scrambled, step, twins
 
 MOE = {"moe_backward", "moe_route_backward"}
@@ -100,10 +101,11 @@ def test_a_routers_setting_that_changes_later():
     assert compare(*models, batch()).count("moe_route") == 1
 
 
-def novel(folder, monkeypatch, changes):
-    """The module of Qwen3, with some of its source replaced."""
-    source = inspect.getsource(modeling_qwen3).replace("from ...", "from transformers.")
-    source = source.replace("from .conf", "from transformers.models.qwen3.conf")
+def novel(folder, monkeypatch, changes, family=modeling_qwen3):
+    """A copy of a family's module, with some of its source replaced."""
+    source = inspect.getsource(family).replace("from ...", "from transformers.")
+    source = source.replace("transformers. import", "transformers import")
+    source = source.replace("from .conf", f"from {family.__package__}.conf")
     for old, new in changes.items():
         assert old in source
         source = source.replace(old, new)
@@ -122,6 +124,67 @@ def test_a_family_that_transformers_does_not_have(tmp_path, monkeypatch):
     stock = scrambled(home.Qwen3ForCausalLM(build("qwen3").config))
     assert not patch(patched := copy.deepcopy(stock)).left
     assert compare(patched, stock, batch()).count("block") == 2
+
+
+ROTATION = "= apply_rotary_pos_emb(query_states, key_states, cos, sin)\n"
+LOSS = "            loss = self.loss_function("
+DEVIATIONS = {
+    "a scale by layer": {"scaling=self.scaling,": "scaling=self.scaling / (self.layer_idx + 1),"},
+    "a stopped gradient": {"rsqrt(variance +": "rsqrt(variance.detach() +"},
+    "a long sequence": {
+        ROTATION: ROTATION + "        if input_shape[1] > 4: key_states = 2 * key_states\n"
+    },
+    "a keyword": {ROTATION: ROTATION + "        if kwargs.get('mute'): value_states *= 0\n"},
+    "fewer logits": {LOSS: "            logits[..., 50:] = -9.0\n" + LOSS},
+    "labels by id": {
+        LOSS: "            labels = labels.masked_fill(input_ids > 50, -100)\n" + LOSS
+    },
+    "a clamped rotation": {"return q_embed, k_embed": "return q_embed.clamp(-2, 2), k_embed"},
+}
+
+
+@pytest.mark.parametrize("name", DEVIATIONS)
+def test_what_a_small_trial_would_miss_is_followed_or_left(name, tmp_path, monkeypatch):
+    home = novel(tmp_path, monkeypatch, DEVIATIONS[name])
+    stock = scrambled(home.Qwen3ForCausalLM(build("qwen3").config))
+    patch(patched := copy.deepcopy(stock))
+    assert compare(patched, stock, batch() | {"mute": True})
+
+
+def test_a_loss_over_some_of_the_logits_is_left(tmp_path, monkeypatch):
+    cut = "            logits = logits[..., :90] if logits_to_keep == 0 else logits\n"
+    home = novel(tmp_path, monkeypatch, {LOSS: cut + LOSS})
+    report = patch(home.Qwen3ForCausalLM(build("qwen3").config))
+    assert "only some of the logits" in report.left["loss"][""]
+
+
+def test_an_activation_with_a_distant_clamp_is_left(tmp_path, monkeypatch):
+    clamped = (
+        "class Clamped(nn.Module):\n    def forward(self, x): return x.clamp(max=7) * x.sigmoid()\n"
+    )
+    changes = {
+        "class Qwen3MLP(": clamped + "class Qwen3MLP(",
+        "ACT2FN[config.hidden_act]": "Clamped()",
+    }
+    model = novel(tmp_path, monkeypatch, changes).Qwen3ForCausalLM(build("qwen3").config)
+    assert "not plain SiLU" in str(patch(model))
+
+
+def test_a_copied_mixture_of_experts_is_fused(tmp_path, monkeypatch):
+    home = novel(tmp_path, monkeypatch, {}, modeling_qwen3_moe)
+    assert not patch(home.Qwen3MoeForCausalLM(tiny("qwen3_moe").config)).left
+
+
+def test_a_router_that_stops_autocast_keeps_float32_logits(tmp_path, monkeypatch):
+    product = "router_logits = F.linear(hidden_states, self.weight)"
+    exact = f"with torch.autocast('cpu', enabled=False): {product}"
+    home = novel(tmp_path, monkeypatch, {product: exact}, modeling_qwen3_moe)
+    stock = scrambled(home.Qwen3MoeTopKRouter(tiny("qwen3_moe").config))
+    patched = copy.deepcopy(stock)
+    assert "routers" in patch(patched).fused
+    with torch.autocast("cpu", torch.bfloat16):
+        x = torch.randn(5, 32)
+        torch.testing.assert_close(patched(x), stock(x))
 
 
 def test_a_family_that_rotates_the_end_of_each_head(tmp_path, monkeypatch):

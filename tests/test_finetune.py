@@ -144,9 +144,11 @@ def test_generate_takes_the_template_of_an_adapter_and_notes_a_penalty(base, tmp
     base, out = shutil.copytree(base, tmp_path / "base"), tmp_path / "out"
     assert finetune(base, out, "--steps", 1, "--lora", 1) == 0
     (base / "tokenizer_config.json").write_text("{}")
-    (base / "generation_config.json").write_text('{"repetition_penalty": 1.1, "num_beams": 1}')
+    (out / "generation_config.json").write_text('{"repetition_penalty": 1.1, "num_beams": 1}')
     assert main(["generate", str(out), "a", "--chat", "--max-new-tokens=1", "--device=cpu"]) == 0
     assert "repetition_penalty" in (said := capsys.readouterr().err) and "num_beams" not in said
+    (out / "tokenizer_config.json").replace(base / "tokenizer_config.json")
+    assert main(["generate", str(out), "a", "--chat", "--max-new-tokens=1", "--device=cpu"]) == 0
 
 
 def test_a_resume_file_of_version_1_opens(tmp_path):

@@ -241,3 +241,11 @@ def test_the_mask_may_be_reused_before_backward():
     mask.fill_(True)
     found = torch.autograd.grad(0.5 * loss, [*patched.parameters()])[-1]
     torch.testing.assert_close(found, expected)
+
+
+def test_a_hybrid_continues_the_cache_of_a_call_with_offsets():
+    (patched, stock, _), ids = tiny_twins("qwen3_5_text"), batch(rows=1)["input_ids"]
+    with torch.no_grad():
+        first = patched(ids[:, :8], cu_seq_lens_q=torch.tensor([0, 8]), use_cache=True)
+        found = patched(ids[:, 8:], past_key_values=first.past_key_values).logits
+        torch.testing.assert_close(found, stock(ids).logits[:, 8:], rtol=1e-4, atol=1e-4)

@@ -46,7 +46,8 @@ def _setting(value: Any) -> Any:
 
 
 def gate_for(activation: Any) -> Gate:
-    kind, x = type(activation), torch.linspace(-6, 6, 64, dtype=torch.float32)
+    # The values reach far enough to meet any clamp.
+    kind, x = type(activation), torch.linspace(-10, 10, 128, dtype=torch.float32).sinh()
     watch = originals(kind, "forward") + originals(F, "silu", "gelu")
     if bare(activation) and not activation.state_dict() and not changed(watch):
         read = [name for name in names_in(kind.forward) if name in vars(activation)]

@@ -6,7 +6,7 @@ import contextlib
 import re
 from collections.abc import Sequence
 from types import SimpleNamespace
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, NoReturn
 
 import torch
 from torch import Tensor, nn
@@ -18,7 +18,7 @@ from corekernels.ops.attention.attention import MAX_DIM
 from ._attention import Visibility, choosing_ours
 from ._binding import Fusion, Overlay
 from ._linears import linear_children
-from ._probes import Operators, Probe, Submodules, numbers, require_same, trial
+from ._probes import Operators, Probe, Submodules, numbers, passes, require_same, trial
 from ._rotary import Rope, rope_for
 from ._watch import (
     Forward,
@@ -36,6 +36,7 @@ from ._watch import (
 
 _PROBE = "_corekernels_probe"
 _KNOWN_ARGUMENTS = {"dropout", "scaling", "softcap", "s_aux", "sliding_window", "position_ids"}
+_FOR_SINKS = ("cat", "max", "sub", "logsumexp", "sigmoid")
 AttentionInterface.register(_PROBE, lambda module, *args, **kwargs: module.attend(*args, **kwargs))
 
 
@@ -113,6 +114,15 @@ def _forward(
     return forward(Overlay(self, known) if known else self, *args, **kwargs)
 
 
+class _Opaque:
+    """A layer's index that can only be passed on."""
+
+    def __eq__(self, other: object = None) -> NoReturn:
+        raise Unrecognised("it reads layer_idx")
+
+    __bool__ = __eq__
+
+
 class _Run:
     """One trial of the forward, with some functions for its RoPE. It keeps what `attend` got."""
 
@@ -122,7 +132,7 @@ class _Run:
         rotations = {name: operators.unseen(rope) for name, rope in ropes.items()}
         forward = with_globals(probe.bare, rotations) if ropes else probe.bare
         own = {"attend": operators.unseen(self._attend), "config___attn_implementation": _PROBE}
-        self.spy = probe.spy(**self.parts.stand_ins, **own, layer_idx=7)
+        self.spy = probe.spy(**self.parts.stand_ins, **own)
         given = {"position_embeddings": numbers(2, 1), "attention_mask": mask} | given
         with operators:
             self.result = forward(self.spy, hidden_states=x, **given)[0]
@@ -149,9 +159,11 @@ def _check_attention(run: _Run, eager: Any) -> None:
     q, k, v = run.heads
     q = q * (options.get("softcap", 1) / options.get("scaling", 1) / q.shape[-1] ** 0.5)
     causal = torch.full((1, 1, 3, 3), -torch.inf).triu(1)
-    stock = eager(
-        run.spy, *(x.transpose(1, 2) for x in (q, k, v)), causal, **options | {"dropout": 0.0}
-    )
+    with Operators() as operators:
+        stock = eager(
+            run.spy, *(x.transpose(1, 2) for x in (q, k, v)), causal, **options | {"dropout": 0.0}
+        )
+    operators.require_only("bmm", "mul", "div", "tanh", "add", "_softmax", *_FOR_SINKS)
     ours: Any = {"scale": options.get("scaling"), "softcap": options.get("softcap")}
     require_same(ck.attention(q, k, v, sinks=options.get("s_aux"), **ours), stock[0], 1e-3)
 
@@ -160,7 +172,8 @@ def _whole(probe: Probe, form: Form, name: str, plain: _Run) -> Whole:
     rope, dim, stored = form.ropes[name], plain.heads[0].shape[-1], []
 
     def update(k: Tensor, v: Tensor, layer: int, *args: Any, **kwargs: Any) -> Any:
-        stored.append((k, v, layer))
+        assert layer is probe.spy().layer_idx
+        stored.append((k, v))
         return k, v
 
     cache = SimpleNamespace(update=update)
@@ -179,7 +192,7 @@ def _whole(probe: Probe, form: Form, name: str, plain: _Run) -> Whole:
         q, k = (run.parts.stand_ins[each](y) for each, y in zip(norms, (q, k), strict=True))
     require_same([*ck.qk_norm_rope(q, k, *tables, rotary_dim=dim), v], run.heads)
     require_same(run.attended.flatten(2), attended)
-    require_same([(run.heads[1].transpose(1, 2), run.heads[2].transpose(1, 2), 7)], stored)
+    require_same([(run.heads[1].transpose(1, 2), run.heads[2].transpose(1, 2))], stored)
     sinks = [n for n, t in probe.tensors.items() if t is run.options.get("s_aux")]
     assert len(sinks) == (run.options.get("s_aux") is not None)
     rotated = with_globals(probe.kind.forward, {name: _unrotated})
@@ -193,6 +206,9 @@ def _unrotated(q: Tensor, k: Tensor, *args: Any, **kwargs: Any) -> tuple[Tensor,
 
 def _examine(probe: Probe, form: Form, rotations: Sequence[str]) -> Form:
     x, none = numbers(1, 3, 8), dict.fromkeys(rotations, _unrotated)
+    probe.replaced["layer_idx"] = _Opaque()
+    if not passes(_Run, probe, none, x):  # then it is a setting, and each layer has its own probe
+        del probe.replaced["layer_idx"]
     run = _Run(probe, none, x)
     _check_attention(run, form.eager)
     inputs = tuple(name for name, given, _ in run.parts.calls if given is x)

@@ -28,7 +28,7 @@ from . import _tied
 from ._attention import FSDP
 from ._binding import CalledOverlay, Fusion, Overlay, bare, inserted_by, supported, wrapped
 from ._linears import LINEAR
-from ._probes import Probe, Spy, numbers, require_same
+from ._probes import Operators, Probe, Spy, numbers, require_same
 from ._reading import Hidden, reading
 from ._watch import Forward, Unrecognised, changed, original, originals, unmet
 from ._watch import Settings as Expected
@@ -251,8 +251,29 @@ def _finished(output: Any, loss: _Loss) -> Any:
     return (_with_metrics(kind) if loss.metrics else kind)(**items, **loss.metrics)
 
 
-def _bending(tiny: float, huge: float) -> dict[str, float]:
-    """From what the logits 2**-40 and 2**40 have become."""
+def _bending(probe: Probe, parts: dict[str, Any], given: dict[str, Any]) -> dict[str, float]:
+    """From what the logits 2**-40 and 2**40 become, in a row as wide as the real ones."""
+    operators, seen = Operators(), []
+    model = probe.module
+    width = getattr(model.lm_head, "out_features", 0) or model.config.get_text_config().vocab_size
+    row = torch.full((1, 1, width), 2.0**40, dtype=torch.float64)
+    row[..., 0] = 2.0**-40
+
+    def head(x: Tensor) -> Tensor:
+        probe.reads.clear()  # only what it reads from here on can change the loss
+        return row
+
+    def loss_function(logits: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+        if logits.shape != row.shape:
+            raise Unrecognised("its loss takes only some of the logits")
+        seen.extend(logits[0, 0, :2].tolist())
+        return logits.sum()
+
+    own = {"lm_head": head, "loss_function": operators.unseen(loss_function)}
+    with operators:
+        probe.bare(probe.spy(**parts | own), **given)
+    operators.require_only("mul", "div", "tanh")
+    tiny, huge = seen
     scale = tiny * 2.0**40
     assert scale > 0
     return {"logit_scale": scale} | ({"softcap": huge} if huge < scale * 2.0**39 else {})
@@ -262,32 +283,26 @@ def recognise(probe: Probe, logits: str) -> Fusion:
     names = list(inspect.signature(probe.kind.forward).parameters)
     if "labels" not in names or "loss_function" not in probe.bare.__code__.co_names:
         raise Unrecognised("its forward does not hand labels to loss_function")
-    hidden, seen = Hidden(last_hidden_state=numbers(2, 3, 8).flip(1)), []
+    hidden = Hidden(last_hidden_state=numbers(2, 3, 8).flip(1))
     inner = {
         name: Spy(probe, child, (name,), {}) for name, child in children_of(probe.module).items()
     }
     parts: dict[str, Any] = {
         n: CalledOverlay(spy, lambda *_, **__: hidden) for n, spy in inner.items()
     }
-    parts |= dict.fromkeys(
-        ("vocab_size", "config__vocab_size", "config__text_config__vocab_size"), 5
-    )
     parts |= {"config__output_router_logits": False, "loss_function": ForCausalLMLoss}
     given: Any = {"labels": torch.tensor([[0, 4, 1], [2, -100, 3]]), "num_items_in_batch": 7}
     given["input_ids"] = torch.ones(2, 3, dtype=torch.int64)
+    bending = _bending(probe, parts, given)
+    resting_on = tuple(
+        (path, value)
+        for path, value in probe.settings()
+        if type(value) is not bool and path[-1] != "vocab_size"
+    )
+    detail = Settings(logits, names.index("labels") - 1, bending, resting_on)
 
-    def head(x: Tensor) -> Tensor:
-        probe.reads.clear()  # only what it reads from here on can change the loss
-        return torch.tensor([[[2.0**-40, 2.0**40]]], dtype=torch.float64)
-
-    def loss_function(logits: Tensor, *args: Any, **kwargs: Any) -> Tensor:
-        seen.extend(logits.flatten().tolist())
-        return logits.sum()
-
-    probe.bare(probe.spy(**parts | {"lm_head": head, "loss_function": loss_function}), **given)
-    resting_on = tuple(item for item in probe.settings() if type(item[1]) is not bool)
-    detail = Settings(logits, names.index("labels") - 1, _bending(*seen), resting_on)
-
+    sizes = ("vocab_size", "config__vocab_size", "config__text_config__vocab_size")
+    parts |= dict.fromkeys(sizes, 5)
     parts["lm_head"] = linear = nn.Linear(8, 5, bias=False, device="meta")
     linear.weight = nn.Parameter(20 * numbers(5, 8))  # large, to meet a soft cap
     spy, fusion = probe.spy(**parts), probe.fusion("loss", _forward, detail)

@@ -31,10 +31,11 @@ from . import (
     _trl,
 )
 from ._binding import Fusion, bare, bind, fusion_of, supported, unbind, wrapped, wraps_ours
+from ._foreign import check_plain
 from ._linears import is_adapted, lora_of, plain_linear
 from ._methods import STATE
 from ._probes import Probe, trial
-from ._watch import Unrecognised, check_plain, original, unmet
+from ._watch import Unrecognised, original, unmet
 
 _MODULES: dict[str, tuple[str, Any]] = {
     "norms": (r".*Norm(Gated)?", _norms.recognise),
@@ -49,6 +50,12 @@ _MODULES: dict[str, tuple[str, Any]] = {
     "masks": (r".*Model", _stack.recognise),
 }
 """For each part, the class names worth a probe, and that. A part follows those it builds on."""
+_KEEP_THEIR_FORWARD = (
+    _stack.recognise,
+    _rotary.recognise_tables,
+    _experts.recognise_block,
+    _delta_net.recognise,
+)
 _OF_ANY_MODEL = ("norms", "RoPE", "MLP", "residual adds", "masks", "loss")
 PARTS = (
     *_MODULES,
@@ -187,7 +194,7 @@ class Patcher:
         if not original(forward, kind.__module__) or home != kind.__module__:
             raise Unrecognised(f"the forward of {type(module).__name__} is not its family's own")
         if not home.startswith("transformers."):
-            check_plain(forward)
+            check_plain(forward, recognise not in _KEEP_THEIR_FORWARD)
         _require_supported(
             *(p for p in module.parameters() if p.is_floating_point() and p.itemsize > 1)
         )

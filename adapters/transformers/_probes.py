@@ -139,10 +139,12 @@ class Probe:
         self.reads: dict[tuple[str, ...], Any] = {}
         self.methods: set[str] = set()
         self.tensors: dict[str, Tensor] = {}
+        self.replaced: dict[str, Any] = {"training": True}
+        """In every spy."""
 
     def spy(self, **replaced: Any) -> Any:
         """A name such as `config__x` replaces an attribute of the config."""
-        return Spy(self, self.module, (), {"training": True} | replaced)
+        return Spy(self, self.module, (), self.replaced | replaced)
 
     def settings(self, *followed: str) -> Settings:
         """All that was read, but for the attributes that our forward reads too."""

@@ -107,8 +107,10 @@ class Rope(NamedTuple):
 
 def rope_for(stock: Forward) -> Rope:
     def same(form: Rope, width: int = 8) -> None:
-        arguments = (numbers(1, 2, 3, 8), numbers(1, 1, 3, 8), *form.tables(width))
-        require_same(form.function()(*arguments), stock(*arguments))
+        for size in (1.0, 1e4):  # the latter meets any clamp
+            given = (size * numbers(1, 2, 3, 8), size * numbers(1, 1, 3, 8), *form.tables(width))
+            ours, theirs = ([y / size for y in f(*given)] for f in (form.function(), stock))
+            require_same(ours, theirs)
 
     layouts = ("halves", "neighbours", "unzipped")
     form = first_form(

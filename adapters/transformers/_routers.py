@@ -14,20 +14,8 @@ import corekernels as ck
 from ._binding import Fusion, supported
 from ._probes import Operators, Probe, first_form, numbers, require_same
 
-_OPERATORS = (
-    "mm",
-    "addmm",
-    "_softmax",
-    "sigmoid",
-    "topk",
-    "gather",
-    "sum",
-    "add",
-    "mul",
-    "div",
-    "div_",
-)
-_OPERATORS += ("zeros_like", "scatter_", "masked_fill", "bitwise_not", "eq")  # for groups
+_OPERATORS = ["mm", "addmm", "_softmax", "sigmoid", "topk", "gather", "sum", "add", "mul", "div"]
+_OPERATORS += ["div_", "zeros_like", "scatter_", "masked_fill", "bitwise_not", "eq"]
 _TOKENS, _WIDTH = 256, 64
 
 
@@ -37,9 +25,11 @@ class Router(NamedTuple):
     biased: bool
     steering: str | None
     """The name of the bias that only steers the choice."""
+    wide_product: bool = False
     wide_logits: bool = False
     wide_weights: bool = False
-    """Whether these are float32 for any input."""
+    """Whether these are float32 for any input. Autocast still narrows the product."""
+    stops_autocast: bool = False
 
 
 def _router_forward(fusion: Fusion, self: Any, *args: Any, **kwargs: Any) -> Any:
@@ -50,10 +40,17 @@ def _router_forward(fusion: Fusion, self: Any, *args: Any, **kwargs: Any) -> Any
     if not usual or (form.biased and args[0].ndim != 2):
         return fusion.stock(self, *args, **kwargs)
     arrays: Any = (args[0].reshape(-1, args[0].shape[-1]), self.weight, bias)
-    logits = F.linear(*(t.float() if form.wide_logits and t is not None else t for t in arrays))
+    arrays = [t.float() if form.wide_product and t is not None else t for t in arrays]
+    if form.stops_autocast:
+        with torch.autocast(args[0].device.type, enabled=False):
+            logits = F.linear(*arrays)
+    else:
+        logits = F.linear(*arrays)
+    logits = logits.float() if form.wide_logits and not form.wide_product else logits
     steering = steering if steering is None else steering.detach()
     weights, ids = ck.moe_route(logits, bias=steering, **form.options)
-    return logits, weights if form.wide_weights else weights.to(logits.dtype), ids.long()
+    narrow = args[0].dtype if form.wide_logits else logits.dtype
+    return logits, weights if form.wide_weights else weights.to(narrow), ids.long()
 
 
 def _routings(probe: Probe, operators: Operators, top_k: int) -> list[dict[str, Any]]:
@@ -78,6 +75,14 @@ def _tokens(hidden: int) -> Tensor:
     return F.pad(x, (0, hidden - width))
 
 
+def _widths(probe: Probe, spy: Any, x: Tensor) -> list[bool]:
+    """Whether the product, the logits and the weights are float32."""
+    with Operators() as operators:
+        logits, weights, _ = probe.bare(spy, x)
+    (product,) = (made for name, _, made in operators.calls if name in ("mm", "addmm"))
+    return [each.dtype == torch.float32 for each in (product, logits, weights)]
+
+
 def recognise(probe: Probe) -> Fusion:
     x, spy = _tokens(probe.module.weight.shape[1]), probe.spy()
     with Operators() as operators:
@@ -97,9 +102,12 @@ def recognise(probe: Probe) -> Fusion:
     routings = _routings(probe, operators, stock[2].shape[-1])
     form = first_form([Router(each, "bias" in probe.tensors, steering) for each in routings], same)
     narrow = {n: t.bfloat16() for n, t in probe.tensors.items() if n != steering}
-    logits, weights, _ = probe.bare(probe.spy(**narrow, training=False), x[:2].bfloat16())
-    wide = {
-        "wide_logits": logits.dtype == torch.float32,
-        "wide_weights": weights.dtype == torch.float32,
-    }
-    return fusion(form._replace(**wide))
+    spy = probe.spy(**narrow, training=False)
+    product, logits, weights = _widths(probe, spy, x[:2].bfloat16())
+    with torch.autocast("cpu", torch.bfloat16):
+        stops = _widths(probe, probe.spy(), x[:2])[0]
+    return fusion(
+        form._replace(
+            wide_product=product, wide_logits=logits, wide_weights=weights, stops_autocast=stops
+        )
+    )

@@ -131,6 +131,8 @@ def _warn_of_ignored_offsets(stack: Any, given: dict[str, Any]) -> None:
     """For a call whose documents are cut as the stock model would cut them."""
     if given.get(OFFSETS) is None or "flash" in stack.config._attn_implementation:
         return
+    if getattr(given.get("attention_mask"), "ndim", 2) != 2:  # which may part them itself
+        return
     masked = _first(given, ("attention_mask", *_CACHES)) is not None
     if masked or given.get("position_ids") is None or _makes_cache(stack, given):
         warnings.warn(_IGNORED, stacklevel=1)
@@ -141,10 +143,12 @@ def _makes_cache(stack: Any, given: dict[str, Any]) -> bool:
     return asked and not (stack.gradient_checkpointing and stack.training)
 
 
-def _with_tail(given: dict[str, Any]) -> dict[str, Any]:
-    """A collator may have padded the row beyond its offsets. That becomes one more document."""
+def _with_tail(stack: Any, given: dict[str, Any]) -> dict[str, Any]:
+    """Delta rules take a padded tail as a document too, unless a cache would keep its state."""
     offsets, tokens = given.get(OFFSETS), _first(given, ("input_ids", "inputs_embeds"))
-    if offsets is None or tokens is None:
+    if offsets is None or tokens is None or not any(map(_padding.is_recurrent, stack.layers)):
+        return given
+    if _makes_cache(stack, given) or _first(given, _CACHES) is not None:
         return given
     return given | {OFFSETS: F.pad(offsets, (0, 1), value=tokens.shape[:2].numel())}
 
@@ -170,8 +174,8 @@ def _visibility(call: _Call, kwargs: dict[str, Any]) -> Visibility | None:
 
 def _packed(call: _Call, kwargs: dict[str, Any], x: Tensor) -> Visibility | None:
     (batch, width, _), offsets = x.shape, call.given.get(OFFSETS)
-    if offsets is not None:
-        return Visibility(offsets=offsets.to(x.device))
+    if offsets is not None:  # a collator may have padded the row beyond them
+        return Visibility(offsets=F.pad(offsets.to(x.device), (0, 1), value=batch * width))
     positions = kwargs.get("position_ids")
     if positions is None or _first(kwargs, ("attention_mask", *_CACHES)) is not None:
         return Visibility()  # then transformers looks for no documents either
@@ -272,7 +276,7 @@ def _forward(fusion: Fusion, self: Any, *args: Any, **kwargs: Any) -> Any:
             settings.note("attention", why)
             _warn_of_ignored_offsets(self, given)
         else:
-            call = _Call(self, settings, given := _with_tail(given))
+            call = _Call(self, settings, given := _with_tail(self, given))
             reader, needed = READING.get() or Reading(self)
             may = reader is self and _may_unpad(call, needed)
             output = _without_padding(call, needed) if may else None
@@ -285,6 +289,8 @@ def _trial_run(probe: Probe, makers: list[str], **given: Any) -> tuple[Tensor, O
     operators, mask = Operators(), Visibility()
 
     def make(*args: Any, **kwargs: Any) -> Visibility | None:
+        if kwargs.get("attention_mask") is not given.get("attention_mask"):
+            operators.calls.append(("its own mask", (), None))
         return None if _has_overlay(args, kwargs) else mask
 
     def layer(module: Any, x: Tensor, *args: Any, **kwargs: Any) -> Tensor:
@@ -315,10 +321,11 @@ def _examine(probe: Probe, makers: list[str], settings: Settings) -> Settings:
     expected, operators = _trial_run(probe, makers, input_ids=ids)
     with contextlib.suppress(Unrecognised), trial():
         require_same(_trial_run(probe, makers, inputs_embeds=numbers(9, 8)[ids])[0], expected)
-        settings = settings._replace(embeds=True)
+        settings = settings._replace(embeds="its own mask" not in operators.others())
         operators.require_only("arange", "add", "mul", "select")
         joined = _trial_run(probe, makers, input_ids=ids.flip(1).view(1, 6))[0]
         require_same(joined.view(2, 3, 8).flip(1), expected)
+        require_same(_trial_run(probe, makers, input_ids=ids, attention_mask=ids % 2)[0], expected)
         settings = settings._replace(token_wise=True)
         told = _trial_run(probe, makers, input_ids=ids, **{OFFSETS: ids})[0]
         settings = settings._replace(passes_others=not torch.equal(told, expected))

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import dis
 import inspect
 import itertools
 import sys
@@ -83,18 +82,6 @@ def unmet(module: Any, settings: Settings) -> str | None:
         if value is not expected and (type(value) is not type(expected) or value != expected):
             return path[-1]
     return None
-
-
-def check_plain(function: Any) -> None:
-    """Outside transformers, a forward may also count or log, which no probe would see."""
-    code, scope = (function := inspect.unwrap(function)).__code__, function.__globals__
-    stores = any(
-        each.opname in ("STORE_GLOBAL", "STORE_ATTR") for each in dis.get_instructions(code)
-    )
-    read = (scope[name] for name in _names(code) if name in scope)
-    known = all(callable(v) or inspect.ismodule(v) or package_of(v) == "transformers" for v in read)
-    if stores or not known or "print" in _names(code) or set(code.co_freevars) - {"__class__"}:
-        raise Unrecognised("its forward uses state outside its arguments")
 
 
 def changed(watch: Watch) -> str | None:

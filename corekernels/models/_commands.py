@@ -19,7 +19,7 @@ from ._checkpoint import stop_tokens, unapplied_settings
 from ._decoder import Decoder, Sampling
 from ._loading import home_of, read_model
 from ._run import Run
-from ._text import as_chat, read_tokenizer, text_stream
+from ._text import as_chat, read_tokenizer, templates, text_stream
 from ._training import Settings
 
 _EXTRA = ("tokenizers", "safetensors", "jinja2", "huggingface_hub")
@@ -69,11 +69,17 @@ def _generate(args: argparse.Namespace) -> int:
     if args.prompt != args.prompt.encode(errors="replace").decode():
         raise ValueError("the prompt is not UTF-8")
     xp, (folder, adapter) = array_library(args.place), home_of(args.model)
-    home = adapter if adapter and (adapter / "tokenizer.json").exists() else folder
-    (config, weights), tokenizer = read_model(folder, adapter), read_tokenizer(home)
-    text = as_chat(home, args.prompt) if args.chat else args.prompt
-    stops = stop_tokens(home) or stop_tokens(folder)
-    for key in unapplied_settings(folder):
+
+    def home(name: str) -> Path:
+        """An adapter's own files come before its model's."""
+        return adapter if adapter and (adapter / name).exists() else folder
+
+    (config, weights), text = read_model(folder, adapter), args.prompt
+    tokenizer, settings = read_tokenizer(home("tokenizer.json")), home("generation_config.json")
+    if args.chat:
+        text = as_chat(adapter if adapter and templates(adapter) else folder, text)
+    stops = stop_tokens(settings) or stop_tokens(folder)
+    for key in unapplied_settings(settings):
         print(f"note: {key} of generation_config.json is not applied", file=sys.stderr)
     prompt = tokenizer.encode(text, add_special_tokens=not args.chat).ids
     dtype = args.dtype or ("float32" if xp is np else "bfloat16")

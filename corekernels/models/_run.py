@@ -37,9 +37,10 @@ class _MayBeUnread:
     def __getattr__(self, name: str) -> Any:
         return getattr(self._stream, name)
 
-    def write(self, text: str) -> None:
+    def write(self, text: str) -> int:
         with contextlib.suppress(OSError):
             self._stream.write(text)
+        return len(text)
 
     def flush(self) -> None:
         with contextlib.suppress(OSError):
@@ -84,7 +85,7 @@ class Run:
             raise ValueError(f"{self.out} exists; pass --resume to continue it, or --overwrite")
 
     def _settings(self, earlier: dict[str, Any]) -> Settings:
-        known = Settings(**{"dtype": "float32" if self.xp is np else "bfloat16"} | earlier)
+        known = replace(Settings("float32" if self.xp is np else "bfloat16"), **earlier)
         values = asdict(known) | {"learning_rate": known.peak}
         for key in (key for key, value in self.given.items() if earlier and value != values[key]):
             raise ValueError(f"--{key.replace('_', '-')} was {values[key]} in the run to resume")
@@ -117,7 +118,12 @@ class Run:
         }
         for key, what in (("base", self.name), ("config", self.name), ("data", self.data_path)):
             if state.get(key, self.origin[key]) != self.origin[key]:
-                raise ValueError(f"{what} is not what the run to resume was trained on")
+                older = key == "data" and "date" not in state
+                raise ValueError(
+                    f"{what} is not what the run to resume was trained on"
+                    + ", or the version that saved it masked answers or added start tokens wrongly"
+                    * older
+                )
         weights = tied(config, weights)
         weights = with_factors(weights, settings.lora, settings.seed) if settings.lora else weights
         weights |= {

@@ -126,7 +126,8 @@ def save(
             partial.iterdir(), key=lambda path: (path.name == RESUME, path.suffix == ".safetensors")
         )
         for path in written:
-            shutil.copymode(partial / name, path)  # safetensors lets only the owner read
+            with contextlib.suppress(OSError):  # some file systems have no modes
+                shutil.copymode(partial / name, path)  # safetensors lets only the owner read
             _flush(path)
         # What an overwritten run has left would be loaded in place of this one.
         stale = [

@@ -37,6 +37,8 @@ def text_stream(tokenizer: Any, prompt: list[int]) -> Callable[[int], str | None
             return tokenizer.decode_stream(prompt, skip_special_tokens=True).step
         return functools.partial(DecodeStream(prompt, skip_special_tokens=True).step, tokenizer)
 
+    step = begin()
+
     def text_of(token: int) -> str | None:
         nonlocal step
         try:
@@ -45,7 +47,6 @@ def text_stream(tokenizer: Any, prompt: list[int]) -> Callable[[int], str | None
             step = begin()
             return "\ufffd" + (step(token) or "")
 
-    step = begin()
     return text_of
 
 
@@ -63,16 +64,23 @@ def _refuse(message: str) -> None:
     raise ValueError(f"the chat template refuses this: {message}")
 
 
+def templates(folder: Path) -> dict[str, str]:
+    """The sources of a checkpoint's chat templates, by their names."""
+    if (file := folder / "chat_template.jinja").exists():
+        return {"default": file.read_text("utf-8-sig")}
+    file = folder / "tokenizer_config.json"
+    given = read_json(file).get("chat_template") if file.exists() else None
+    listed = given if isinstance(given, list) else [{"name": "default", "template": given}]
+    named = ((each.get("name"), each.get("template")) for each in listed if isinstance(each, dict))
+    return {str(name): source for name, source in named if isinstance(source, str)}
+
+
 def chat_template(folder: Path, today: datetime.date | None = None) -> Callable[..., str]:
     """A function of messages, whether an answer is to follow them, and the template's variables."""
     from jinja2 import TemplateError, UndefinedError
     from jinja2.sandbox import ImmutableSandboxedEnvironment
 
-    settings, file = read_json(folder / "tokenizer_config.json"), folder / "chat_template.jinja"
-    given = file.read_text("utf-8-sig") if file.exists() else settings.get("chat_template")
-    listed = given if isinstance(given, list) else [{"name": "default", "template": given}]
-    sources = {each.get("name"): each.get("template") for each in listed if isinstance(each, dict)}
-    if not isinstance(sources.get("default"), str):
+    if "default" not in (sources := templates(folder)):
         raise CheckpointError(
             "the checkpoint has no default chat_template, so it takes only plain text"
         )
@@ -89,7 +97,7 @@ def chat_template(folder: Path, today: datetime.date | None = None) -> Callable[
     @functools.cache
     def template(name: str) -> Any:
         # "generation" is transformers' tag for the assistant's part of a chat.
-        source = re.sub(r"(\{%[-+]?\s*(end)?)generation\b", r"\1with", str(sources[name]))
+        source = re.sub(r"(\{%[-+]?\s*(end)?)generation\b", r"\1with", sources[name])
         return jinja.from_string(source, known | special_tokens(folder))
 
     def render(messages: Sequence[Any], prompting: bool, /, **variables: Any) -> str:
