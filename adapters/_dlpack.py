@@ -65,7 +65,7 @@ def _convert(stage: Stage, arrays: Sequence[Array]) -> tuple[list[Array], int]:
     converted: list[Array] = []
     first = ("", HOST)
     names = stage.inputs + ("out",) * len(stage.outputs)
-    for name, array in zip(names, arrays, strict=False):
+    for name, array in zip(names, arrays):
         if array is None:
             converted.append(None)
             continue

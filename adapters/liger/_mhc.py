@@ -36,7 +36,7 @@ def _options(allow_fp32: bool, x: Tensor, *values: Any) -> dict[str, Any]:
         raise _Float32Error(
             "mhc_coeffs: x must be bfloat16 or float16, got float32; pass allow_fp32=True"
         )
-    return dict(zip(_OPTIONS, values, strict=False))
+    return dict(zip(_OPTIONS, values))
 
 
 def liger_mhc_coeffs(

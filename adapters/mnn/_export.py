@@ -160,7 +160,7 @@ class _Legacy(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, traced: _Traced, *tensors: Tensor) -> Any:
         """Placeholders, for the tracer."""
-        return _one_or_all([t.new_zeros(s) for t, s in zip(tensors, traced.shapes, strict=False)])
+        return _one_or_all([t.new_zeros(s) for t, s in zip(tensors, traced.shapes)])
 
     @staticmethod
     def symbolic(graph: Any, traced: _Traced, *values: Any) -> Any:

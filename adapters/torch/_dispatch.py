@@ -99,7 +99,7 @@ def _call_with_gradient(
 
 
 def _check_types(stage: Stage, arrays: Sequence[Array]) -> None:
-    for name, t in zip(stage.inputs + ("out",) * len(stage.outputs), arrays, strict=False):
+    for name, t in zip(stage.inputs + ("out",) * len(stage.outputs), arrays):
         if t is not None and not isinstance(t, torch.Tensor):
             raise TypeError(
                 f"{stage.name}: {name} must be a torch.Tensor like the other arrays, "

@@ -52,7 +52,7 @@ def call(op: type[Op], arrays: Sequence[Array], options: tuple[Any, ...]) -> Seq
         return found
     return [
         None if spec is None else _joined(cut, piece, spec, placed(name, spec))
-        for name, piece, spec in zip(op.results, found, specs, strict=False)
+        for name, piece, spec in zip(op.results, found, specs)
     ]
 
 

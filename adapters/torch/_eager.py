@@ -39,7 +39,7 @@ def run(
     except (TypeError, ValueError):  # refused, so nothing was written
         raise
     except BaseException:
-        for name, t in zip(stage.inputs + stage.outputs, arrays, strict=False):
+        for name, t in zip(stage.inputs + stage.outputs, arrays):
             if t is not None and (t.layout != torch.strided or t.is_nested):
                 raise TypeError(f"{stage.name}: {name} must be a dense tensor") from None
         _mark_written(stage, arrays)  # the call may have got that far

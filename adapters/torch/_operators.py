@@ -43,9 +43,7 @@ def run(stage: Stage, arrays: Sequence[Array], options: Any, wants: Any = ()) ->
         ]
     if any(out is None for out in outs):
         made = run(stage, inputs, options, wants)
-        return [
-            new if out is None else out.copy_(new) for out, new in zip(outs, made, strict=False)
-        ]
+        return [new if out is None else out.copy_(new) for out, new in zip(outs, made)]
     if outs:
         getattr(torch.ops.corekernels, stage.name + "_out")(*arrays, *options)
         return outs

@@ -120,11 +120,13 @@ def _method_for(stock: Forward) -> Forward:
 
     # torch.compile limits the variants of each code.
     forward.__code__ = forward.__code__.replace()  # type: ignore[attr-defined]
-    _METHODS.add(forward)
+    forward._corekernels_forward = forward  # type: ignore[attr-defined]
     return forward
 
 
-_METHODS: set[Forward] = set()
+def _is_ours(function: Any) -> bool:
+    """A decorator copies the mark, which then names another function."""
+    return function is not None and getattr(function, "_corekernels_forward", None) is function
 
 
 def bind(module: nn.Module, fusion: Fusion) -> None:
@@ -158,12 +160,12 @@ def _own_forward(module: Any) -> Any:
 def wrapped(module: Any) -> bool:
     """Whether something else has given this instance a forward."""
     own = _own_forward(module)
-    return own is not None and own not in _METHODS and own is not type(module).forward
+    return own is not None and not _is_ours(own) and own is not type(module).forward
 
 
 def wraps_ours(module: Any) -> bool:
     """Whether the instance's forward is a decorator around ours, as for mixed precision."""
-    return any(f is method for f in layers_of(module.forward) for method in _METHODS)
+    return any(map(_is_ours, layers_of(module.forward)))
 
 
 def inserted_by(functions: Sequence[Forward], packages: str | tuple[str, ...]) -> bool:
@@ -192,7 +194,7 @@ def fusion_of(module: Any, part: str, *, called: bool = False) -> Fusion | None:
     fusion = module.__dict__.get(STATE) if isinstance(module, nn.Module) else None
     if fusion is None or fusion.part != part or (result_is_seen(module) and not called):
         return None
-    ours = _inputs_unseen(module) and _own_forward(module) in _METHODS
+    ours = _inputs_unseen(module) and _is_ours(_own_forward(module))
     return fusion if ours and not fusion.obstacle(module) else None
 
 

@@ -73,7 +73,7 @@ def _gradients(ctx: Any, *grads: Any) -> tuple[Any, ...]:
     stage, arrays = op.backward_stage, (*grads, *saved)
     wants, known = _shortcuts.noted(key := (stage, needs), arrays)
     if not known:
-        inputs = zip(op.inputs, saved, strict=False)
+        inputs = zip(op.inputs, saved)
         specs = {n: Spec(tuple(t.shape), NAMES[t.dtype]) for n, t in inputs if n in needs}
         wants = tuple(map(specs.get, op.differentiable))
     found = [*_eager.run(stage, arrays, (), wants, known), None]

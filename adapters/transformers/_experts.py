@@ -50,7 +50,7 @@ def _mix(
     fusion: Fusion | None = None,
 ) -> Tensor | None:
     arrays = [getattr(experts, name) for name in _WEIGHTS + _BIASES * form.biased]
-    if not supported(x, weights, *arrays) or not form.fits(experts):
+    if not supported(x, weights, *arrays) or not form.fits(experts) or ids.shape != weights.shape:
         return None
     given = x
     if dtype := autocast_dtype(x):
@@ -58,7 +58,7 @@ def _mix(
     if any(each.dtype != x.dtype for each in arrays):
         return None
     named: Any = {"x": x, "routing_weights": weights, "expert_ids": ids, "w_up": None}
-    named |= zip(("w_gate", "w_down", "gate_bias", "down_bias"), arrays, strict=False)
+    named |= dict(zip(("w_gate", "w_down", "gate_bias", "down_bias"), arrays))
     options: Any = {"activation": form.gate.activation if form.gate else "clamped_silu"}
     options |= {"interleaved": form.interleaved, "transposed": form.transposed}
     options["fp8"] = bool(fusion and fusion.fp8)

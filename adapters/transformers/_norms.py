@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import torch
@@ -29,7 +30,8 @@ class Form(NamedTuple):
     gate: str | None = None
 
 
-class Norm(NamedTuple):
+@dataclass
+class Norm:
     """A norm as it is at this call."""
 
     weight: Any

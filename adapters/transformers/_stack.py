@@ -265,7 +265,7 @@ def _without_padding(call: _Call, needed: Tensor | None) -> Any:
 
 def _forward(fusion: Fusion, self: Any, *args: Any, **kwargs: Any) -> Any:
     settings: Settings = fusion.detail
-    named = dict(zip(settings.parameters, args, strict=False))
+    named = dict(zip(settings.parameters, args))
     given = named | kwargs
     traced = torch.compiler.is_compiling() or torch.jit.is_tracing()
     if not traced:

@@ -118,6 +118,6 @@ def option(name: str, value: Any, annotation: str) -> Any:
         return bool(value)
     if kind == "str" and isinstance(value, str):
         return value
-    if kind == "tuple[int, ...]" and isinstance(value, tuple | list):
+    if kind == "tuple[int, ...]" and isinstance(value, (tuple, list)):
         return tuple(option(f"each of {name}", item, "int") for item in value)
     raise TypeError(f"{name} must be of type {annotation}, got {type(value).__name__}")

@@ -124,7 +124,7 @@ def views_of(
     """Describe a call's arrays, and give the index of their device."""
     views: list[View | None] = [None] * len(arrays)
     places: dict[int, str] = {}
-    for slot, (name, array) in enumerate(zip(stage.inputs + stage.outputs, arrays, strict=False)):
+    for slot, (name, array) in enumerate(zip(stage.inputs + stage.outputs, arrays)):
         if array is None:
             continue
         name = name if slot < len(stage.inputs) else "out"

@@ -79,7 +79,7 @@ class Saved:
         arrays, self._first = (self._first, *arrays[1:]), None
         wrt = op.differentiable if self._wrt is None else self._wrt
         wrt = (wrt,) if isinstance(wrt, str) else tuple(wrt)
-        named = dict(zip(op.inputs, arrays, strict=False))
+        named = dict(zip(op.inputs, arrays))
         with op.forward_stage.named_errors():
             for name in wrt:
                 checks.one_of("wrt", name, op.differentiable)

@@ -248,14 +248,14 @@ class Stage:
         """Check the inputs, and any `out` arrays that follow them, and describe the outputs."""
         if self.backward:
             return list(wants)
-        given = dict(zip(self.inputs, specs, strict=False))
+        given = dict(zip(self.inputs, specs))
         for name, spec in given.items():
             if spec is None and name not in op.optional:
                 raise TypeError(f"{name} must be an array, got None")
         found = op.check(Arrays(**self.grouped(given), needs=wants))
         made = self.outputs if wants else op.results
         outputs = [found.get(name) if name in made else None for name in self.outputs]
-        for name, out, spec in zip(op.results, specs[len(given) :], outputs, strict=False):
+        for name, out, spec in zip(op.results, specs[len(given) :], outputs):
             if out is not None and spec is None:
                 raise ValueError(f"out was given for {name}, which this call does not return")
             if spec is not None:

@@ -58,7 +58,7 @@ def described(
     """Check a call. Returns a view of each input and output, and by slot those to allocate."""
     specs = stage.check(op, [Spec(v.shape, v.dtype) if v else None for v in given], wants)
     count, written = len(stage.inputs), set(stage.mutates)
-    views = [v and v.read_only() if n not in written else v for n, v in zip(stage.inputs, given)]  # noqa: B905
+    views = [v and v.read_only() if n not in written else v for n, v in zip(stage.inputs, given)]
     views += [*given[count:], *[None] * (count + len(specs) - len(given))]
     made = {at: spec for at, spec in enumerate(specs, count) if spec and views[at] is None}
     for slot, spec in made.items():
@@ -79,7 +79,7 @@ def prepare(
     started = time.perf_counter()
     views, made = described(stage, op, given, wants)
     names = stage.inputs + stage.outputs
-    named = [(name, view) for name, view in zip(names, given, strict=False) if view]
+    named = [(name, view) for name, view in zip(names, given) if view]
     written = {*stage.mutates, *stage.outputs}.intersection(name for name, _ in named)
     guard = None
     if written:
@@ -161,7 +161,7 @@ def _on_host(
             buffers[slot] = allocate(shape, strides)
         views = [a if a is None else backend.to_numpy(a) for a in buffers]
         # NumPy can run out of memory between two writes, so inputs that are outputs are kept.
-        outs = () if stage.backward else zip(views[count:], addresses[count:], strict=False)
+        outs = () if stage.backward else zip(views[count:], addresses[count:])
         kept = [(v, v.copy()) for v, at in outs if v is not None and at in addresses[:count]]
         try:
             with np.errstate(all="ignore"), stage.named_errors():
@@ -210,7 +210,7 @@ def _on_device(
 
         def bind(stream: int, *known: int) -> Callable[[], int]:
             addresses = [0] * slots + [device.errors.address]
-            for slot, value in zip(places, known):  # noqa: B905 (the keyword costs time)
+            for slot, value in zip(places, known):
                 addresses[slot] = value
             if guard:
                 guard(addresses)

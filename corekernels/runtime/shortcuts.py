@@ -104,7 +104,7 @@ class OneLaunch:
         """
 
         def bind(stream: int, *known: int) -> Callable[[], int]:
-            given = dict(zip(distinct, known, strict=False))
+            given = dict(zip(distinct, known))
             if not all(a and not a % VECTOR_BYTES for a in given.values()):
                 return lambda: 1
             passed = [0 if first is None else given[first] for first in firsts]

@@ -37,5 +37,5 @@ class TensorMap:
     @property
     def byte_strides(self) -> list[int]:
         """Of all axes but the last. One of size 1 gets a stride that the driver accepts."""
-        axes = zip(self.view.shape[:-1], self.view.strides, strict=False)
+        axes = zip(self.view.shape[:-1], self.view.strides)
         return [s * self.view.itemsize if n > 1 else VECTOR_BYTES for n, s in axes]

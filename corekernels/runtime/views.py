@@ -162,7 +162,7 @@ class View:
     def alignment(self) -> int:
         """The largest power of two, up to 16, that divides the address of every row."""
         bits = self.phase + self.offset * self.itemsize
-        for n, step in zip(self.shape[:-1], self.strides, strict=False):
+        for n, step in zip(self.shape[:-1], self.strides):
             if n > 1:
                 bits |= step * self.itemsize
         return next(size for size in (VECTOR_BYTES, 8, 4, 2, 1) if not bits % size)

@@ -145,7 +145,7 @@ class Attention(Op):
     def _check_mask(self, t: Arrays) -> None:
         checks.array("mask", t.mask, dtypes=(*FLOATS, "bool"), axes="..., tokens, keys")
         (batch, tokens, heads, _), keys, width = t.q.shape, t.k.shape[1], t.mask.shape[-1]
-        sizes = zip(t.mask.shape[-2::-1], (tokens, heads, batch), strict=False)
+        sizes = zip(t.mask.shape[-2::-1], (tokens, heads, batch))
         narrow = tokens <= width < keys and (width == tokens or t.lengths is not None)
         if t.mask.ndim > 4 or any(m != 1 and m != n for m, n in sizes):
             raise ValueError(
@@ -228,9 +228,9 @@ def attend(
     out: Array | tuple[Array, Array] | None = None,
 ) -> Any:
     """`attention` of the op's inputs, in their order."""
-    if not (out is None or return_lse or isinstance(out, tuple | list)):
+    if not (out is None or return_lse or isinstance(out, (tuple, list))):
         out = (out, None)
-    windows = window if isinstance(window, tuple | list) else (window, window)
+    windows = window if isinstance(window, (tuple, list)) else (window, window)
     if len(windows) != 2:
         raise ValueError(f"attention: window must be a number or a pair, got {window}")
     options = Attention.options(

@@ -127,7 +127,7 @@ class GatedMlp(Autocasting):
         if any(trained[:2]) or factors.needs_input("inner_ranks"):
             x: View = matrix(p, t.x, dtype)
             right = self.right(p, x) if any(trained[:2]) else x
-            for name, each in zip(_WEIGHTS[:2], flipped, strict=False):
+            for name, each in zip(_WEIGHTS[:2], flipped):
                 self.weight_gradient(p, t, name, each, right)
             factors.take_input("inner_ranks", term, x)
         factors.finish()

@@ -191,7 +191,7 @@ class QkvProjection(Autocasting):
         factors.take_input("ranks", term, x)
         factors.finish()
         lefts, joined = [], bool(self.fp8 and t.dx and t.dk_weight and t.dv_weight)
-        for weight, grad in zip(_WEIGHTS[:1] if joined else _WEIGHTS, grads, strict=False):
+        for weight, grad in zip(_WEIGHTS[:1] if joined else _WEIGHTS, grads):
             straight, flipped = self.lefts(p, grad, t.dx, self.wants(t, weight))
             lefts.append(straight)
             self.weight_gradient(p, t, weight, flipped, right)

@@ -99,7 +99,7 @@ class Recurrence:
             tokens = range(v.shape[1])[span]
             for chunk, kept in reversed(list(enumerate(self._states(state[which], tokens, CHUNK)))):
                 own = tokens[chunk * CHUNK :][:CHUNK]
-                for i, s in reversed(list(zip(own, self._states(kept, own, 1), strict=False))):
+                for i, s in reversed(list(zip(own, self._states(kept, own, 1)))):
                     dstate[which] = self._retreat(s, dstate[which], i, dy[:, i], grads)
         for out, g, x, norm in zip((t.dq, t.dk), (dq, dk), (q, self.k), self.norms, strict=True):
             g = (g - x * row_sum(g * x)) / norm if self.l2norm else g

@@ -190,11 +190,7 @@ class FusedLinear(Op):
             Spec(weight.shape, weight.dtype if narrow else "float32"),
             Spec((classes,), "float32"),
         )
-        found = {
-            "early_" + n: s
-            for n, s in zip(self.differentiable, specs, strict=False)
-            if n in t.needs
-        }
+        found = {"early_" + n: s for n, s in zip(self.differentiable, specs) if n in t.needs}
         return {**found, "unscale": Spec((), "float32")}
 
     @classmethod
@@ -207,7 +203,7 @@ class FusedLinear(Op):
         in_place: bool,
     ) -> Sequence[Array]:
         found: list[Array] = []
-        for gradient, want in zip(early, wants, strict=False):
+        for gradient, want in zip(early, wants):
             if want is None:
                 found.append(None)
                 continue

@@ -141,7 +141,7 @@ def launch_backward(p: Plan, t: Arrays, layout: Layout, gating: str) -> None:
         gradients.add(dy, h, t.dw_down, not layout.transposed)
     if t.ddown_bias:
         _bias_gradient(p, groups, dy, weights, t.ddown_bias)
-    for source, name in zip(sources, ("gate", "up"), strict=False):
+    for source, name in zip(sources, ("gate", "up")):
         if out := getattr(t, "dw_" + name):
             gradients.add(x, source, out, layout.transposed)
         if out := getattr(t, f"d{name}_bias"):

@@ -72,7 +72,7 @@ class AdamW(Hyperparameters):
         maxima = iter(t.max_exp_avg_sqs or ())
         for at, four in enumerate(zip(t.weights, t.grads, t.exp_avgs, t.exp_avg_sqs, strict=True)):
             arrays, group = (
-                dict(zip(_LISTS, four, strict=False)),
+                dict(zip(_LISTS, four)),
                 self.groups[at] if self.groups else 0,
             )
             if group in self.amsgrad:

@@ -81,7 +81,7 @@ class AdamWSettings(Hyperparameters):
 
 
 def rates(betas: Any) -> dict[str, float]:
-    if not isinstance(betas, tuple | list) or len(betas) != 2:
+    if not isinstance(betas, (tuple, list)) or len(betas) != 2:
         raise TypeError(f"betas must be two numbers, got {betas!r}")
     first, second = (checks.option(f"betas[{at}]", beta, "float") for at, beta in enumerate(betas))
     return {"rate1": 1 - first, "rate2": 1 - second}

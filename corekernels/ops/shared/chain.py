@@ -41,7 +41,7 @@ def step(
 def _wires(step: Step) -> dict[str, str]:
     """The chain's name for each of the op's arrays."""
     extras = {name: f"{step.results[0]}_{name}" for name in step.op.extras}
-    return dict(step.inputs) | dict(zip(step.op.results, step.results, strict=False)) | extras
+    return dict(step.inputs) | dict(zip(step.op.results, step.results)) | extras
 
 
 def _as_taken(step: Step, name: str, array: Any) -> Any:

@@ -278,7 +278,7 @@ def quantize_numpy(x: Floats, block: Block) -> tuple[Floats, Floats]:
     peaks = np.where(finite, abs(x), 0)
     if block is None:
         peaks = peaks.max(-1, keepdims=True, initial=0)
-    for axis, side in zip((-1, -2), (block or ())[::-1], strict=False):
+    for axis, side in zip((-1, -2), (block or ())[::-1]):
         if side > 1:
             peaks = np.maximum.reduceat(peaks, np.arange(0, peaks.shape[axis], side), axis)
     scales = np.maximum(peaks / _LARGEST, _LEAST_SCALE)
