@@ -206,11 +206,12 @@ def test_nothing_spoils_the_last_save(base, tmp_path, monkeypatch, capsys):
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGHUP])
 def test_a_signal_that_also_ends_the_reader_of_the_output_saves(number, base, tmp_path):
     options = [base / "data.jsonl", "--out", tmp_path, "--device=cpu", "--steps=99999"]
+    script = "from signal import *; signal(SIGHUP, SIG_DFL)"  # the tests may run under nohup
+    script += "; from corekernels.__main__ import main; main()"
     with subprocess.Popen(
-        [sys.executable, "-m", "corekernels", "finetune", base, *options, "--save-every=99999"],
+        [sys.executable, "-c", script, "finetune", base, *options, "--save-every=99999"],
         cwd=GOLDEN.parents[2],
         env=os.environ | {"TQDM_MININTERVAL": "0"},
-        preexec_fn=lambda: signal.signal(signal.SIGHUP, signal.SIG_DFL),
         stdout=subprocess.PIPE,
         stderr=subprocess.STDOUT,
     ) as run:
