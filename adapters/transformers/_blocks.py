@@ -81,10 +81,10 @@ class Blocks:
 
     def _wire(self, module: Any, name: str) -> str | None:
         """A name for a parameter, or None if that is None."""
-        wire = f"p{len(self._sources)}"
-        self._sources[wire] = parameters_of(module), name
-        _require(name in parameters_of(module) and supported(parameters_of(module)[name]))
-        return None if parameters_of(module)[name] is None else wire
+        wire, parameters = f"p{len(self._sources)}", parameters_of(module)
+        self._sources[wire] = parameters, name
+        _require(name in parameters and supported(parameters[name]))
+        return None if parameters[name] is None else wire
 
     def _linear(self, module: Any, prefix: str, factors: str) -> tuple[Linear, dict[str, Any]]:
         layer: Any = linear_of(module, self.fusion.skip)

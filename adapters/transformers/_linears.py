@@ -157,7 +157,8 @@ def run_linear(module: Any, fusion: Fusion, x: Tensor) -> Tensor:
     if not (fusion.keeps_casts and may_chain(x)):
         return ck.lora_linear(**arrays, scale=layer.scale, fp8=fusion.fp8)
     arrays["weight" + KEPT] = casts_of(layer.base)
-    return run_keeping_casts(LoraLinear, (layer.scale, NAMES[dtype], True), arrays)
+    options = LoraLinear.options(scale=layer.scale, compute_dtype=NAMES[dtype], fp8=True)
+    return run_keeping_casts(LoraLinear, options, arrays)
 
 
 def linear_children(module: Any, fusion: Fusion) -> dict[str, Any]:

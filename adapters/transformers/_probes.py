@@ -189,7 +189,9 @@ class Spy:
         if isinstance(value, PreTrainedConfig):
             return Spy(probe, value, path, replaced)
         if isinstance(value, Tensor):
-            return probe.tensors.setdefault(name, numbers(*value.shape))
+            if name not in probe.tensors:
+                probe.tensors[name] = numbers(*value.shape)
+            return probe.tensors[name]
         if value is not MISSING and not isinstance(value, (*_VALUES, list, dict)):
             what = "calls" if isinstance(value, nn.Module) else "reads"
             raise Unrecognised(f"its forward is not one we know: it {what} {name}")

@@ -23,7 +23,7 @@ from ._linears import autocast_dtype
 from ._methods import TRL
 from ._probes import numbers, require_same, trial
 from ._reading import reading
-from ._watch import Forward, Unrecognised, layers_of, package_of
+from ._watch import Forward, Unrecognised, cells_holding, layers_of, package_of
 
 _FUNCTION = "_ChunkedLogProbFunction"
 _METRICS = ("log_sum_sq_probs", "mean_logits", "is_top1")
@@ -100,13 +100,9 @@ def _holder(own: Any, theirs: Forward) -> Any:
     """The innermost of accelerate's wrappers for mixed precision, or None if there are none."""
     outer = list(itertools.takewhile(lambda each: each is not theirs, layers_of(own)))
     usual = inspect.ismethod(own) and all(package_of(f) in ("accelerate", "torch") for f in outer)
-    if not usual or (outer and not _cells(outer[-1], theirs)):
+    if not usual or (outer and not cells_holding(outer[-1], theirs)):
         raise Unrecognised("something has wrapped TRL's forward; patch the trainer before that")
     return outer[-1] if outer else None
-
-
-def _cells(wrapper: Any, function: Forward) -> list[Any]:
-    return [c for c in getattr(wrapper, "__closure__", None) or () if c.cell_contents is function]
 
 
 def _with_our_function(theirs: Any) -> Forward:
@@ -131,6 +127,6 @@ def fuse_head(model: Any) -> None:
         if holder is None:
             model.forward = types.MethodType(ours, model)
         else:  # as for a reference model, which a trainer prepares when it is made
-            for cell in _cells(holder, theirs):
+            for cell in cells_holding(holder, theirs):
                 cell.cell_contents = holder.__wrapped__ = ours
     vars(model)[TRL] = True

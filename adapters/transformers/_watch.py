@@ -35,6 +35,11 @@ def layers_of(function: Any) -> Iterator[Any]:
         function = getattr(function, "__wrapped__", None)
 
 
+def cells_holding(wrapper: Any, function: Any) -> list[types.CellType]:
+    """Where a decorator's closure keeps the function that it wraps."""
+    return [c for c in getattr(wrapper, "__closure__", None) or () if c.cell_contents is function]
+
+
 def function_of(given: Any) -> Any:
     """The `kernels` package turns some functions into modules whose forward calls them."""
     cells = () if inspect.isfunction(given) else getattr(type(given).forward, "__closure__", ())
@@ -123,7 +128,7 @@ def with_globals(function: Any, values: dict[str, Any]) -> Forward:
     if inner is None and values.keys() <= set(_names(function.__code__)):
         # torch.compile would look globals up in the module that __name__ gives.
         scope = {key: item for key, item in scope.items() if key != "__name__"} | values
-    elif inner and any(cell.cell_contents is inner for cell in function.__closure__ or ()):
+    elif inner and cells_holding(function, inner):
         replaced = types.CellType(with_globals(inner, values))
         cells = tuple(replaced if c.cell_contents is inner else c for c in function.__closure__)
     else:

@@ -69,6 +69,10 @@ def read_json(path: Path) -> dict[str, Any]:
     return found
 
 
+def optional_json(path: Path) -> dict[str, Any]:
+    return read_json(path) if path.exists() else {}
+
+
 def _refuse_others(key: str, value: Any, supported: tuple[Any, ...]) -> None:
     if value not in supported:
         only = ", ".join(map(repr, supported))
@@ -327,14 +331,13 @@ def _check_tensor(name: str, dtype: str, shape: tuple[int, ...], shapes: Mapping
 
 def unapplied_settings(folder: Path) -> list[str]:
     """Those that change even the greedy tokens of transformers' `generate`."""
-    path = folder / "generation_config.json"
-    given = read_json(path) if path.exists() else {}
+    given = optional_json(folder / "generation_config.json")
     return [key for key, off in _LOGIT_RULES.items() if given.get(key) not in (None, off)]
 
 
 def stop_tokens(folder: Path) -> set[int]:
     for path in (folder / "generation_config.json", folder / "config.json"):
-        if path.exists() and (found := read_json(path).get("eos_token_id")) is not None:
+        if (found := optional_json(path).get("eos_token_id")) is not None:
             tokens = found if isinstance(found, list) else [found]
             if not all(type(token) in (int, float) and token % 1 == 0 for token in tokens):
                 raise CheckpointError(f"{path.name}: eos_token_id must be integers, got {found!r}")

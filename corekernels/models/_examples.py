@@ -96,9 +96,10 @@ class Encoder:
         plain = [{n: v for n, v in each.items() if n != "tool_calls"} for each in messages]
         if any(each.get("tool_calls") for each in messages) and not shows(plain):
             raise ValueError('the chat template has no place for "tool_calls"')
-        for role in sorted({each["role"] for each in messages if each["content"].strip()}):
+        roles = {each["role"] for each in messages if each["content"].strip()}
+        for role in sorted(roles - {"assistant"}):
             marked = [_marked(each) if each["role"] == role else each for each in messages]
-            if role != "assistant" and not shows(marked):
+            if not shows(marked):
                 raise ValueError(
                     f"the chat template leaves out the {role!r} message; move its text to another"
                 )

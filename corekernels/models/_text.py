@@ -10,7 +10,7 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
-from ._checkpoint import CheckpointError, read_json
+from ._checkpoint import CheckpointError, optional_json
 
 
 def read_tokenizer(folder: Path) -> Any:
@@ -55,7 +55,7 @@ def special_tokens(folder: Path) -> dict[str, Any]:
     return {
         name: value["content"] if isinstance(value, dict) else value
         for path in paths
-        for name, value in (read_json(path) if path.exists() else {}).items()
+        for name, value in optional_json(path).items()
         if name.endswith("_token") and value is not None
     }
 
@@ -68,8 +68,7 @@ def templates(folder: Path) -> dict[str, str]:
     """The sources of a checkpoint's chat templates, by their names."""
     if (file := folder / "chat_template.jinja").exists():
         return {"default": file.read_text("utf-8-sig")}
-    file = folder / "tokenizer_config.json"
-    given = read_json(file).get("chat_template") if file.exists() else None
+    given = optional_json(folder / "tokenizer_config.json").get("chat_template")
     listed = given if isinstance(given, list) else [{"name": "default", "template": given}]
     named = ((each.get("name"), each.get("template")) for each in listed if isinstance(each, dict))
     return {str(name): source for name, source in named if isinstance(source, str)}
