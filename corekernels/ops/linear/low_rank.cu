@@ -1,11 +1,5 @@
 // The thin products of LoRA. Each launch serves several parts, whose blocks `a.sizes` counts.
-//
-// Bytes  The wide matrix of each part, once. It goes from memory straight into the tensor cores'
-//        registers: the order of a sum's terms, and of a tile's columns, is ours to choose.
-// Work   The warps of a block share a sum, and their results are added in their own order.
-#include "pack.cuh"
-#include "ptx/mma.cuh"
-#include "ptx/stream.cuh"
+#include "warp_products.cuh"
 
 struct Place { int part; i64 block; };
 
@@ -33,95 +27,101 @@ KERNEL(lay_out_factors) {
   Pack<typename A::T, 8>::of(values).store(to.at(row, column));
 }
 
-DEVICE void load_or_zero(u32 (&words)[4], bool exists, const void* from) {
-  UNROLL for (int i = 0; i < 4; ++i) words[i] = 0;
-  if (exists) load_once(words, from);
-}
+// A tile in shared memory. Its padding puts eight rows of a column in different banks.
+template <class T, int OUTER, int TERMS, bool FLIPPED>
+struct Slab {
+  static constexpr int ROWS = FLIPPED ? TERMS : OUTER, COLUMNS = FLIPPED ? OUTER : TERMS;
+  T items[ROWS][COLUMNS + 8];
 
-template <int WARPS, int SIZE>
-DEVICE float total(const float (&sums)[WARPS][SIZE], int index) {
-  float sum = 0;
-  UNROLL for (int warp = 0; warp < WARPS; ++warp) sum += sums[warp][index];
-  return sum;
-}
-
-// thin[rows, ranks] = wide[rows, terms] factor[ranks, terms]^T, 32 rows to a block.
-KERNEL(project_to_ranks) {
-  using T = typename A::T;
-  constexpr int WARPS = A::THREADS / 32, TILES = A::RANKS / 8, AHEAD = TILES > 2 ? 2 : 4;
-  const auto [part, block] = place(a);
-  const auto &wide = a.wide[part], &factor = a.factor[part];
-  const auto& thin = a.thin[part];
-  const int warp = threadIdx.x / 32, g = threadIdx.x % 32 / 4, c = threadIdx.x % 4;
-  const i64 top = 32 * block, rows = wide.shape[0];
-  const int terms = wide.shape[1], ranks = factor.shape[0];
-  float sums[2][TILES][4] = {};
-  for (int first = 32 * AHEAD * warp; first < terms; first += 32 * AHEAD * WARPS) {
-    u32 x[AHEAD][4][4], f[AHEAD][TILES][4];
-    UNROLL for (int i = 0; i < AHEAD; ++i) {
-      const int term = first + 32 * i + 8 * c;
-      UNROLL for (int h = 0; h < 4; ++h)
-        load_or_zero(x[i][h], term < terms, wide.at(smaller(top + 8 * h + g, rows - 1), term));
-      UNROLL for (int n = 0; n < TILES; ++n)
-        load_or_zero(f[i][n], term < terms && 8 * n < ranks, factor.at(8 * n + g, term));
-    }
-    UNROLL for (int i = 0; i < AHEAD; ++i) UNROLL for (int m = 0; m < 2; ++m)
-      UNROLL for (int k = 0; k < 4; k += 2) {
-        const auto &high = x[i][2 * m], &low = x[i][2 * m + 1];
-        const u32 left[4] = {high[k], low[k], high[k + 1], low[k + 1]};
-        UNROLL for (int n = 0; n < TILES; ++n) mma(T{}, sums[m][n], left, f[i][n][k], f[i][n][k + 1]);
-      }
+  // 16 x 16 values, whose second quarter lies 8 further along the outer axis, or along the terms.
+  DEVICE void read(u32 (&to)[4], int outer, int term, bool outer_first) const {
+    const int lane = threadIdx.x % 32, second = lane / 8 % 2 * 8, third = lane / 16 * 8;
+    outer += outer_first ? second : third, term += outer_first ? third : second;
+    if constexpr (FLIPPED) load_matrices_transposed(to, &items[term + lane % 8][outer]);
+    else load_matrices(to, &items[outer + lane % 8][term]);
   }
-  auto& shares = *shared_memory<float[WARPS][32 * A::RANKS]>();
-  UNROLL for (int m = 0; m < 2; ++m) UNROLL for (int n = 0; n < TILES; ++n)
+
+  // A thread's part in copying a matrix into such tiles, along its terms. Outside it are zeros.
+  template <int THREADS>
+  struct Copier {
+    static constexpr int LANES = COLUMNS / 8, PASS = THREADS / LANES;
+    const int row = threadIdx.x / LANES, column = threadIdx.x % LANES * 8;
+    const T* from;
+    i64 pitch;
+    int rows, columns;  // from this thread's place on
+
+    template <class Matrix>
+    DEVICE Copier(const Matrix& matrix, i64 first) : pitch(matrix.stride[0]) {
+      const i64 top = row + first * !FLIPPED, left = column + first * FLIPPED;
+      from = matrix.at(top, left), rows = matrix.shape[0] - top, columns = matrix.shape[1] - left;
+    }
+
+    DEVICE void next(Slab& to) {
+      UNROLL for (int i = 0; i < ROWS; i += PASS)
+        if (ROWS % PASS == 0 || row + i < ROWS)
+          copy_async(&to.items[row + i][column], from + i * pitch, i < rows && columns > 0 ? 16 : 0);
+      from += FLIPPED ? TERMS * pitch : TERMS, (FLIPPED ? rows : columns) -= TERMS;
+    }
+  };
+};
+
+// out[outer, ranks] (+)= wide[outer, terms] thin[ranks, terms]^T. If FLIPPED, both operands are
+// stored with a row for each term.
+//
+// Bytes  The wide matrix of each part, once.
+// Work   A block takes OUTER places of it. Its warps share each step's terms, and their results
+//        are added in their own order.
+KERNEL(thin_product) {
+  using T = typename A::T;
+  constexpr int OUTER = A::OUTER, RANKS = A::RANKS, TERMS = A::TERMS, STAGES = A::STAGES;
+  constexpr int STRIPS = OUTER / 32, SLICES = A::THREADS / 32 / STRIPS;
+  using Wide = Slab<T, OUTER, TERMS, A::FLIPPED>;
+  using Thin = Slab<T, RANKS, TERMS, A::FLIPPED>;
+  struct Stage { Wide wide; Thin thin; };
+  using Totals = float[SLICES][RANKS][OUTER + 4];
+  static_assert(STAGES * sizeof(Stage) <= A::SHARED && sizeof(Totals) <= A::SHARED && TERMS % (16 * SLICES) == 0);
+  Stage* const stages = shared_memory<Stage>();
+
+  const auto [part, block] = place(a);
+  const int steps = (a.wide[part].shape[!A::FLIPPED] + TERMS - 1) / TERMS;
+  typename Wide::template Copier<A::THREADS> wide(a.wide[part], block * OUTER);
+  typename Thin::template Copier<A::THREADS> thin(a.thin[part], 0);
+  const auto fetch = [&](u32 step) {
+    if (step < steps) wide.next(stages[step % STAGES].wide), thin.next(stages[step % STAGES].thin);
+    commit_copies();
+  };
+
+  const int strip = threadIdx.x / 32 % STRIPS * 32, slice = threadIdx.x / 32 / STRIPS;
+  float sums[2][RANKS / 8][4] = {};
+  for (int step = 0; step < STAGES - 1; ++step) fetch(step);
+  for (u32 step = 0; step < steps; ++step) {
+    wait_copies<STAGES - 2>();
+    __syncthreads();
+    fetch(step + STAGES - 1);
+    const Stage& from = stages[step % STAGES];
+    UNROLL for (int k = 0; k < TERMS; k += 16 * SLICES) {
+      u32 left[2][4], right[4];
+      UNROLL for (int m = 0; m < 2; ++m) from.wide.read(left[m], strip + 16 * m, k + 16 * slice, true);
+      UNROLL for (int n = 0; n < RANKS / 8; n += 2)
+        from.thin.read(right, 8 * n, k + 16 * slice, false), multiply<T>(sums, n, left, right);
+    }
+  }
+
+  Totals& totals = *shared_memory<Totals>();
+  __syncthreads();
+  UNROLL for (int m = 0; m < 2; ++m) UNROLL for (int n = 0; n < RANKS / 8; ++n)
     UNROLL for (int e = 0; e < 4; ++e)
-      shares[warp][(16 * m + e / 2 * 8 + g) * A::RANKS + 8 * n + 2 * c + e % 2] = sums[m][n][e];
+      totals[slice][8 * n + own_column() + e % 2][strip + 16 * m + own_row() + e / 2 * 8] = sums[m][n][e];
   __syncthreads();
-  for (int at = threadIdx.x; at < 32 * A::RANKS; at += A::THREADS)
-    if (top + at / A::RANKS < rows && at % A::RANKS < ranks)
-      store_float(thin.at(top + at / A::RANKS, at % A::RANKS), total(shares, at));
-}
-
-// The j-th 16 bits of each of two words.
-DEVICE u32 pair_of(u32 low, u32 high, int j) {
-  return j ? (low >> 16) | (high & 0xffff0000u) : (low & 0xffffu) | (high << 16);
-}
-
-// out[ranks, columns] (+)= thin[rows, 16]^T wide[rows, columns], 64 columns to a block.
-KERNEL(factor_gradients) {
-  using T = typename A::T;
-  constexpr int WARPS = A::THREADS / 32, AHEAD = 2;
-  const auto [part, block] = place(a);
-  const auto &wide = a.wide[part], &thin = a.thin[part];
-  const auto& out = a.out[part];
-  const int warp = threadIdx.x / 32, g = threadIdx.x % 32 / 4, c = threadIdx.x % 4;
-  const i64 rows = wide.shape[0], columns = wide.shape[1], column = 64 * block + 8 * g;
-  float sums[8][4] = {};
-  for (i64 first = 16 * AHEAD * warp; first < rows; first += 16 * AHEAD * WARPS) {
-    u32 x[AHEAD][4][4], u[AHEAD][4];
-    UNROLL for (int i = 0; i < AHEAD; ++i) UNROLL for (int h = 0; h < 4; ++h) {
-      const i64 row = first + 16 * i + 4 * h + c;
-      load_or_zero(x[i][h], row < rows && column < columns, wide.at(row, column));
-      u[i][h] = row < rows ? *reinterpret_cast<const u32*>(thin.at(row, 2 * g)) : 0;
-    }
-    UNROLL for (int i = 0; i < AHEAD; ++i) {
-      u32 left[4];
-      UNROLL for (int e = 0; e < 4; ++e) left[e] = pair_of(u[i][e / 2 * 2], u[i][e / 2 * 2 + 1], e % 2);
-      UNROLL for (int j = 0; j < 8; ++j)
-        mma(T{}, sums[j], left, pair_of(x[i][0][j / 2], x[i][1][j / 2], j % 2),
-            pair_of(x[i][2][j / 2], x[i][3][j / 2], j % 2));
-    }
-  }
-  constexpr int PITCH = 65;
-  auto& shares = *shared_memory<float[WARPS][16 * PITCH]>();
-  UNROLL for (int j = 0; j < 8; ++j) UNROLL for (int e = 0; e < 4; ++e)
-    shares[warp][(2 * g + e / 2) * PITCH + 8 * (2 * c + e % 2) + j] = sums[j][e];
-  __syncthreads();
-  const bool dense = out.stride[1] == 1;
-  for (int at = threadIdx.x; at < 16 * 64; at += A::THREADS) {
-    const int rank = dense ? at / 64 : at % 16, own = dense ? at % 64 : at / 16;
-    if (rank >= out.shape[0] || 64 * block + own >= columns) continue;
-    auto* const to = out.at(rank, 64 * block + own);
-    store_float(to, total(shares, rank * PITCH + own) + (A::ADDS ? to_float(*to) : 0.0f));
+  const auto out = a.out[part];
+  const bool by_ranks = out.stride[1] == 1;
+  UNROLL for (int i = 0; i < OUTER * RANKS; i += A::THREADS) {
+    const int at = i + threadIdx.x;
+    const int rank = by_ranks ? at % RANKS : at / OUTER, outer = by_ranks ? at / RANKS : at % OUTER;
+    if (at >= OUTER * RANKS || rank >= out.shape[1] || block * OUTER + outer >= out.shape[0]) continue;
+    auto* const to = out.at(block * OUTER + outer, rank);
+    float sum = 0;
+    UNROLL for (const auto& own : totals) sum += own[rank][outer];
+    store_float(to, sum + (A::ADDS ? to_float(*to) : 0.0f));
   }
 }

@@ -26,7 +26,10 @@ from .matrices import Dense, Term, matrix, multiply, takes_tiles
 _kernel = kernels(__file__, "low_rank.cu")
 
 _TILE, _THREADS = 16, 256
+_MOST_STAGES, _HALF_OF_HOPPER = 8, 110 << 10
 _MOST_PROJECTED, _MOST_DIFFERENTIATED = 64, 32  # ranks, above which cuBLAS is faster
+
+Parts = Sequence[tuple[View, View, View]]
 
 
 class _Layer(NamedTuple):
@@ -125,17 +128,42 @@ class LowRank:
             to = self._empty(_weight(self.t, prefix).shape[0], ranks)
             self._b[prefix] = cast(source, to, first)
 
-    def _project(self, parts: Sequence[tuple[View, View, View]]) -> None:
-        """thin = wide @ factor.T, for each (wide, factor, thin)."""
-        wides, factors, thins = zip(*parts, strict=True)
-        ranks = max(int(factor.shape[0]) for factor in factors)
-        if ranks > _MOST_PROJECTED or not _suits(*wides):
-            for wide, factor, thin in parts:
-                multiply(self.p, [wide], [matrix(self.p, factor, self.dtype).T], thin)
+    def _multiply(self, parts: Parts, *, flipped: bool = False, adds: bool = False) -> None:
+        """Launch `thin_product` on each (wide, thin, out)."""
+        wides, thins, outs = zip(*parts, strict=True)
+        ranks, room = max(int(thin.shape[flipped]) for thin in thins), self.p.device.max_shared
+        if flipped:  # blocks are many, and two share a multiprocessor
+            outer, terms, room = 128, 64, min(room, _HALF_OF_HOPPER)
+            stage = 2 * terms * (outer + ranks + 16)
+        else:
+            outer, terms = 32, 256 if room > _HALF_OF_HOPPER else 128
+            stage = 2 * (terms + 8) * (outer + ranks)
+        stages = min(room // stage, _MOST_STAGES)
+        shared = max(stages * stage, 4 * _THREADS // outer * ranks * (outer + 4))
+        self._launch(
+            "thin_product",
+            [ceil_div(out.shape[0], outer) for out in outs],
+            shared=shared,
+            wide=tuple(wide.read_only() for wide in wides),
+            thin=thins,
+            out=outs,
+            SHARED=shared,
+            STAGES=stages,
+            OUTER=outer,
+            TERMS=terms,
+            RANKS=ranks,
+            FLIPPED=flipped,
+            ADDS=adds,
+        )
+
+    def _project(self, parts: Parts) -> None:
+        """out = wide @ factor.T, for each (wide, factor, out)."""
+        wides, factors, _ = zip(*parts, strict=True)
+        if all(each.shape[0] <= _MOST_PROJECTED for each in factors) and _suits(*wides):
+            self._multiply(parts)
             return
-        sizes = [ceil_div(wide.shape[0], 32) for wide in wides]
-        arrays = {"wide": tuple(w.read_only() for w in wides), "factor": factors, "thin": thins}
-        self._launch("project_to_ranks", sizes, shared=4 * _THREADS * ranks, RANKS=ranks, **arrays)
+        for wide, factor, out in parts:
+            multiply(self.p, [wide], [matrix(self.p, factor, self.dtype).T], out)
 
     def term(self, group: str, x: View) -> Term | None:
         """What the factors add to the results of a group's layers."""
@@ -181,16 +209,12 @@ class LowRank:
         parts = self._gradients.setdefault((out.dtype, bool(onto)), [])
         for first in range(0, ranks, _TILE):
             own = slice(first, first + _TILE)
-            parts.append((wide.read_only(), thin[:, own], (out.T if is_b else out)[own]))
+            parts.append((wide, thin[:, own], (out if is_b else out.T)[:, own]))
 
     def finish(self) -> None:
         """The gradients of all factors share a launch, which fills the card."""
         for (_, adds), parts in self._gradients.items():
-            wide, thin, out = zip(*parts, strict=True)
-            sizes = [ceil_div(each.shape[1], 64) for each in wide]
-            shared = 4 * _THREADS // 32 * _TILE * 65
-            arrays = {"wide": wide, "thin": thin, "out": out, "ADDS": adds}
-            self._launch("factor_gradients", sizes, shared=shared, occupancy=3, **arrays)
+            self._multiply(parts, flipped=True, adds=adds)
 
 
 def host_terms(op: Dense, t: Arrays, group: str, x: Floats, count: int = 1) -> list[Floats]:
