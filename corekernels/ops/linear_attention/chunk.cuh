@@ -239,9 +239,24 @@ struct Chunk {
   }
 };
 
+// A lane's two tokens' gates and betas. They are asked for before the tiles, or would queue behind them.
+template <class A>
+struct Gates {
+  ITEM(A::gate) gate[2] = {};
+  ITEM(A::beta) beta[2] = {};
+
+  DEVICE Gates(const A& a, const Chunk<A>& chunk, bool wanted) {
+    if (wanted) UNROLL for (int h = 0; h < 2; ++h) {
+      const i64 token = chunk.start + smaller(2 * lane_index() + h, chunk.tokens - 1);
+      if constexpr (PRESENT(a.gate)) gate[h] = *a.gate.at(chunk.row, token, chunk.head);
+      if constexpr (PRESENT(a.beta)) beta[h] = *a.beta.at(chunk.row, token, chunk.head);
+    }
+  }
+};
+
 // One warp's running sum of the chunk's log2 decays, and its betas.
 template <class A, class Memory>
-DEVICE void sum_gates(const A& a, const Chunk<A>& chunk, Memory& memory) {
+DEVICE void sum_gates(const A& a, const Chunk<A>& chunk, const Gates<A>& own, Memory& memory) {
   // Anything lower forgets just as completely, and would swamp the later terms of the sum.
   constexpr float LOWEST = -100.0f;
   const int lane = lane_index();
@@ -249,8 +264,9 @@ DEVICE void sum_gates(const A& a, const Chunk<A>& chunk, Memory& memory) {
   UNROLL for (int h = 0; h < 2; ++h) {
     const int t = 2 * lane + h;
     const bool exists = t < chunk.tokens;
-    if (exists) gates[h] = larger(log2_decay(a, chunk.row, chunk.start + t, chunk.head), LOWEST);
-    memory.beta[t] = exists ? beta_at(a, chunk.row, chunk.start + t, chunk.head) : 0.0f;
+    const float gate = PRESENT(a.gate) ? to_float(own.gate[h]) * LOG2_E : log2_decay(a, 0, 0, chunk.head);
+    if (exists) gates[h] = larger(gate, LOWEST);
+    memory.beta[t] = !exists ? 0.0f : PRESENT(a.beta) ? to_float(own.beta[h]) : 1.0f;
   }
   float sum = gates[0] + gates[1];
   UNROLL for (int step = 1; step < 32; step *= 2) {

@@ -190,9 +190,11 @@ struct Gradients {
   // It leaves the gradients of Q K^T and K K^T in the places of the scores and of L.
   DEVICE void queries() const {
     Block dq[DEPTH] = {}, dscores[BLOCKS] = {}, dsystem[BLOCKS] = {}, dbeta{};
-    each_part([&](const auto& stage) { find_values(stage); }, [&](const auto& stage, int) {
+    each_part([&](const auto& stage) { find_values(stage); }, [&](const auto& stage, int part) {
+      const auto dv_of = [&](int c) { return m.dv.transposed(c * BLOCKS + warp, LEFT); };
+      _Pragma("unroll 1") for (int c = 0; c < BLOCKS; c += 2) store(a.dv, part * COLUMNS + 16 * c, dv_of(c), dv_of(c + 1));
       UNROLL for (int c = 0; c < BLOCKS; ++c) {
-        const Operand<T> dy = stage.dy.block(warp, c, LEFT), dv = m.dv.transposed(c * BLOCKS + warp, LEFT);
+        const Operand<T> dy = stage.dy.block(warp, c, LEFT), dv = dv_of(c);
         UNROLL for (int d = 0; d < DEPTH; ++d) dq[d].add(dy, stage.s.transposed(c * DEPTH + d, RIGHT));
         UNROLL for (int j = 0; j < BLOCKS; ++j) {
           if (j > warp) continue;
@@ -275,11 +277,10 @@ struct Gradients {
       k_in[h] = -m.k_factor[token(h)] * fast_exp2(m.sum[token(h)]);
       k_out[h] = m.k_factor[token(h)] * fast_exp2(m.sum[CHUNK - 1] - m.sum[token(h)]);
     }
-    each_part([&](const auto& stage) { carried += find_adjoints(stage); }, [&](const auto& stage, int part) {
+    each_part([&](const auto& stage) { carried += find_adjoints(stage); }, [&](const auto& stage, int) {
       Operand<T> u[BLOCKS], dv[BLOCKS];
       UNROLL for (int c = 0; c < BLOCKS; ++c)
         u[c] = m.u.transposed(c * BLOCKS + warp, LEFT), dv[c] = m.dv.transposed(c * BLOCKS + warp, LEFT);
-      UNROLL for (int c = 0; c < BLOCKS; c += 2) store(a.dv, part * COLUMNS + 16 * c, dv[c], dv[c + 1]);
       UNROLL for (int d = 0; d < DEPTH; ++d) {
         Block writing{}, reading{};
         UNROLL for (int c = 0; c < BLOCKS; ++c) {
@@ -332,7 +333,7 @@ DEVICE void prefetch_next(const A& a) {
   const int token = threadIdx.x % CHUNK, which = threadIdx.x / CHUNK;
   if (token >= next.tokens) return;
   const auto row = [&](const auto& x, u32 head) {
-    if (x.shape[3] >= 8) prefetch_range(x.at(next.row, next.start + token, head), x.shape[3] / 8 * 16);
+    for (int col = 0; col < x.shape[3]; col += 64) prefetch_l2(x.at(next.row, next.start + token, head, col));
   };
   if (which < 2) row(which ? a.k : a.q, next.head / u32(a.group));
   else row(which > 2 ? a.dy : a.v, next.head);
@@ -347,13 +348,15 @@ KERNEL(linear_attention_chunk_gradients) {
   if (!chunk.tokens) return;
   const Gradients<A> gradients{a, m, chunk, chunk.warp};
   const int role = warp_index() / BLOCKS;
+  const Gates<A> gates(a, chunk, warp_index() == 0);
   fetch_bytes<A::THREADS>(threadIdx.x, m.record, record_at(a, chunk.slot, chunk.head));
   chunk.fetch(a, m.q, a.q), chunk.fetch(a, m.k, a.k);
-  UNROLL for (int part = 0; part < A::STAGES; ++part) gradients.fetch_columns(part);
-  if (warp_index() == 0) sum_gates(a, chunk, m);
-  wait_copies<A::STAGES>();
+  gradients.fetch_columns(0);
+  if (warp_index() == 0) sum_gates(a, chunk, gates, m);
+  wait_copies<1>();
   __syncthreads();
   chunk.find_factors(role ? m.k_factor : m.q_factor, role ? m.k : m.q, 1.0f);
+  UNROLL for (int part = 1; part < A::STAGES; ++part) gradients.fetch_columns(part);
   __syncthreads();
   if constexpr (A::DELTA) gradients.find_system(role);
   prefetch_next(a);

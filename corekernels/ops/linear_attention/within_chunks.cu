@@ -54,8 +54,9 @@ KERNEL(linear_attention_head_gates) {
   auto& record = *record_at(a, chunk.slot, chunk.head);
   const int warp = chunk.warp;
 
+  const Gates<A> gates(a, chunk, warp == 0);
   chunk.fetch(a, memory.q, a.q), chunk.fetch(a, memory.k, a.k);
-  if (warp == 0) sum_gates(a, chunk, memory);
+  if (warp == 0) sum_gates(a, chunk, gates, memory);
   wait_copies<0>();
   __syncthreads();
   chunk.find_factors(memory.q_factor, memory.q, a.scale);
