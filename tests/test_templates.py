@@ -168,6 +168,31 @@ def test_a_batch_of_a_new_size_is_not_planned(batches, forget_programs, monkeypa
         call(fewer)
 
 
+def _blank(*shape, dtype="bfloat16"):
+    return Blank(shape, dtype, Spec(shape, dtype).strides)
+
+
+def _loss(tokens):
+    arrays = {"x": _blank(tokens, 1024), "weight": _blank(151936, 1024)}
+    return "fused_linear_cross_entropy", arrays | {"target": _blank(tokens, dtype="int64")}
+
+
+def _packed_attention(tokens):
+    arrays = {name: _blank(1, tokens, 16 if name == "q" else 8, 128) for name in "qkv"}
+    return "attention", arrays | {"cu_seqlens": _blank(11, dtype="int64")}
+
+
+@pytest.mark.parametrize(
+    ("call", "sizes"),
+    [(_loss, range(6200, 8192, 171)), (_packed_attention, range(3300, 6200, 217))],
+)
+def test_one_template_serves_a_padded_models_batches(call, sizes, forget_programs, monkeypatch):
+    for at, tokens in enumerate(sizes):
+        if at == 2:
+            monkeypatch.setattr(execute, "_plan", None)
+        plan(*call(tokens), {}, backward=True)
+
+
 def _arithmetic(n, m):
     rounded = ceil_div(n, 8) * 8 - (m % 3 << 1) + math.prod((n, m, 2))
     return max(rounded, 50), next_power_of_two(n), n / m, (0,) * (m % 2), -abs(n - m) | 0

@@ -79,6 +79,15 @@ def round_up(a: int, multiple: int) -> int:
     return ceil_div(a, multiple) * multiple
 
 
+def larger(a: int, b: int) -> int:
+    """`max` with no comparison, so that one template serves sizes on either side."""
+    return (a + b + abs(a - b)) // 2
+
+
+def smaller(a: int, b: int) -> int:
+    return a + b - larger(a, b)
+
+
 def next_power_of_two(a: int) -> int:
     return 1 << max(a - 1, 0).bit_length()
 

@@ -13,7 +13,7 @@ from corekernels.runtime.index_errors import OutOfBoundsError
 from corekernels.runtime.op import Arrays
 from corekernels.runtime.plan import Plan
 from corekernels.runtime.source import kernels
-from corekernels.runtime.views import ceil_div
+from corekernels.runtime.views import ceil_div, larger, smaller
 
 _kernel = kernels(__file__, "spans.cu")
 
@@ -24,11 +24,6 @@ BAD_LENGTH = "lengths must be from 0 to the number of keys in k, got {}"
 _BAD_KEY_OFFSET = "cu_seqlens_k must rise from 0 to the number of keys, got {}"
 _SECTION_BYTES = 16 * 2**20  # that stay in L2 while their heads are served
 _PARTS, _PART_TOKENS = 8, 16384
-
-
-def _larger(a: int, b: int) -> int:
-    """`max` with no comparison, so that one template serves sizes on either side."""
-    return (a + b + abs(a - b)) // 2
 
 
 def tiles_of(
@@ -58,7 +53,7 @@ def tiles_of(
         keys=keys,
         group=group,
         rows=rows,
-        part=_larger(ceil_div(tokens, _PARTS), _PART_TOKENS),
+        part=larger(ceil_div(tokens, _PARTS), _PART_TOKENS),
         behind=reach["behind"],
         ahead=reach["ahead"],
     )
@@ -67,7 +62,7 @@ def tiles_of(
 
 def section(streamed_bytes: int, sharing: int, all_heads: int) -> int:
     """The heads that are served together, if each `sharing` of them stream that many bytes."""
-    return min(max(1, _SECTION_BYTES // streamed_bytes) * sharing, all_heads)
+    return smaller(larger(1, _SECTION_BYTES // streamed_bytes) * sharing, all_heads)
 
 
 class Span(NamedTuple):

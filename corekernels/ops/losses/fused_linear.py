@@ -29,6 +29,7 @@ from corekernels.runtime.views import (
     View,
     ceil_div,
     itemsize,
+    larger,
     numpy_dtype,
     pieces,
     round_up,
@@ -146,7 +147,7 @@ class FusedLinear(Op):
         quarter = round_up(ceil_div(tokens, _MAX_NARROW_CHUNKS), min(rows, _TILE))
         # Larger chunks are worth it while they cost less than a float32 weight gradient would.
         cheaper = (quarter - rows) * row_bytes <= 4 * classes * hidden
-        return quarter if early and self._sums_narrow(t) and quarter > rows and cheaper else rows
+        return larger(quarter, rows) if early and self._sums_narrow(t) and cheaper else rows
 
     def check_heads(self, t: Arrays) -> None:
         checks.one_of("compute_dtype", self.compute_dtype, (*FLOATS, None))
