@@ -4,15 +4,23 @@
 // Work   The warps of `splits` blocks take a sequence's tiles of keys in turn, up to its length on
 //        the device. Each has its own ring of STAGES buffers and needs no barrier. The first warp
 //        joins the others' sums. If the keys were split, attention_join does that for the blocks.
-#include "tiles.cuh"
+#include "coded_tiles.cuh"
 #include "softmax.cuh"
+
+template <class A> constexpr bool STAYS_CODED = PRESENT(A::k_scales) && sizeof(ITEM(A::q)) == 2;
+
+template <class A, int DIM>
+DEVICE auto key_tile() {
+  if constexpr (STAYS_CODED<A>) return CodedTile<ITEM(A::q), A::KEYS, DIM>{};
+  else return Tile<ITEM(A::q), A::KEYS, DIM>{};
+}
 
 template <class A>
 struct Tiles {
   Tile<ITEM(A::q), 16, A::DIM> q;
   struct {
-    Tile<ITEM(A::q), A::KEYS, A::DIM> k;
-    Tile<ITEM(A::q), A::KEYS, A::V_DIM> v;
+    decltype(key_tile<A, A::DIM>()) k;
+    decltype(key_tile<A, A::V_DIM>()) v;
   } rings[A::THREADS / 32][A::STAGES];
 };
 
@@ -92,6 +100,7 @@ struct Ring {
       __syncwarp();
       fetch(turn % A::STAGES, key + A::STAGES * step);
     }
+    if constexpr (STAYS_CODED<A>) put_in_order(o[0]);
   }
 };
 

@@ -28,6 +28,7 @@ _DECODE_WARPS = 4
 # Blocks on a multiprocessor, keys in a tile and tiles in a warp's ring. Few sequences are split
 # finely, and then fewer, larger blocks leave less to join.
 _DECODE, _DECODE_FEW = (2, 16, 3), (1, 32, 2)
+_DECODE_CODED = (2, 16, 6)
 _SPLIT_KEYS = 256  # the fewest that are worth a block
 
 
@@ -164,6 +165,8 @@ def _launch_decode(
     q_bytes = 16 * arguments["DIM"] * out.itemsize
     pitch = (arguments["DIM"] + arguments["V_DIM"]) * out.itemsize  # of a key and its value
     blocks, keys, deepest = _DECODE
+    if arguments["k_scales"] and out.itemsize == 2:  # as in coded_tiles.cuh
+        pitch, (blocks, keys, deepest) = pitch // 2 + 2 * (16 + 4), _DECODE_CODED
     if splits is None:  # only then may the batch decide anything that orders the sums
         few = 8 * pairs * tiles <= p.device.multiprocessors and arguments["q"].itemsize == 2
         fits = q_bytes + _DECODE_WARPS * math.prod(_DECODE_FEW) * pitch <= p.device.max_shared
@@ -186,7 +189,7 @@ def _launch_decode(
     warps = _DECODE_WARPS if "qkv" in arguments else warps  # lanes for all of a group's heads
     stages = min(buffers // warps, deepest)
     kernel, shared = _decode("attention_decode"), q_bytes + warps * stages * buffer
-    grid = pairs * tiles * splits
+    grid, shared = pairs * tiles * splits, max(shared, 64 * warps * (arguments["V_DIM"] + 8))
     if "qkv" in arguments:
         # One turn of twice the warps is quickest, if they leave room for the next kernel's block.
         if seen <= 2 * warps * keys * splits and 5 * warps * buffer < p.device.max_shared:

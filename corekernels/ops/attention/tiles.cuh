@@ -2,6 +2,22 @@
 #include "fp8.cuh"
 #include "scores.cuh"
 
+// Calls start(row_of), where row_of(array, i) is the address of the i-th of ROWS keys, values or scales
+// from `token` on. They may lie in pages. Eight of the THREADS share each row, and ask only for their own.
+template <int THREADS, int ROWS, class A, class Start>
+DEVICE void with_rows(const A& a, int batch, int token, int head, int live, Start start) {
+  if constexpr (A::PAGE == 0) {
+    start([&](const auto& from, int i) { return from.at(batch, token, head) + i * from.stride[1]; });
+  } else {
+    constexpr int EACH = A::PAGE % 16 ? THREADS / 8 : larger(THREADS / 8, 16);  // rows to a look-up
+    const auto own = [&](int i) { return u32(token + smaller(i, live - 1)); };
+    ITEM(a.pages) pages[(ROWS + EACH - 1) / EACH];
+    const int first = threadIdx.x % THREADS / 8;
+    UNROLL for (int i = 0; i < ROWS; i += EACH) pages[i / EACH] = *a.pages.at(batch, own(first + i) / A::PAGE);
+    start([&](const auto& from, int i) { return from.at(pages[(i - first) / EACH], own(i) % A::PAGE, head); });
+  }
+}
+
 template <class T, int ROWS, int DIM>
 struct Tile {
   using Item = T;
@@ -64,7 +80,7 @@ struct Tile {
         const auto raw = *reinterpret_cast<const Words<4>*>(piece(0));
         const float scale = *reinterpret_cast<const float*>(piece(1));
         UNROLL for (int n = 0; n < 16 / VEC; ++n) {
-          Codes<VEC> codes;
+          [[maybe_unused]] Codes<VEC> codes;  // NVRTC 12.1 misses its use
           UNROLL for (int w = 0; w < VEC / 4; ++w) codes.raw.word[w] = raw.word[n * VEC / 4 + w];
           codes.template scaled<T>([&](int) { return scale; }).store(piece(n));
         }
@@ -84,15 +100,6 @@ struct Tile {
         copy_few_async<4>(piece(1), row_of(scales, row), count > 0);
       });
     };
-    if constexpr (A::PAGE == 0) {
-      start([&](const auto& from, int i) { return from.at(batch, token, head) + i * from.stride[1]; });
-    } else {
-      constexpr int EACH = A::PAGE % 16 ? THREADS / 8 : larger(THREADS / 8, 16);  // rows to a look-up
-      const auto own = [&](int i) { return u32(token + smaller(i, live - 1)); };
-      ITEM(a.pages) pages[(ROWS + EACH - 1) / EACH];
-      const int first = threadIdx.x % THREADS / 8;
-      UNROLL for (int i = 0; i < ROWS; i += EACH) pages[i / EACH] = *a.pages.at(batch, own(first + i) / A::PAGE);
-      start([&](const auto& from, int i) { return from.at(pages[(i - first) / EACH], own(i) % A::PAGE, head); });
-    }
+    with_rows<THREADS, ROWS>(a, batch, token, head, live, start);
   }
 };
