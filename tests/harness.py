@@ -1,14 +1,17 @@
 """Cases, and the comparison of an op with its float64 formula, element by element."""
 
+import contextlib
 import sys
 import zlib
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
+from unittest import mock
 
 import numpy as np
 import torch
 
 import corekernels as ck
+from corekernels.runtime import driver, execute
 from corekernels.runtime.op import OPS
 from corekernels.runtime.views import FLOATS, Spec, numpy_dtype
 from tests.targets import bits
@@ -234,6 +237,17 @@ def run(case, values, target):
     for name, item in placed.items():
         item.assert_unchanged(inside=name not in op.mutates)
     return results, grads, gradients
+
+
+@contextlib.contextmanager
+def small_card():
+    """Plan for the GPU as for the emulator, whose two multiprocessors even a case fills."""
+    execute.forget()
+    try:
+        with mock.patch.object(driver.cuda_device(0), "multiprocessors", 2):
+            yield
+    finally:
+        execute.forget()
 
 
 def assert_same_bits(first, second):

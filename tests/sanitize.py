@@ -8,14 +8,16 @@ import os
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import nullcontext
 
 import numpy as np
 
 from corekernels.runtime.driver import CudaDevice
 from corekernels.runtime.views import numpy_dtype
 from tests.cases import CASES
+from tests.cases.attention import ONE_PASS
 from tests.cases.optimizers import LIST_CALLS
-from tests.harness import run
+from tests.harness import run, small_card
 from tests.targets import TARGETS
 
 TOOLS = ("memcheck", "racecheck", "initcheck", "synccheck")
@@ -53,7 +55,8 @@ def run_cases(ops, part, parts):
     sweep = [(case, dtype) for case in CASES if case.op in ops for dtype in case.dtypes]
     for case, dtype in sweep[part::parts]:
         print(f"case {case}-{dtype}", flush=True)
-        run(case, case.values(dtype), TARGETS["cupy"])
+        with small_card() if any(case is each for each in ONE_PASS) else nullcontext():
+            run(case, case.values(dtype), TARGETS["cupy"])
     for op in [op for op in LIST_CALLS if op in ops][part::parts]:
         print(f"case {op}", flush=True)
         LIST_CALLS[op](

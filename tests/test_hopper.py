@@ -11,8 +11,18 @@ from corekernels.ops.attention import launch, launch_backward
 from corekernels.runtime.phantom import Phantom
 from corekernels.runtime.tensor_map import TensorMap
 from corekernels.runtime.views import View
-from tests.harness import BF16, F32, assert_rows_close, assert_same_bits
-from tests.planning import Recorder
+from tests.cases.attention import ONE_PASS
+from tests.harness import (
+    BF16,
+    F32,
+    assert_rows_close,
+    assert_same_bits,
+    check_against_formula,
+    run,
+    small_card,
+)
+from tests.planning import Recorder, emulated_variants
+from tests.targets import TARGETS
 from tests.test_attention import qkv
 
 
@@ -49,6 +59,49 @@ def test_nan_beyond_the_length_is_cleared_from_a_box(target):
         outs.append(target.get(out))
     assert np.isfinite(outs[1]).all()
     assert_same_bits(outs[:1], outs[1:])
+
+
+@pytest.mark.parametrize("case", ONE_PASS, ids=str)
+def test_the_emulator_takes_these_in_one_pass(case):
+    *_, (backward, _) = emulated_variants([(case, BF16)])
+    assert "Array<float, 3, Access::aligned> sums" in backward.members
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("case", ONE_PASS, ids=str)
+def test_one_pass_on_a_gpu(case):
+    values = case.values(BF16)
+    with small_card():
+        check_against_formula(case, BF16, values, *run(case, values, TARGETS["cupy"]))
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("dim", [64, 128])
+@pytest.mark.parametrize(
+    "options",
+    [
+        {},
+        {"causal": False},
+        {"window": 700},
+        {"cu_seqlens": [0, 5000, 5001, 5001, 9000, 20011]},
+    ],
+    ids=str,
+)
+def test_one_pass_repeats_and_agrees_with_two(dim, options):
+    """Here tasks wait for others that run beside them, which the emulator can't show."""
+    q, k, v, dout = (torch.randn(1, 20011, n, dim, device="cuda").half() for n in (8, 4, 4, 8))
+    options = {n: torch.tensor(x).cuda() if n == "cu_seqlens" else x for n, x in options.items()}
+
+    def gradients(wrt):
+        saved = ck.attention_forward(q, k, v, wrt=wrt, **options)[1]
+        return [g for g in ck.attention_backward(saved, dout) if g is not None]
+
+    found = gradients(None)
+    for _ in range(5):
+        torch.testing.assert_close(gradients(None), found, rtol=0, atol=0)
+    for got, expected in zip(found, gradients(("q",)) + gradients(("k", "v")), strict=True):
+        size = expected.abs().amax(-1, keepdim=True).float() + 1e-3
+        assert ((got - expected).abs() / size).max() <= 2.0**-9
 
 
 @pytest.mark.gpu

@@ -65,6 +65,12 @@ struct Several {
 template <class T>
 struct Several<T, 0> {};
 
+// One arrival for what all lanes of a warp have done.
+DEVICE void arrive_as_warp(Barrier& barrier) {
+  __syncwarp();
+  if (threadIdx.x % 32 == 0) arrive(barrier);
+}
+
 // The barriers of a ring of STAGES buffers, in shared memory. Both sides count their turns from 0,
 // and turn t uses buffer t % STAGES.
 template <int STAGES>

@@ -281,7 +281,7 @@ struct HopperProduct {
       wait_phase(vacant, half);
       UNROLL for (int i = 0; i < 8; ++i)
         store_matrices(staged.at(8 * warp + lane % 8, 32 * i + lane / 8 * 8), held[i]);
-      signal(filled);
+      arrive_as_warp(filled);
     };
     for (u32 count = 0, turn = 0;; ++count) {
       const Job job = take(count);
@@ -300,11 +300,6 @@ struct HopperProduct {
     }
   }
 
-  static DEVICE void signal(Barrier& barrier) {
-    __syncwarp();
-    if (threadIdx.x % 32 == 0) arrive(barrier);
-  }
-
   DEVICE void finish_jobs(const A& a, int warp) {
     if constexpr (STAGED)
       for (u32 count = 0;; ++count) {
@@ -312,7 +307,7 @@ struct HopperProduct {
         if (job.steps == 0) return;
         const Epilogue epilogue(a, job);
         _Pragma("unroll 1") for (int half = 0; half < 2; ++half) {
-          signal(vacant);
+          arrive_as_warp(vacant);
           finish(epilogue, job, half, warp, SPARE + 8 * job.last);
         }
       }

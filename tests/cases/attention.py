@@ -157,6 +157,14 @@ def rotate(name, dim, table, weights="qk", tokens=3, table_dtype=None, **more):
 LSE = {"return_lse": True}
 PACKED = {"cu_seqlens": given(0, 3, 3, 140, 205)}
 CROSSED = {"cu_seqlens": given(0, 1, 9, 9, 80), "cu_seqlens_k": given(0, 70, 70, 75, 210)}
+UNEVEN = {"cu_seqlens": given(0, 150, 150, 330, 340), "cu_seqlens_k": given(0, 20, 30, 330, 330)}
+
+ONE_PASS = [
+    attend("one-pass", 300, 290, 128, (2, 1), 2, arch=90, lengths=given(270, 100)),
+    attend("one-pass-packed", 340, 330, 56, (6, 2), arch=90, **UNEVEN, **LSE),
+    attend("one-pass-window", 400, 400, 72, (1, 1), arch=90, window=(150, 40), causal=False),
+]
+"""On a card with two multiprocessors, the pass by keys finds their dq too."""
 
 CASES = [
     next_token("batch", (4, 2), 64, (1, 37, 5)),
@@ -192,6 +200,7 @@ CASES = [
     attend("hopper-mask", 35, 70, 256, (2, 1), 2, arch=90, mask=bias(2, 2, 35, 70), causal=False),
     attend("hopper-mask-tiles", 140, 136, 128, (2, 1), 2, arch=90, mask=bias(2, 1, 140, 136)),
     attend("hopper-packed", 205, 205, 64, (2, 1), arch=90, sinks=normal(2, dtype=F32), **PACKED),
+    *ONE_PASS,
     attend("hopper-crossed", 80, 210, 192, (2, 2), arch=90, v_dim=128, window=50, **CROSSED, **LSE),
     attend("hopper-capped", 130, 70, 32, (2, 1), arch=90, v_dim=136, softcap=2.0, wrt=("q", "v")),
     attend("packed", 205, 205, 16, (3, 1), mask=visible(205, 205), dtypes=(F32, BF16), **PACKED),

@@ -83,6 +83,12 @@ DEVICE void load_box(void* to, const TensorMap& map, Barrier& barrier, Index... 
   CK_BOX(5, "%7, %6, %5, %4, %3")
 }
 
+// Asks L2 for such a box of an array with four axes.
+DEVICE void prefetch_box(const TensorMap& map, int i, int j, int k, int l) {
+  asm volatile("cp.async.bulk.prefetch.tensor.4d.L2.global [%0, {%4, %3, %2, %1}];" ::"l"(&map), "r"(i),
+               "r"(j), "r"(k), "r"(l));
+}
+
 // load_box of a matrix, to the same place and barrier in both blocks of a cluster of two.
 DEVICE void load_box_for_pair(void* to, const TensorMap& map, Barrier& barrier, int row,
                               int column) {
@@ -112,6 +118,36 @@ DEVICE void store_matrices(void* row, const u32 (&r)[4]) {
 DEVICE void add_pair(float* to, float first, float second) {
   asm volatile("red.global.add.v2.f32 [%0], {%1, %2};" ::"l"(__cvta_generic_to_global(to)),
                "f"(first), "f"(second) : "memory");
+}
+
+// One thread writes or adds `count` floats of shared memory to global memory, and waits until it
+// has read them. Both addresses and the size are multiples of 16.
+DEVICE void send_floats(float* to, const float* from, int count, bool add) {
+  asm volatile("{ .reg .pred p; setp.ne.b32 p, %3, 0;"
+               "@p cp.reduce.async.bulk.global.shared::cta.bulk_group.add.f32 [%0], [%1], %2;"
+               "@!p cp.async.bulk.global.shared::cta.bulk_group [%0], [%1], %2;"
+               "cp.async.bulk.commit_group; cp.async.bulk.wait_group.read 0; }" ::"l"(
+                   __cvta_generic_to_global(to)), "r"(shared_address(from)), "r"(4 * count),
+               "r"(int(add)) : "memory");
+}
+
+// Sets a number in global memory once all that this thread has sent has arrived. The wait alone is
+// not enough: without the release, other blocks can see the number first.
+DEVICE void publish_after_sending(int* number, int value) {
+  asm volatile("cp.async.bulk.wait_group 0; fence.proxy.async.global;"
+               "st.release.gpu.global.b32 [%0], %1;" ::"l"(__cvta_generic_to_global(number)),
+               "r"(value) : "memory");
+}
+
+// Waits until that value is published, before sending more. It traps as `wait_phase` does.
+DEVICE void wait_until(const int* number, int value) {
+  asm volatile(
+      "{ .reg .pred p; .reg .u32 start, now; mov.u32 start, %%clock_hi;\n"
+      "AGAIN: ld.acquire.gpu.global.b32 now, [%0]; setp.eq.b32 p, now, %1; @p bra DONE;\n"
+      "mov.u32 now, %%clock_hi; sub.u32 now, now, start; setp.lt.s32 p, now, 32; @p bra AGAIN;\n"
+      "trap;\n"
+      "DONE: fence.proxy.async.global; }" ::"l"(__cvta_generic_to_global(number)), "r"(value)
+      : "memory");
 }
 
 // Products start after begin_products(), which must also follow any other change to their

@@ -5,7 +5,7 @@
 // Finds each query's terms, and its share of the sink's gradient.
 //
 // Bytes  out and dout in, once.
-// Work   LANES lanes take a row. The first block also clears the Hopper kernel's counters.
+// Work   LANES lanes take a row. The Hopper kernel's counters are cleared too.
 KERNEL(attention_terms) {
   using T = ITEM(a.out);
   constexpr int VEC = 16 / sizeof(T);
@@ -24,8 +24,16 @@ KERNEL(attention_terms) {
     UNROLL for (int j = 0; j < VEC; ++j) delta = fmaf(out[j], dout[j], delta);
   }
   delta = warp_reduce<A::LANES>(delta);
+  // No tile of keys may come to a query that sees none. Its output is all 0, or all NaN.
+  if constexpr (PRESENT(a.dq))
+    if (const float first = live ? to_float(*a.out.at(batch, token, head)) : 1.0f; !(first < 0 || first > 0))
+      for (int column = threadIdx.x % A::LANES; column < a.dq.shape[3]; column += A::LANES)
+        store_float(a.dq.at(batch, token, head, column), first);
   if (!live || threadIdx.x % A::LANES) return;
 
+  if constexpr (PRESENT(a.counts))
+    for (int plane = 0; plane < a.counts.shape[0]; ++plane)
+      *a.counts.at(plane, (batch * heads + head) * a.out.shape[1] + token) = 0;
   if constexpr (PRESENT(a.dlse)) delta -= to_float(*a.dlse.at(batch, token, head));
   const float peak = *a.stats.at(batch, token, head, 0), total = *a.stats.at(batch, token, head, 1);
   const float log_sum = total == 0.0f ? infinity() : fast_log2(total);  // no key has a weight
@@ -93,7 +101,7 @@ DEVICE void run(const A& a, const Task& task) {
     if constexpr (Task::DX) {
       float dp[1][N][4];
       score(dp, tiles.own_y, own, tiles.y);
-      task.differentiate(s[0], dp[0], terms);
+      UNROLL for (int k = 0; k < TILE / 16; ++k) task.differentiate(s[0], dp[0], terms, k);
       mix(dx, s, tiles.x);
     }
   }

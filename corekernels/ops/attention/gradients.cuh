@@ -2,9 +2,9 @@
 //
 //   dp = dout v^T      ds = p * (dp - delta)      dq = ds k      dk = ds^T q      dv = p^T dout
 //
-// No two blocks add to one result, so every run gives the same bits. For that the weights are
-// found twice, in passes that mirror each other. A task has rows of X and Y as its own, and walks
-// the rows of the others, X' and Y', that they see:
+// Every run gives the same bits. Unless blocks take turns to add to dq (query_sums.cuh), the weights
+// are found twice for that, in passes that mirror each other. A task has rows of X and Y as its own,
+// and walks the rows of the others, X' and Y', that they see:
 //
 //   s = X X'^T      dp = Y Y'^T      dX += ds X'      dY += p Y'
 //
@@ -33,6 +33,22 @@ struct alignas(16) ColumnTerms {
     return Pack<float, 2>::load(&value[plane][8 * n + own_column()])[i % 2];
   }
 };
+
+// `terms`, with the first N times 8 columns of one plane in registers. Products keep shared memory so
+// busy that a load is worth starting early.
+template <Plane PLANE, int N, class Terms>
+struct HeldTerms {
+  const Terms& terms;
+  float held[N + 1][2];
+
+  DEVICE void load(int n) { if (n < N) held[n][0] = terms(PLANE, n, 0), held[n][1] = terms(PLANE, n, 1); }
+  DEVICE float operator()(Plane plane, int n, int i) const {
+    return plane == PLANE && n < N ? held[n][i % 2] : terms(plane, n, i);
+  }
+};
+
+template <Plane PLANE, int N, class Terms>
+DEVICE HeldTerms<PLANE, N, Terms> holding(const Terms& terms) { return {terms}; }
 
 template <bool FIRST, class One, class Other>
 DEVICE const auto& either(const One& one, const Other& other) {
@@ -97,6 +113,7 @@ struct Task : Span {
   DEVICE void weigh(const A& a, float (&s)[TILE / 8][4], const Terms& terms, const Band& band,
                     int row, int other, int which, Take take) const {
     row += own_row(), other += own_column();
+    if constexpr (CUT && PRESENT(a.sums)) forget(reinterpret_cast<u32&>(row));  // no room to keep its band
     UNROLL for (int k = 0; k < TILE / 16; ++k) {
       float weights[2][4];
       UNROLL for (int n = 2 * k; n < 2 * k + 2; ++n) UNROLL for (int i = 0; i < 4; ++i) {
@@ -109,8 +126,8 @@ struct Task : Span {
           x -= terms(SHIFT, n, i);
           if constexpr (PRESENT(a.mask)) x -= terms(LOG_SUM, n, i), x = x > 0.0f ? 0.0f : x;
         }
-        const int first = band.first(own);
-        const bool hidden = CUT && u32(column - first) >= u32(larger(band.end(own) - first, 0));
+        const int first = band.first(own), end = PRESENT(a.sums) && own >= length ? 0 : band.end(own);
+        const bool hidden = CUT && u32(column - first) >= u32(larger(end - first, 0));
         weights[n % 2][i] = hidden ? 0.0f : fast_exp2(x);
         s[n][i] = A::CAPPED ? weights[n % 2][i] * slope : weights[n % 2][i];
       }
@@ -118,11 +135,11 @@ struct Task : Span {
     }
   }
 
-  // s becomes ds.
+  // The columns 16 k... of s become ds.
   template <class Terms>
   static DEVICE void differentiate(float (&s)[TILE / 8][4], const float (&dp)[TILE / 8][4],
-                                   const Terms& terms) {
-    UNROLL for (int n = 0; n < TILE / 8; ++n) UNROLL for (int i = 0; i < 4; ++i)
+                                   const Terms& terms, int k) {
+    UNROLL for (int n = 2 * k; n < 2 * k + 2; ++n) UNROLL for (int i = 0; i < 4; ++i)
       s[n][i] *= dp[n][i] - terms(DELTA, n, i);
   }
 
@@ -164,5 +181,5 @@ DEVICE void each_pass(Run run) {
   constexpr bool DK = PRESENT(A::dk), DV = PRESENT(A::dv), TOGETHER = DK && DV && !A::APART;
   if constexpr (DK) run(Task<A, true, true, TOGETHER>{}, 0);
   if constexpr (DV && !TOGETHER) run(Task<A, true, false, true>{}, 1);
-  if constexpr (PRESENT(A::dq)) run(Task<A, false, true, false>{}, 2);
+  if constexpr (PRESENT(A::dq) && !PRESENT(A::sums)) run(Task<A, false, true, false>{}, 2);
 }

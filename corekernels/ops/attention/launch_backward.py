@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from typing import Any
 
 from corekernels.ops.shared.copy import copy, padded
@@ -10,7 +11,7 @@ from corekernels.runtime.op import Arrays
 from corekernels.runtime.plan import Plan
 from corekernels.runtime.source import kernels
 from corekernels.runtime.tensor_map import TensorMap
-from corekernels.runtime.views import View, ceil_div, round_up
+from corekernels.runtime.views import View, ceil_div, larger, round_up
 
 from .host import Rules
 from .launch import common_arguments, suits_hopper
@@ -20,6 +21,9 @@ _portable = kernels(__file__, "backward.cu")
 _hopper = kernels(__file__, "backward_hopper.cu")
 
 _PASSES = 3
+# These three are for each multiprocessor. In one pass, short tasks would mostly wait for each
+# other, and few would leave the card idle. Larger sections outgrow L2, and smaller end raggedly.
+_ONE_PASS_QUERIES, _ONE_PASS_TASKS, _SECTION_TASKS = 16, 1.9, 2.5
 
 
 def launch_backward(p: Plan, t: Arrays, rules: Rules) -> None:
@@ -34,24 +38,42 @@ def launch_backward(p: Plan, t: Arrays, rules: Rules) -> None:
     if not (dout and dout.dtype == t.q.dtype and TensorMap.fits(dout)):
         dout = padded(p, t.out.shape, t.q.dtype)
         copy(p, t.dout, dout)
-    tickets = p.empty((_PASSES,), "int32") if hopper else None
-    terms = _find_terms(p, t, dout.read_only(), tickets, arguments["V_DIM"])
+    whole = [g.aligned and g.shape[3] % 8 == 0 for g in gradients.values() if g]
+    counters = {"tickets": p.empty((_PASSES,), "int32") if hopper else None, "counts": None}
+    if hopper and sum(whole) == len(gradients) and _one_pass(p, t, arguments):
+        rows = round_up(math.prod(t.q.shape[:3]), 4)
+        counters["counts"] = p.empty((1 + bool(t.cu_seqlens), rows), "int32")
+    terms = _find_terms(p, t, dout.read_only(), counters, arguments["V_DIM"])
 
     if not t.k.size:
         gradients.update(dk=None, dv=None)
     if not any(gradients.values()):
         return
-    arguments.update(gradients, dout=dout.read_only(), terms=terms)
+    arguments.update(gradients, dout=dout.read_only(), terms=terms, sums=None)
     arguments.update(product_scale=rules.product_scale, per_cap=1 / (rules.cap or 1.0))
-    whole = [g.aligned and g.shape[3] % 8 == 0 for g in gradients.values() if g]
     arguments.update(VECTORS=all(whole))
     if hopper:
-        _launch_hopper(p, t, arguments | {"tickets": tickets})
+        _launch_hopper(p, t, arguments | counters)
     else:
         _launch_portable(p, t, arguments)
 
 
-def _find_terms(p: Plan, t: Arrays, dout: View, tickets: View | None, width: int) -> View:
+def _is_plain(t: Arrays, arguments: dict[str, Any]) -> bool:
+    return t.mask is None and not arguments["CAPPED"]
+
+
+def _one_pass(p: Plan, t: Arrays, arguments: dict[str, Any]) -> bool:
+    """Whether Hopper's pass by keys should find dq too."""
+    if not (_is_plain(t, arguments) and arguments["V_DIM"] == arguments["DIM"] <= 128):
+        return False
+    (batch, tokens, *_), (keys, kv_heads) = t.q.shape, t.k.shape[1:3]
+    sequences = t.cu_seqlens.shape[0] - 1 if t.cu_seqlens else 1
+    tasks, processors = batch * kv_heads * ceil_div(keys, 128), p.device.multiprocessors
+    long = tokens * arguments["group"] >= _ONE_PASS_QUERIES * processors * sequences
+    return bool(long and tasks >= _ONE_PASS_TASKS * processors)
+
+
+def _find_terms(p: Plan, t: Arrays, dout: View, counters: dict[str, Any], width: int) -> View:
     batch, tokens, heads, _ = t.q.shape
     planes = 2 if t.mask is None else 3
     terms = p.empty((planes, batch, heads, round_up(tokens, 4)), "float32")[..., :tokens]
@@ -69,7 +91,8 @@ def _find_terms(p: Plan, t: Arrays, dout: View, tickets: View | None, width: int
         sinks=shares and t.sinks,
         terms=terms,
         shares=shares,
-        tickets=tickets,
+        dq=counters["counts"] and t.dq,
+        **counters,
         tiles=tiles,
         V_DIM=width,
         LANES=lanes,
@@ -85,19 +108,25 @@ def _tasks(t: Arrays, arguments: dict[str, Any]) -> int:
     key_passes = (arguments["dk"] is not None) + (arguments["dv"] is not None)
     key_passes = key_passes if arguments["APART"] else min(key_passes, 1)
     query_tiles, key_tiles = arguments["tiles"]
-    by_queries = t.q.shape[2] * query_tiles if arguments["dq"] else 0
+    by_queries = t.q.shape[2] * query_tiles if arguments["dq"] and not arguments["sums"] else 0
     return t.q.shape[0] * (by_queries + key_passes * t.k.shape[2] * key_tiles)
 
 
 def _launch_hopper(p: Plan, t: Arrays, arguments: dict[str, Any]) -> None:
     (batch, tokens, heads, _), (keys, kv_heads) = t.q.shape, t.k.shape[1:3]
     widths, group = arguments["DIM"] + arguments["V_DIM"], arguments["group"]
-    plain = t.mask is None and not arguments["CAPPED"]
+    plain = _is_plain(t, arguments)
     arguments.update(tiles_of(p, t, 128, arguments, sides=2))
     arguments.update(APART=widths > (256 if plain else 128))
     key_tile = 128 if plain and widths <= 256 else 64
+    query_tile, together = 64, section(2 * tokens * widths * group, 1, batch * kv_heads)
+    if arguments["counts"]:
+        panels = arguments["DIM"] // 64
+        arguments["sums"] = p.empty((panels, batch * heads * tokens, 64), "float32")
+        sections = larger(_tasks(t, arguments) // int(_SECTION_TASKS * p.device.multiprocessors), 1)
+        query_tile, together = 128 // panels, ceil_div(batch * kv_heads, sections)
     for name in ("q", "dout"):
-        arguments[name + "_map"] = TensorMap(arguments[name], (1, 64, 1, 64))
+        arguments[name + "_map"] = TensorMap(arguments[name], (1, query_tile, 1, 64))
     for name in "kv":
         arguments[name + "_rows"] = TensorMap(arguments[name], (1, 64, 1, 64))
         arguments[name + "_tiles"] = TensorMap(arguments[name], (1, key_tile, 1, 64))
@@ -107,12 +136,9 @@ def _launch_hopper(p: Plan, t: Arrays, arguments: dict[str, Any]) -> None:
         384,
         shared=p.device.max_shared,
         SHARED=p.device.max_shared,
-        TOKENS=64,
+        TOKENS=query_tile,
         KEYS=key_tile,
-        sections=(
-            section(2 * keys * widths, group, batch * heads),
-            section(2 * tokens * widths * group, 1, batch * kv_heads),
-        ),
+        sections=(section(2 * keys * widths, group, batch * heads), together),
         **arguments,
     )
 

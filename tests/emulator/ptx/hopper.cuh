@@ -58,6 +58,8 @@ void load_box(void* to, const TensorMap& map, Barrier& barrier, Index... index) 
   barrier.update(0, -128 * rows);
 }
 
+inline void prefetch_box(const TensorMap&, int, int, int, int) {}
+
 inline void load_box_for_pair(void* to, const TensorMap& map, Barrier& barrier, int row, int column) {
   for (int rank = 0; rank < 2; ++rank) load_box(in_block(to, rank), map, *in_block(&barrier, rank), row, column);
 }
@@ -73,6 +75,16 @@ inline void store_matrices(void* row, const u32 (&r)[4]) {
 }
 
 inline void add_pair(float* to, float first, float second) { to[0] += first, to[1] += second; }
+
+inline void send_floats(float* to, const float* from, int count, bool add) {
+  if ((u64(to) | u64(from) | 4 * count) % 16) emu_fail("misaligned access");
+  for (int i = 0; i < count; ++i) to[i] = add ? to[i] + from[i] : from[i];
+}
+
+inline void publish_after_sending(int* number, int value) { *number = value; }
+inline void wait_until(const int* number, int value) {
+  while (*number != value) emu_wait_while(reinterpret_cast<const u8*>(number), u8(*number));
+}
 
 inline void begin_products() {}
 inline void commit_products() { emu_commit_products(); }
