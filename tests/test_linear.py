@@ -10,8 +10,9 @@ from bench.bare_product import bare_product
 from corekernels.runtime.op import OPS
 from tests.cases import FIRST, NAMED
 from tests.cases.linear import FEW, MANY, layer
+from tests.emulator import Emulator
 from tests.harness import BF16, F32, Placed, as_tuple, assert_close, assert_same_bits, function
-from tests.targets import TARGETS, from_torch
+from tests.targets import NEEDS_X86, TARGETS, from_torch
 
 
 @pytest.mark.parametrize("dtype", [F32, BF16])
@@ -115,6 +116,27 @@ def test_a_bad_onto_is_refused_before_any_sum(onto, error, message):
 def test_the_fused_layers_refuse_bad_input(op, change, error, message):
     with pytest.raises(error, match=f"{op}: {message}"):
         function(op)(**FIRST[op].values(F32) | FIRST[op].options | change)
+
+
+@NEEDS_X86
+@pytest.mark.parametrize("multiprocessors", [6, 8])
+def test_halved_tiles_give_the_same_bits(multiprocessors, monkeypatch, forget_programs):
+    """Four squares: three clusters halve the last. Two squares: four clusters halve both."""
+    target, case = TARGETS["emulator"], layer("halved", (512,), 392, 136)
+    x, weight, bias = map(target.put, case.values(BF16).values())
+    flipped = target.put(target.get(weight).T.copy())
+
+    def products():
+        forget_programs()
+        return [
+            target.get(y)
+            for rows in (x, x[:256])
+            for y in (ck.linear(rows, weight, bias), bare_product(rows, flipped))
+        ]
+
+    whole = products()
+    monkeypatch.setattr(Emulator, "multiprocessors", multiprocessors)
+    assert_same_bits(products(), whole)
 
 
 @pytest.mark.gpu

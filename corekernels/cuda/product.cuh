@@ -21,7 +21,10 @@ struct alignas(16) Job {
   int result_row;  // where the first goes
   int column;      // the first one, within `part`
   int part;        // which of several right operands
-  int last;        // whether the block is known to have no further job
+  union {
+    int last;    // for a Staged epilogue: whether the block is known to have no further job
+    int narrow;  // from a schedule that HALVES: whether the tile has only PAIRED_COLUMNS
+  };
 };
 
 // One term of a flipped operand, from a job's first row or column on. Past `count` it is zeros.

@@ -51,8 +51,8 @@ struct Dense {
   }
 
   template <class Stage>
-  DEVICE void load(const Job& job, int step, Stage& to, Barrier& full) const {
-    const int rank = blockIdx.x % 2, own = rank * PAIRED_COLUMNS;
+  DEVICE void load(const Job& job, int step, Stage& to, Barrier& full, bool narrow = false) const {
+    const int rank = blockIdx.x % 2, own = !narrow * rank * PAIRED_COLUMNS;
     int part = A::JOIN == PAIRED ? rank : A::PARTS > 1 ? job.part : 0;
     if constexpr (A::JOIN == CHAINED)
       while (step >= a.sizes[part]) step -= a.sizes[part++];
@@ -66,11 +66,33 @@ struct Dense {
         load_box(to.left.at(0, i), left, full, term, job.row + i);
     else load_box(to.left.at(0, 0), left, full, job.row, term);
     if constexpr (FLIP_RIGHT)
-      UNROLL for (int i = 0; i < PAIRED_COLUMNS; i += 64)
-        load_box_for_pair(to.right.at(0, own + i), right, full, term, column + i);
-    else load_box_for_pair(to.right.at(own, 0), right, full, column, term);
+      UNROLL for (int i = 0; i < PAIRED_COLUMNS; i += 64) {
+        if (!narrow || i == 64 * rank) load_box_for_pair(to.right.at(0, own + i), right, full, term, column + i);
+      }
+    else if (!narrow || step % 2 == rank) load_box_for_pair(to.right.at(own, 0), right, full, column, term);
   }
 };
+
+// If the last squares would leave half of the clusters idle, each becomes two narrow jobs.
+template <class A>
+struct Halving : Dense<A> {
+  using Dense<A>::Dense;
+
+  DEVICE Job job(u32 number) const {
+    const u32 squares = this->down * u32(this->a.across), clusters = gridDim.x / 2, rest = squares % clusters;
+    const u32 whole = 2 * rest <= clusters ? squares - rest : squares, halves = number - smaller(number, whole);
+    Job job = Dense<A>::job(number - halves + halves / 2);
+    job.narrow = number >= whole, job.column += halves % 2 * PAIRED_COLUMNS;
+    return job;
+  }
+
+  template <class Stage>
+  DEVICE void load(const Job& job, int step, Stage& to, Barrier& full) const {
+    Dense<A>::load(job, step, to, full, job.narrow);
+  }
+};
+
+template <class A> constexpr bool HALVES<Halving<A>> = true;
 
 // y = the product + `addend`, which may be absent, y itself, or a bias with rows 0 apart. A
 // float32 y has no addend but itself.
@@ -80,7 +102,7 @@ struct Storing : InRegisters {
 
   const A& a;
   int row, column;
-  Pack<typename A::T, 8> addend[2][8];
+  Pack<typename A::T, 8> addend[2][8] = {};  // unset, it would hold registers throughout the kernel
 
   DEVICE Storing(const A& a, const Job& job, int row)
       : a(a), row(job.result_row + row), column(job.column) {}
@@ -99,15 +121,16 @@ struct Storing : InRegisters {
       UNROLL for (int i = 0; i < 16; ++i) transpose_in_fours(addend[i / 8][i % 8].word);
   }
 
-  DEVICE void finish(const Strip<32>& sums, int) const {
+  template <int N>
+  DEVICE void finish(const Strip<N>& sums, int) const {
     UNROLL for (int h = 0; h < 2; ++h) {
       auto* const to = a.y.at(row + 8 * h, column);
       if constexpr (ADDS && WIDE) {
-        UNROLL for (int i = 0; i < 32; ++i)
+        UNROLL for (int i = 0; i < N; ++i)
           if (8 * i < room(h))
             add_pair(to + 8 * i + threadIdx.x % 4 * 2, sums[i][2 * h], sums[i][2 * h + 1]);
       } else {
-        store_row<32>(to, room(h), [&](int i, int e) {
+        store_row<N>(to, room(h), [&](int i, int e) {
           return ADDS ? sums[i][2 * h + e] + addend[h][i / 4][i % 4 * 2 + e] : sums[i][2 * h + e];
         });
       }

@@ -73,6 +73,9 @@ struct NoGatherer {
 template <class Schedule> constexpr bool HAS_SCALES = false;
 struct StepScales { float rows[2], halves[2]; };
 
+// Whether a schedule has `narrow` jobs, which come last and take half of the right operand.
+template <class Schedule> constexpr bool HALVES = false;
+
 // A Schedule has these constants, a constructor from `a`, and
 //
 //   job(number)                         the Job
@@ -135,7 +138,7 @@ struct HopperProduct {
     announced.wait(count);
     Job job = jobs[count % JOBS];
     job.steps = shuffle(job.steps, 0), job.rows = shuffle(job.rows, 0);
-    job.last = STAGED && shuffle(job.last, 0);
+    job.last = (STAGED || HALVES<S>) && shuffle(job.last, 0);
     announced.release_by_lanes(count);
     return job;
   }
@@ -159,7 +162,7 @@ struct HopperProduct {
         Barrier& full = ring.acquire(turn);
         auto& to = operands[turn % STAGES];
         if (threadIdx.x == 0) {
-          arrive_expecting(full, sizeof(to) - S::Gatherer::BYTES);
+          arrive_expecting(full, sizeof(to) - S::Gatherer::BYTES - (HALVES<S> && job.narrow) * sizeof(to.right) / 2);
           schedule.load(job, job.first_step + step, to, full);
           if constexpr (S::GATHERED)
             if (step == larger(job.steps - 1 - LEAD, 0)) next = takers + atomicAdd(a.claims.data, 1);
@@ -186,8 +189,8 @@ struct HopperProduct {
 
   // A warpgroup's sums of a job, for the 64 rows from `top`. It calls `during` beside the products
   // of the step `when`, and `late` beside the last ones.
-  template <class During, class Late>
-  DEVICE void add_up(Strip<32>& sums, const Job& job, int top, u32& turn, int when, During during,
+  template <int N, class During, class Late>
+  DEVICE void add_up(Strip<N>& sums, const Job& job, int top, u32& turn, int when, During during,
                      Late late) {
     if (job.rows <= top) return during(), pass_over(job, turn);
     for (int step = 0; step < job.steps; ++step, ++turn) {
@@ -250,17 +253,19 @@ struct HopperProduct {
   }
 
   DEVICE void multiply_and_finish(const A& a, int warp) {
-    const int top = warp / 4 * 64;
-    Strip<32> sums = {};
-    for (u32 count = 0, turn = 0;; ++count) {
-      const Job job = take(count);
-      if (job.steps == 0) return;
-      const int row = 16 * warp + threadIdx.x % 32 / 4;
+    const int top = warp / 4 * 64, row = 16 * warp + threadIdx.x % 32 / 4;
+    u32 count = 0, turn = 0;
+    Job job = take(count);
+    const auto run = [&](auto& sums) {
       Epilogue epilogue(a, job, row);
       if constexpr (HAS_SCALES<S>) add_up_scaled(a, sums, job, top, row, turn), epilogue.early(), epilogue.late();
       else add_up(sums, job, top, turn, 0, [&] { epilogue.early(); }, [&] { epilogue.late(); });
       if (job.rows > top) epilogue.finish(sums, job.column);
-    }
+      job = take(++count);
+    };
+    for (Strip<32> sums = {}; job.steps && !job.narrow;) run(sums);
+    if constexpr (HALVES<S>)
+      for (Strip<16> sums = {}; job.steps;) run(sums);
   }
 
   DEVICE void multiply_and_stage(const A& a, int warp) {

@@ -29,7 +29,7 @@ Operand = View | Coded
 # cuBLAS has tiles of many sizes and we have one. These say how many steps of 64 terms our last,
 # partly idle wave may waste: those that a launch costs, and a share of the useful ones.
 _STEPS_OF_A_LAUNCH = 6
-_STEPS_OF_A_CALL = 28  # of cuBLAS on the host, which is what limits small models with LoRA
+_STEPS_OF_A_CALL = 28  # of cuBLAS on the host, which limits models with LoRA or changing sizes
 SHARE_IF_FUSED, _SHARE_IF_PLAIN = 0.15, 0.04
 
 
@@ -52,24 +52,28 @@ def worth_fusing(
     columns: int,
     share: float,
     term: Term | None = None,
+    *,
+    halves: bool = False,
 ) -> bool:
     """Whether our product can read these, and fills the card with a result this wide.
 
     The operands are left[rows, terms] and right[terms, any], and the terms add up over `lefts`.
+    `halves` is for `store_product`, whose last wave may be half as long.
     """
-    allowed = _STEPS_OF_A_LAUNCH
     if term:
         lefts, rights = [*lefts, term.left], [*rights, *term.rights]
-        allowed = _STEPS_OF_A_CALL * len(rights)
     for group in (lefts, [right.T for right in rights]):
         if not (product.suits(p, *group) or product.suits(p, *(view.T for view in group))):
             return False
     rows, clusters = lefts[0].shape[0], p.device.multiprocessors // 2
     steps = sum(ceil_div(left.shape[1], TERMS) for left in lefts)
     useful = rows * columns / (SQUARE * SQUARE * clusters)
-    waves: float = ceil_div(ceil_div(rows, SQUARE) * ceil_div(columns, SQUARE), clusters)
+    squares, parts = ceil_div(rows, SQUARE) * ceil_div(columns, SQUARE), 1 + halves
+    waves = ceil_div(parts * squares, clusters) / parts
+    busy = False
     if rows % SQUARE:  # such counts change at each step, and the mean keeps to one plan for them
-        waves = max(useful + 0.5, 1)
+        waves, busy = max(useful + 0.5 / parts, 1 / parts), halves and useful >= 0.5
+    allowed = _STEPS_OF_A_CALL * len(rights) if term or busy else _STEPS_OF_A_LAUNCH
     return (waves - useful * (1 + share)) * steps <= allowed
 
 
@@ -145,7 +149,8 @@ def multiply(
     alike = extra is None or (extra.dtype == y.dtype and takes_tiles(extra))
     share = SHARE_IF_FUSED if is_bias else _SHARE_IF_PLAIN
     fits = direct and saves_a_pass and alike and takes_tiles(flat)
-    if fits and worth_fusing(p, lefts[:count], rights[:count], flat.shape[1], share, term):
+    operands = lefts[:count], rights[:count]
+    if fits and worth_fusing(p, *operands, flat.shape[1], share, term, halves=True):
         product.store_product(p, lefts, rights, flat, extra)
         return
 

@@ -82,7 +82,7 @@ def launch_product(
         join: What several operands mean, as product_dense.cuh describes.
         staged: Whether the kernel's epilogue is `Staged`.
         rows: Those of the result, if it has room for more than the left operand's.
-        results: How many the schedule makes, from separate runs of the terms.
+        results: The most jobs that the schedule makes of each tile.
     """
     rows = lefts[0].shape[0] if rows is None else rows
     if term and len(term.rights) == 1:
@@ -141,6 +141,7 @@ def store_product(
         join="chained" if len(lefts) > 1 else "side by side",
         staged=False,
         rows=y.shape[0],
+        results=1 if kernel else 2,
         y=y,
         addend=addend and addend.read_only(),
         **arguments,
