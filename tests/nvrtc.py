@@ -34,9 +34,11 @@ def _compile(source, options):
         nvrtc.destroyProgram(program)
 
 
-def compile_source(source, arch):
-    """Return (cubin, warnings, bytes spilled, registers)."""
+def compile_source(source, arch, quickly=False):
+    """Return (cubin, warnings, bytes spilled, registers). `quickly`, only the warnings hold."""
     options = (*compile_options(arch), "--ptxas-options=-v")
+    if quickly and nvrtc_version() >= (13, 0):
+        options += ("--Ofast-compile=mid",)
     file = CACHE / hashlib.sha256(repr((source, options, nvrtc_version())).encode()).hexdigest()
     if not file.exists():
         made = pickle.dumps(_compile(source, options))

@@ -108,7 +108,10 @@ def test_operators_pass_opcheck(name, device):
             and name in operator.__name__
         )
         detach = lambda t: t.detach().clone().requires_grad_(forward and t.requires_grad)  # noqa: B023, E731
-        torch.library.opcheck(operator, tuple(detach(a) if torch.is_tensor(a) else a for a in args))
+        given = tuple(detach(a) if torch.is_tensor(a) else a for a in args)
+        # Its fourth check, of AOT autograd with dynamic sizes, is the test above.
+        checks = ("test_schema", "test_autograd_registration", "test_faketensor")
+        torch.library.opcheck(operator, given, test_utils=checks)
 
 
 @every_op

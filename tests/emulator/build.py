@@ -30,6 +30,8 @@ KERNEL = [
     "-fsanitize-undefined-trap-on-error",
     "-ftrivial-auto-var-init=pattern",
 ]
+OPTIMISED = ("linear_attention/recurrent_backward.cu", "moe/prefill.cu", "moe/backward.cu")
+"""These run for longer than optimising them takes."""
 BATCH = 24
 
 expected = dict
@@ -76,6 +78,7 @@ class _Unit(NamedTuple):
 
     shared: str
     own: str
+    flags: tuple
     library: Path
     symbol: str
 
@@ -86,7 +89,8 @@ def _unit(variant, arch):
     shared = f'#include "device.h"\n{shared}'
     if "__CUDA_ARCH__" in shared:  # otherwise one build serves every architecture
         shared = f"#define __CUDA_ARCH__ {10 * arch}\n{shared}"
-    library = _library(shared, own, KERNEL)
+    flags = KERNEL + ["-Og"] * variant.kernel.path.as_posix().endswith(OPTIMISED)
+    library = _library(shared, own, flags)
     symbol = f"entry_{library.stem}"
     arguments, entry = own.rsplit("ENTRY(", 1)
     own = (
@@ -94,12 +98,12 @@ def _unit(variant, arch):
         f"#pragma GCC visibility push(default)\nENTRY({entry}#pragma GCC visibility pop\n"
         "#undef entry\n#undef Args\n"
     )
-    return _Unit(sys.intern(shared), own, library, symbol)
+    return _Unit(sys.intern(shared), own, tuple(flags), library, symbol)
 
 
 def _build_together(units):
     source = units[0].shared + "".join(unit.own for unit in units)
-    _build(source, KERNEL, [unit.library for unit in units])
+    _build(source, units[0].flags, [unit.library for unit in units])
 
 
 @contextlib.contextmanager
