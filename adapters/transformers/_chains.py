@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import weakref
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import torch
@@ -12,14 +14,19 @@ from torch import Tensor
 from torch.autograd.function import once_differentiable
 
 from corekernels.adapters.torch import _eager, _shortcuts
-from corekernels.adapters.torch._backend import NAMES
+from corekernels.adapters.torch._backend import BACKEND, NAMES
 from corekernels.adapters.torch._internals import in_forward_mode, is_under_fsdp
 from corekernels.ops.shared.chain import chain, step
 from corekernels.ops.shared.fp8 import keeping_casts, kept_bytes
+from corekernels.runtime.backend import HOST
+from corekernels.runtime.gradients import RUNNERS
 from corekernels.runtime.op import Op
+from corekernels.runtime.phantom import Phantom
+from corekernels.runtime.plan import Device
 from corekernels.runtime.views import Spec
 
 _casts: weakref.WeakKeyDictionary[Any, dict[str, Any]] = weakref.WeakKeyDictionary()
+_compiled: set[tuple[type[Op], tuple[str, ...]]] = set()
 
 
 def may_chain(x: Tensor) -> bool:
@@ -104,6 +111,37 @@ class _Node(torch.autograd.Function):
 _apply_to_plain = super(torch.autograd.Function, _Node).apply
 
 
+def _plan_backward(op: Any, needs: tuple[str, ...], inputs: list[Any], device: Device) -> None:
+    specs = [x and Spec(x.shape, x.dtype) for x in inputs]
+    outputs = [
+        spec and Phantom(device, spec.shape, spec.dtype, spec.strides)
+        for spec in op.forward_stage.check(op.with_options(()), specs, needs)
+    ]
+    arrays, given = (*inputs, *outputs), dict(zip(op.inputs, specs, strict=True))
+    wants = tuple(given[name] if name in needs else None for name in op.differentiable)
+    saved = [arrays[at] for at in _places(op)[0]]
+    RUNNERS[Phantom](op.backward_stage, (*outputs[: len(op.results)], *saved), (), wants)
+
+
+@contextlib.contextmanager
+def _compiling_backward(op: type[Op], needs: tuple[str, ...], inputs: list[Any]) -> Iterator[None]:
+    """A chain's first forward waits for the compiler, which so can do the backward's kernels too.
+
+    A failure is left for the backward itself to report.
+    """
+    with contextlib.ExitStack() as stack:
+        if (op, needs) not in _compiled:
+            _compiled.add((op, needs))
+            with contextlib.suppress(ValueError, RuntimeError):  # bad input, or Python is ending
+                if (index := BACKEND.view(inputs[0])[1]) != HOST:
+                    device = BACKEND.device(index)
+                    views = (x if x is None else BACKEND.view(x)[0] for x in inputs)
+                    phantoms = [v and Phantom(device, v.shape, v.dtype, v.strides) for v in views]
+                    pool = stack.enter_context(ThreadPoolExecutor(1))
+                    pool.submit(_plan_backward, op, needs, phantoms, device)
+        yield
+
+
 def run_chain(op: type[Op], arrays: dict[str, Any]) -> Sequence[Tensor]:
     """The results. A model's layers repeat a signature, so the latest ones are tried first."""
     stage, inputs = op.forward_stage, [arrays[name] for name in op.inputs]
@@ -111,8 +149,11 @@ def run_chain(op: type[Op], arrays: dict[str, Any]) -> Sequence[Tensor]:
     needs, known = _shortcuts.noted(key := (stage, records), inputs)
     if not known:
         needs = tuple(n for n in op.differentiable if arrays[n].requires_grad) if records else ()
-    if needs:
-        results = (_apply_to_plain if known else _Node.apply)((op, needs, known), *inputs)
+    if needs and known:
+        results = _apply_to_plain((op, needs, known), *inputs)
+    elif needs:
+        with _compiling_backward(op, needs, inputs):
+            results = _Node.apply((op, needs, known), *inputs)
     else:
         results = _eager.run(stage, inputs, (), (), known)[: len(op.results)]
     if not known:
