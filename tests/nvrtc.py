@@ -35,7 +35,7 @@ def _compile(source, options):
 
 
 def compile_source(source, arch, quickly=False):
-    """Return (cubin, warnings, bytes spilled, registers). `quickly`, only the warnings hold."""
+    """Return (cubin, warnings, bytes spilled, registers). `quickly`, only the compiler warns."""
     options = (*compile_options(arch), "--ptxas-options=-v")
     if quickly and nvrtc_version() >= (13, 0):
         options += ("--Ofast-compile=mid",)
@@ -48,7 +48,7 @@ def compile_source(source, arch, quickly=False):
     log, cubin, ptx = pickle.loads(file.read_bytes())
     assert f"for 'sm_{arch}{'a' * (arch in (90, 100))}'" in log, log
     warnings = [line for line in log.splitlines() if re.search("warning|Performance Loss", line)]
-    if arch >= 90 and ".entry ck_" in ptx:
+    if arch >= 90 and not quickly and ".entry ck_" in ptx:
         # The kernel before ours may still be writing until this instruction.
         before, _ = ptx[ptx.index(".entry ck_") :].rsplit("griddepcontrol.wait", 1)
         early = [found[0] for found in _MEMORY_ACCESS.finditer(before)]

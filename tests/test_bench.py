@@ -59,10 +59,11 @@ def test_a_measurement_is_never_lost(writable, tmp_path, monkeypatch, capsys):
 
 # Python runs this at the start of the command and of each of its workers.
 WITHOUT_A_GPU = """
-import gc, os, pathlib, signal
+import gc, os, pathlib, signal, sys, types
 gc.disable()
 import torch
-from bench import benchmark, report, suites, workers
+suites = sys.modules["bench.suites"] = types.SimpleNamespace(BENCHMARKS={})  # slow to import
+from bench import benchmark, report, workers
 gc.freeze()
 
 class Fixed(benchmark.Benchmark):

@@ -34,8 +34,8 @@ def test_compiles_without_a_warning(kernel, arch):
         pytest.skip("this architecture uses another kernel")
     if arch == 90 and kernel in benchmarked_kernels():
         pytest.skip("the test of spills compiles it")
-    source = case_variants(arch)[kernel][0].source()
-    assert compile_source(source, arch, quickly=arch != 90)[1] == []
+    quickly = arch != 90 and kernel in case_variants(90)  # which optimises it in full
+    assert compile_source(case_variants(arch)[kernel][0].source(), arch, quickly)[1] == []
 
 
 @pytest.mark.parametrize("name", OP_BENCHMARKS)

@@ -90,9 +90,10 @@ def test_autocast_changes_nothing_in_its_own_dtype(name, device):
 @every_op
 @pytest.mark.parametrize("dynamic", [False, True])
 def test_compiles_without_a_graph_break(name, device, dynamic):
+    if device == "cpu" and not dynamic:
+        pytest.skip("without inductor, fixed sizes only repeat the dynamic ones")
     torch.compiler.reset()
-    call = Call(name, device)
-    backend = "inductor" if device == "cuda" and not dynamic else "aot_eager"
+    call, backend = Call(name, device), "aot_eager" if dynamic else "inductor"
     call.check(torch.compile(call.function, fullgraph=True, dynamic=dynamic, backend=backend))
 
 
