@@ -20,6 +20,7 @@ from corekernels.runtime.phantom import Phantom
 from corekernels.runtime.source import PACKAGE
 from corekernels.runtime.views import dtype_name
 from tests.cases import CASES
+from tests.cases.attention import ONE_PASS
 from tests.cases.optimizers import LIST_CALLS
 from tests.emulator import Emulator
 from tests.harness import as_tuple, function, strided
@@ -129,3 +130,6 @@ if __name__ == "__main__":
             for name, variants in case_variants(int(arch)).items():
                 for at, variant in enumerate(variants if "--all" in sys.argv else variants[:1]):
                     Path(folder, arch, f"{name}-{at}.cu").write_text(variant.source())
+            for case in ONE_PASS if arch == "90" else ():  # which only a small card takes so
+                *_, (backward, _) = emulated_variants([(case, "bfloat16")])
+                Path(folder, arch, f"{case}.cu").write_text(backward.source())
