@@ -21,7 +21,7 @@ from corekernels.ops.shared.fp8 import keeping_casts, kept_bytes
 from corekernels.runtime.backend import HOST
 from corekernels.runtime.gradients import RUNNERS
 from corekernels.runtime.op import Op
-from corekernels.runtime.phantom import Phantom
+from corekernels.runtime.phantom import Phantom, phantoms
 from corekernels.runtime.plan import Device
 from corekernels.runtime.views import Spec
 
@@ -113,10 +113,7 @@ _apply_to_plain = super(torch.autograd.Function, _Node).apply
 
 def _plan_backward(op: Any, needs: tuple[str, ...], inputs: list[Any], device: Device) -> None:
     specs = [x and Spec(x.shape, x.dtype) for x in inputs]
-    outputs = [
-        spec and Phantom(device, spec.shape, spec.dtype, spec.strides)
-        for spec in op.forward_stage.check(op.with_options(()), specs, needs)
-    ]
+    outputs = phantoms(device, op.forward_stage.check(op.with_options(()), specs, needs))
     arrays, given = (*inputs, *outputs), dict(zip(op.inputs, specs, strict=True))
     wants = tuple(given[name] if name in needs else None for name in op.differentiable)
     saved = [arrays[at] for at in _places(op)[0]]
@@ -136,9 +133,8 @@ def _compiling_backward(op: type[Op], needs: tuple[str, ...], inputs: list[Any])
                 if (index := BACKEND.view(inputs[0])[1]) != HOST:
                     device = BACKEND.device(index)
                     views = (x if x is None else BACKEND.view(x)[0] for x in inputs)
-                    phantoms = [v and Phantom(device, v.shape, v.dtype, v.strides) for v in views]
                     pool = stack.enter_context(ThreadPoolExecutor(1))
-                    pool.submit(_plan_backward, op, needs, phantoms, device)
+                    pool.submit(_plan_backward, op, needs, phantoms(device, views), device)
         yield
 
 

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -27,6 +27,11 @@ class Phantom:
         return View(self.shape, self.dtype, self.strides or Spec(self.shape, self.dtype).strides)
 
 
+def phantoms(device: Device, arrays: Iterable[Spec | View | None]) -> list[Array]:
+    """One with the layout of each array that is present."""
+    return [x and Phantom(device, x.shape, x.dtype, x.strides) for x in arrays]
+
+
 class _Planning(Backend):
     def __init__(self, device: Device) -> None:
         self._device = device
@@ -45,8 +50,7 @@ def _run(stage: Stage, arrays: Sequence[Array], options: Any, wants: Any = ()) -
         op = stage.op.with_options(options)
         prepare(_Planning(device), stage, op, views, 0, wants)
     inputs = [a and Spec(a.shape, a.dtype) for a in arrays]
-    specs = stage.check(op, inputs, wants)
-    return [spec and Phantom(device, spec.shape, spec.dtype, spec.strides) for spec in specs]
+    return phantoms(device, stage.check(op, inputs, wants))
 
 
 RUNNERS[Phantom] = _run
