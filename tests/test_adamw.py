@@ -252,10 +252,16 @@ def test_a_weight_may_have_more_than_two_billion_elements():
 
 
 @pytest.mark.parametrize(
-    ("name", "value"), [("lr", -1), ("lr", np.nan), ("grad_scale", 0), ("step", -5)]
+    ("name", "value"),
+    [("lr", -1), ("lr", np.nan), ("grad_scale", 0), ("grad_scale", np.inf), ("step", -5)],
 )
-def test_on_the_host_a_bad_value_in_an_array_changes_nothing(name, value):
-    arrays = np.ones((4, 1, 2), np.float32)
-    with pytest.raises(ValueError, match=f"{name} must be"):
-        ck.adamw(*map(list, arrays), **{"step": 1, name: np.float32([value])})
-    assert (arrays == 1).all()
+def test_a_bad_value_in_an_array_changes_nothing(target, name, value):
+    model = Model(target, [F32] * 4, shapes=[(3,)] * 450)  # more than one launch's weights
+    before, counts = model.now(), np.zeros(450, np.float32)
+    counts[-1] = value * (name == "step") if np.isfinite(value) else 0
+    given = {name: target.put(np.float32([value])), "step": target.put(counts)}
+    with pytest.raises(ValueError, match=f"{name}.* must be .*, got {value}"):
+        ck.adamw(**model.lists, **given)
+        ck.check_errors()
+    for found, expected in zip([*model.now(), target.get(given["step"])], [*before, counts]):
+        assert_same_bits(found, expected)

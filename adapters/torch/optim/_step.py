@@ -124,8 +124,11 @@ class Step:
         return whole_squares(self.params, grads, scale)
 
     def _settings(self) -> Tensor:
-        """The table of the groups' hyperparameters. A tensor on a GPU is read there."""
-        table = torch.empty(len(self.groups), len(COLUMNS), dtype=torch.float32, device=self.device)
+        """The table of the groups' hyperparameters. A tensor on a GPU is read there.
+
+        The kernel checks every row, so a group without gradients gets valid ones too.
+        """
+        table = torch.ones(len(self.groups), len(COLUMNS), dtype=torch.float32, device=self.device)
         for at in dict.fromkeys(self.owners):
             try:
                 _fill(table[at], self.groups[at])

@@ -8,6 +8,7 @@
 //        the norm and the decision to skip therefore stay on the device. adamw_update then makes
 //        one pass. host.py repeats both operation for operation, which is why none is fused.
 #include "lists.cuh"
+#include "reduce.cuh"
 #include "splitmix.cuh"
 
 // A group's row of the table of settings. A rate is 1 - beta, which float32 holds far better.
@@ -32,12 +33,34 @@ KERNEL(adamw_settings) {
   *reinterpret_cast<Settings*>(a.row.data) = {lr, a.rate1, a.rate2, a.eps, a.weight_decay, a.sign};
 }
 
+// Reports the values out of range that only the device can read, and says whether there is one. A
+// scheduler can end a little under 0.
+template <class A>
+DEVICE bool is_refused(const A& a) {
+  bool bad = false;
+  const auto require = [&](bool valid, float value, const auto& flag) {
+    if (!valid) bad = true, report(flag, __float_as_uint(value));
+  };
+  const float scale = value_or(a.grad_scale, 0, 1.0f);
+  if (threadIdx.x == 0) require(scale > 0.0f && scale < infinity(), scale, a.scale_flag);
+  for (i64 group = threadIdx.x; group < a.settings.shape[0]; group += A::THREADS) {
+    const Settings s = *reinterpret_cast<const Settings*>(a.settings.at(group));
+    const float sizes[] = {s.lr, s.eps, s.weight_decay}, rates[] = {s.rate1, s.rate2};
+    for (const float size : sizes) require(size > -1e-12f && size < infinity(), size, a.size_flag);
+    for (const float rate : rates) require(rate > 0.0f && rate <= 1.0f, 1.0f - rate, a.beta_flag);
+  }
+  if constexpr (PRESENT(a.steps))
+    for (i64 i = threadIdx.x; i < a.steps.shape[0]; i += A::THREADS)
+      require(*a.steps.at(i) >= 0.0f, *a.steps.at(i), a.step_flag);
+  return Reducer<A::THREADS>()(float(bad)) > 0.0f;
+}
+
 KERNEL(adamw_factors) {
+  const bool skip = value_or(a.found_inf, 0, 0.0f) != 0.0f || is_refused(a);
   const int i = threadIdx.x;
   if (i >= a.factors.shape[0]) return;
   const i64 group = a.owners[i] >> 32, place = u32(a.owners[i]);
   const Settings s = *reinterpret_cast<const Settings*>(a.settings.at(group));
-  const bool skip = value_or(a.found_inf, 0, 0.0f) != 0.0f;
 
   u64 t = a.step;
   if constexpr (PRESENT(a.steps)) {

@@ -26,10 +26,16 @@ from .settings import COLUMNS, Hyperparameters, rates
 _kernel = kernels(__file__, "adamw.cu")
 
 _THREADS, _PACKS = 256, 1
-_FACTOR_THREADS = 448  # a weight for each: as many as the arguments have room for
+_FACTOR_THREADS, _FACTORS = 512, 448  # the weights of a launch, for which its arguments have room
 _FACTOR_WORDS = 12  # sizeof(Factors) / 4
 _LARGEST = 3.4e38  # about that of float32
 _LISTS = ("weights", "grads", "exp_avgs", "exp_avg_sqs", "max_exp_avg_sqs")
+_CAUSES = {
+    "size_flag": "lr, eps and weight_decay must be finite and at least 0, got {number}",
+    "beta_flag": "betas must be at least 0 and below 1, got {number}",
+    "scale_flag": "grad_scale must be finite and above 0, got {number}",
+    "step_flag": "step must be at least 0, got {number}",
+}
 
 
 class _Weight(NamedTuple):
@@ -67,6 +73,7 @@ class AdamW(Hyperparameters):
     optional = inputs[4:]
     mutates = ("weights", "exp_avgs", "exp_avg_sqs", "max_exp_avg_sqs", "steps")
     results = ("grad_norm",)
+    reads_indices = True
 
     def _weights(self, t: Arrays) -> Iterator[_Weight]:
         maxima = iter(t.max_exp_avg_sqs or ())
@@ -132,13 +139,15 @@ class AdamW(Hyperparameters):
             squares = p.empty((), "float32")
             sum_squares(p, t.grads, t.grad_scale, squares)
         factors = p.empty((len(weights), _FACTOR_WORDS), "float32")
-        owners = [weight.group << 32 | weight.place for weight in weights] + [0] * _FACTOR_THREADS
-        for start in range(0, len(weights), _FACTOR_THREADS):
-            own = slice(start, start + _FACTOR_THREADS)
+        owners = [weight.group << 32 | weight.place for weight in weights] + [0] * _FACTORS
+        flags: Any = {name: p.error_flag(cause) for name, cause in _CAUSES.items()}
+        for start in range(0, len(weights), _FACTORS):
+            own = slice(start, start + _FACTORS)
             p.launch(
                 _kernel("adamw_factors"),
                 1,
                 _FACTOR_THREADS,
+                shared=1024,
                 factors=factors[own],
                 owners=tuple(owners[own]),
                 settings=settings.read_only(),
@@ -150,6 +159,7 @@ class AdamW(Hyperparameters):
                 squares=squares and squares.read_only(),
                 max_grad_norm=self.max_grad_norm,
                 grad_norm=t.grad_norm,
+                **flags,
             )
         return factors
 
