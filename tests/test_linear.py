@@ -67,10 +67,12 @@ def test_cupy_can_capture_it(case):
         assert_same_bits([gpu.get(out)], [expected])
 
 
-@pytest.mark.parametrize("op", ["linear", "gated_mlp", "qkv_projection"])
+@pytest.mark.parametrize(
+    "name", ["linear-many-rows", "gated_mlp-tiles", "gated_mlp-one-launch", "qkv_projection-tiles"]
+)
 @pytest.mark.parametrize("dtype", [BF16, F32])
-def test_weight_gradients_add_onto_arrays(target, op, dtype):
-    case = NAMED[{"linear": "linear-many-rows"}.get(op, f"{op}-tiles")]
+def test_weight_gradients_add_onto_arrays(target, name, dtype):
+    case, op = NAMED[name], NAMED[name].op
     arrays = {name: target.put(value) for name, value in case.values(BF16).items()}
     results, saved = function(op, "_forward")(**arrays, **case.options)
     backward, names = function(op, "_backward"), OPS[op].differentiable

@@ -8,6 +8,7 @@
 // Epilogue, which does something with the job's sums. The terms of a sum are always added in their
 // own order, whatever the tile's place and the number of rows.
 #include "pack.cuh"
+#include "ptx/stream.cuh"
 #include "reduce.cuh"
 
 constexpr int TILE_ROWS = 128, TILE_COLUMNS = 256;
@@ -38,38 +39,67 @@ DEVICE int tiles(i64 size, int tile) { return int((size + tile - 1) / tile); }
 template <int N>
 using Strip = float[N][4];
 
+// The pairs value(i, e) of four i from `first` on, as one lane has them.
+template <class T, class Value>
+DEVICE Pack<T, 8> own_pairs(int first, Value value) {
+  Pack<T, 8> pack;
+  UNROLL for (int i = 0; i < 4; ++i) pack.word[i] = round_pair(T{}, value(first + i, 0), value(first + i, 1));
+  return pack;
+}
+
+// A thread's 16-bit results for ROWS rows of 8 N columns, which wait in registers to be written.
+template <class T, int N, int ROWS>
+struct Backlog {
+  static constexpr int RUNS = N / 4;
+  Pack<T, 8> packs[ROWS * RUNS] = {};
+  T* starts[ROWS] = {};
+  int rooms[ROWS] = {};
+
+  // Takes value(i, e), for the i below N, as its r-th row. That starts at `to`, has `room` columns
+  // left, and is aligned and padded to 8 elements.
+  template <int, class Value>
+  DEVICE void put(int r, T* to, int room, Value value) {
+    starts[r] = to + threadIdx.x % 4 * 8, rooms[r] = room - threadIdx.x % 4 * 8;
+    UNROLL for (int run = 0; run < RUNS; ++run) packs[r * RUNS + run] = own_pairs<T>(4 * run, value);
+  }
+
+  // All lanes must take part.
+  DEVICE void write(int part = 0, int parts = 1) {
+    UNROLL for (int i = 0; i < ROWS * RUNS; ++i) {
+      if (i * parts / (ROWS * RUNS) != part) continue;
+      transpose_in_fours(packs[i].word);
+      store_once(i % RUNS * 32 < rooms[i / RUNS], starts[i / RUNS] + i % RUNS * 32, packs[i].word);
+    }
+  }
+};
+
+// In place of a Backlog, it writes what it is given, in float32 too.
+struct AtOnce {
+  template <int N, class T, class Value>
+  DEVICE void put(int, T* to, int room, Value value) {
+    if constexpr (same<T, float>) {
+      UNROLL for (int i = 0; i < N; ++i)
+        if (8 * i < room) Pack<T, 2>::of({value(i, 0), value(i, 1)}).store(to + 8 * i + threadIdx.x % 4 * 2);
+    } else {
+      Backlog<T, N, 1> row;
+      row.template put<N>(0, to, room, value), row.write();
+    }
+  }
+
+  DEVICE void write(int = 0, int = 1) {}
+};
+
 // The base of an epilogue that the multiplying threads run on their float32 sums. Each makes
 // Epilogue(a, job, its first row in the tile) before the job, and calls finish(Strip&, the strip's
-// first column) after it. The tensor cores wait meanwhile, so it suits little work.
+// first column, out) after it. The tensor cores wait meanwhile, so it suits little work.
 struct InRegisters {
   static constexpr bool STAGED = false;
 
-  // On Hopper these run beside the job's first and last products.
-  DEVICE void early() {}
-  DEVICE void late() {}
+  // What `out` is for a whole 16-bit tile on Hopper. A Backlog is written beside the next job's
+  // products, in PARTS parts. Anywhere else `out` is an AtOnce.
+  using Out = AtOnce;
+  static constexpr int PARTS = 4;
 
-  // Of value(i, e) for four i from `first` on, each of a row's four lanes gets 8 neighbours.
-  template <class T, class Value>
-  static DEVICE Pack<T, 8> neighbours(int first, Value value) {
-    Pack<T, 8> pack;
-    UNROLL for (int i = 0; i < 4; ++i) pack.word[i] = round_pair(T{}, value(first + i, 0), value(first + i, 1));
-    transpose_in_fours(pack.word);
-    return pack;
-  }
-
-  // Writes value(i, e), for the i below N, to a row of a strip that starts at `to` and has `room`
-  // columns left. The row is aligned and padded to 8 elements. All lanes must take part.
-  template <int N, class T, class Value>
-  static DEVICE void store_row(T* to, int room, Value value) {
-    const int c = threadIdx.x % 4;
-    UNROLL for (int run = 0; run < N; run += 4) {
-      if constexpr (same<T, float>) {
-        UNROLL for (int i = run; i < run + 4; ++i)
-          if (8 * i < room) Pack<T, 2>::of({value(i, 0), value(i, 1)}).store(to + 8 * i + 2 * c);
-      } else {
-        const Pack<T, 8> pack = neighbours<T>(run, value);
-        if (8 * (run + c) < room) pack.store(to + 8 * (run + c));
-      }
-    }
-  }
+  // On Hopper it runs beside the job's products after each of those parts, and once more.
+  DEVICE void prepare(int) {}
 };

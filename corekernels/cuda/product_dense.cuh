@@ -7,21 +7,24 @@
 //   SIDE_BY_SIDE  each gives its own columns, and `a.sizes` counts their tiles
 //   PAIRED        two give half of every tile each
 //   CHAINED       each has its own left operand, the products add up, and `a.sizes` counts steps
+//   SEPARATE      each has its own left operand and its own result `a.y[part]`, whose squares
+//                 `a.sizes` counts. All have the same steps.
 //
 // With TAIL, each right operand of the first two kinds has a second one after them all. From the
 // step `a.tail` on, that multiplies a second left operand.
-enum { SIDE_BY_SIDE, PAIRED, CHAINED };
+enum { SIDE_BY_SIDE, PAIRED, CHAINED, SEPARATE };
 
-constexpr int SQUARE = 2 * TILE_ROWS;
+constexpr int SQUARE = 2 * TILE_ROWS, BAND = 8, FEW = 12;
 
 // A cluster of two blocks takes a square of two tiles, and each block copies half of the right
-// operand for both. Squares are numbered down bands of `a.band` of them, back and forth, so that
-// the jobs that run together find most of their operands in L2.
+// operand for both. Squares are numbered down bands of BAND rows of them, back and forth, so that
+// the jobs that run together share most of their operands. A result at most FEW squares wide goes
+// row by row, or most waves would reach into two bands.
 template <class A>
 struct Dense {
   using Gatherer = NoGatherer;
   static constexpr int CLUSTER = 2;
-  static constexpr bool GATHERED = false, FLIP_LEFT = A::FLIP_LEFT, FLIP_RIGHT = A::FLIP_RIGHT;
+  static constexpr bool GATHERED = false, CLAIMED = false, FLIP_LEFT = A::FLIP_LEFT, FLIP_RIGHT = A::FLIP_RIGHT;
 
   const A& a;
   u32 down, steps;  // squares down the result, and steps of a sum
@@ -29,24 +32,33 @@ struct Dense {
 
   DEVICE Dense(const A& a) : a(a), down(tiles(a.rows, SQUARE)), steps(a.steps) {}
 
+  DEVICE u32 count() const {
+    u32 squares = A::JOIN == SEPARATE ? 0 : down * u32(a.across);
+    if constexpr (A::JOIN == SEPARATE) UNROLL for (const u32 size : a.sizes) squares += size;
+    return steps ? squares * shares : 0;
+  }
+
   DEVICE Job job(u32 number) const {
-    const u32 across = a.across, band = a.band, squares = down * across;
-    const u32 count = steps ? squares * shares : 0;
-    if (number >= count) return {};
-    const u32 share = number / squares, square = number % squares;
+    if (number >= count()) return {};
+    Job job{};
+    job.last = number + gridDim.x / 2 >= count();
+    u32 rows = a.rows, down = this->down, across = a.across;
+    if constexpr (A::JOIN == SEPARATE) {
+      while (number >= a.sizes[job.part]) number -= a.sizes[job.part++];
+      rows = a.y[job.part].shape[0], down = tiles(rows, SQUARE), across = u32(a.sizes[job.part]) / down;
+    }
+    const u32 band = across > FEW ? BAND : 1, share = number / (down * across), square = number % (down * across);
     const u32 nth = square / (band * across), rest = square % (band * across);
     const u32 height = smaller(band, down - nth * band);
     int n = nth % 2 ? across - 1 - rest / height : rest / height;
-    Job job{};
     if constexpr (A::JOIN == SIDE_BY_SIDE && A::PARTS > 1)
       while (n >= a.sizes[job.part]) n -= a.sizes[job.part++];
     job.first_step = steps * share / shares;
     job.steps = steps * (share + 1) / shares - job.first_step;
     job.row = (nth * band + rest % height) * SQUARE + blockIdx.x % 2 * TILE_ROWS;
-    job.rows = int(a.rows) - job.row;
+    job.rows = int(rows) - job.row;
     job.result_row = share * down * SQUARE + job.row;
     job.column = n * (A::JOIN == PAIRED ? PAIRED_COLUMNS : TILE_COLUMNS);
-    job.last = number + gridDim.x / 2 >= count;
     return job;
   }
 
@@ -56,7 +68,7 @@ struct Dense {
     int part = A::JOIN == PAIRED ? rank : A::PARTS > 1 ? job.part : 0;
     if constexpr (A::JOIN == CHAINED)
       while (step >= a.sizes[part]) step -= a.sizes[part++];
-    int which = A::JOIN == CHAINED ? part : 0;
+    int which = A::JOIN >= CHAINED ? part : 0;
     if constexpr (A::TAIL)
       if (step >= a.tail) step -= a.tail, which = 1, part += A::PARTS;
     const TensorMap &left = a.left[which], &right = a.right[part];
@@ -79,7 +91,7 @@ struct Halving : Dense<A> {
   using Dense<A>::Dense;
 
   DEVICE Job job(u32 number) const {
-    const u32 squares = this->down * u32(this->a.across), clusters = gridDim.x / 2, rest = squares % clusters;
+    const u32 squares = this->count(), clusters = gridDim.x / 2, rest = squares % clusters;
     const u32 whole = 2 * rest <= clusters ? squares - rest : squares, halves = number - smaller(number, whole);
     Job job = Dense<A>::job(number - halves + halves / 2);
     job.narrow = number >= whole, job.column += halves % 2 * PAIRED_COLUMNS;
@@ -94,44 +106,56 @@ struct Halving : Dense<A> {
 
 template <class A> constexpr bool HALVES<Halving<A>> = true;
 
+// The array of a job's `part`, if each has one.
+template <class Source> DEVICE const Source& of_part(const Source& array, int) { return array; }
+template <class Source, int N> DEVICE const Source& of_part(const Source (&arrays)[N], int part) { return arrays[part]; }
+
+template <class Source, int N> struct Unqualified<Source[N]> { using type = Source; };
+
 // y = the product + `addend`, which may be absent, y itself, or a bias with rows 0 apart. A
 // float32 y has no addend but itself.
 template <class A>
 struct Storing : InRegisters {
-  static constexpr bool WIDE = sizeof(ITEM(A::y)) == 4, ADDS = PRESENT(A::addend);
+  using Y = typename Unqualified<decltype(A::y)>::type;
+  using Addend = typename Unqualified<decltype(A::addend)>::type;
+  static constexpr bool WIDE = same<typename Y::Item, float>, ADDS = Addend::access != Access::absent;
+  using Out = Either<WIDE, AtOnce, Backlog<typename A::T, 32, 2>>;
 
-  const A& a;
+  const Y& y;
+  const Addend& addend;
   int row, column;
-  Pack<typename A::T, 8> addend[2][8] = {};  // unset, it would hold registers throughout the kernel
+  Pack<typename A::T, 8> added[16];
 
   DEVICE Storing(const A& a, const Job& job, int row)
-      : a(a), row(job.result_row + row), column(job.column) {}
+      : y(of_part(a.y, job.part)), addend(of_part(a.addend, job.part)), row(job.result_row + row), column(job.column) {}
 
-  DEVICE int room(int h) const { return row + 8 * h < a.y.shape[0] ? a.y.shape[1] - column : 0; }
+  DEVICE int room(int h) const { return row + 8 * h < int(y.shape[0]) ? int(y.shape[1]) - column : 0; }
 
-  DEVICE void early() {
-    if constexpr (ADDS && !WIDE)
-      UNROLL for (int h = 0; h < 2; ++h) UNROLL for (int run = 0; run < 8; ++run)
-        if (const int own = 32 * run + threadIdx.x % 4 * 8; own < room(h))
-          load_once(addend[h][run].word, a.addend.at(row + 8 * h, column + own));
+  // The addend comes into the registers that the Backlog has just left.
+  DEVICE void prepare(int part) {
+    if constexpr (ADDS && !WIDE) {
+      if (part > 0) UNROLL for (int i = 4 * part - 4; i < 4 * part; ++i) transpose_in_fours(added[i].word);
+      if (part == PARTS) return;
+      const int own = part % 2 * 128 + threadIdx.x % 4 * 8;
+      const auto* const from = addend.at(row + part / 2 * 8, column + own);
+      UNROLL for (int i = 0; i < 4; ++i) {
+        added[4 * part + i] = {};
+        if (own + 32 * i < room(part / 2)) load_once(added[4 * part + i].word, from + 32 * i);
+      }
+    }
   }
 
-  DEVICE void late() {
-    if constexpr (ADDS && !WIDE)
-      UNROLL for (int i = 0; i < 16; ++i) transpose_in_fours(addend[i / 8][i % 8].word);
-  }
-
-  template <int N>
-  DEVICE void finish(const Strip<N>& sums, int) const {
+  template <int N, class Writer>
+  DEVICE void finish(const Strip<N>& sums, int, Writer& out) const {
     UNROLL for (int h = 0; h < 2; ++h) {
-      auto* const to = a.y.at(row + 8 * h, column);
+      auto* const to = y.at(row + 8 * h, column);
       if constexpr (ADDS && WIDE) {
         UNROLL for (int i = 0; i < N; ++i)
           if (8 * i < room(h))
             add_pair(to + 8 * i + threadIdx.x % 4 * 2, sums[i][2 * h], sums[i][2 * h + 1]);
       } else {
-        store_row<N>(to, room(h), [&](int i, int e) {
-          return ADDS ? sums[i][2 * h + e] + addend[h][i / 4][i % 4 * 2 + e] : sums[i][2 * h + e];
+        out.template put<N>(h, to, room(h), [&](int i, int e) {
+          return ADDS ? sums[i][2 * h + e] + added[8 * h + i / 4][i % 4 * 2 + e] : sums[i][2 * h + e];
         });
       }
     }

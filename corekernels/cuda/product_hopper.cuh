@@ -11,7 +11,6 @@
 //        until the middle of the next job.
 #include "pipeline.cuh"
 #include "product.cuh"
-#include "ptx/stream.cuh"
 
 constexpr int TERMS = 64;
 
@@ -82,8 +81,8 @@ template <class Schedule> constexpr bool HALVES = false;
 //   load(job, step, operands, barrier)  starts the box copies of a step
 //
 // CLUSTER   1, or 2 if two blocks take each number together and share their right operand
-// GATHERED  whether one operand comes by a `Gatherer`, such as `RowGatherer`, and not by `load`.
-//           Such jobs differ in length, so blocks claim them from the counter `a.claims`.
+// GATHERED  whether one operand comes by a `Gatherer`, such as `RowGatherer`, and not by `load`
+// CLAIMED   whether jobs differ in length, so that blocks claim them from the counter `a.claims`
 template <class Schedule, class Epilogue, class A>
 struct HopperProduct {
   using S = Schedule;
@@ -157,14 +156,14 @@ struct HopperProduct {
       if constexpr (S::GATHERED) __syncwarp(), job = take(count);
       if (job.steps == 0) break;
       [[maybe_unused]] typename S::Gatherer gatherer(schedule, job);
-      if constexpr (!S::GATHERED) next += takers;
+      if constexpr (!S::CLAIMED) next += takers;
       for (int step = 0; step < job.steps; ++step, ++turn) {
         Barrier& full = ring.acquire(turn);
         auto& to = operands[turn % STAGES];
         if (threadIdx.x == 0) {
           arrive_expecting(full, sizeof(to) - S::Gatherer::BYTES - (HALVES<S> && job.narrow) * sizeof(to.right) / 2);
           schedule.load(job, job.first_step + step, to, full);
-          if constexpr (S::GATHERED)
+          if constexpr (S::CLAIMED)
             if (step == larger(job.steps - 1 - LEAD, 0)) next = takers + atomicAdd(a.claims.data, 1);
         }
         if constexpr (S::GATHERED) gatherer.copy(schedule, job, step, to), arrive_after_copies(full);
@@ -175,7 +174,7 @@ struct HopperProduct {
 
   DEVICE void release(u32 turn) {
     if constexpr (S::CLUSTER == 1) ring.release(turn);
-    else if (threadIdx.x % 32 < 2) arrive_in_block(ring.empty[turn % STAGES], threadIdx.x % 32);
+    else if (threadIdx.x % 32 < S::CLUSTER) arrive_in_block(ring.empty[turn % STAGES], threadIdx.x % 32);
   }
 
   // For a warpgroup that has none of a job's rows.
@@ -187,27 +186,29 @@ struct HopperProduct {
     }
   }
 
-  // A warpgroup's sums of a job, for the 64 rows from `top`. It calls `during` beside the products
-  // of the step `when`, and `late` beside the last ones.
-  template <int N, class During, class Late>
-  DEVICE void add_up(Strip<N>& sums, const Job& job, int top, u32& turn, int when, During during,
-                     Late late) {
-    if (job.rows <= top) return during(), pass_over(job, turn);
-    for (int step = 0; step < job.steps; ++step, ++turn) {
-      const auto& from = operands[turn % STAGES];
-      ring.wait(turn);
-      if constexpr (S::GATHERED) fence_shared();
-      begin_products();
-      UNROLL for (int k = 0; k < TERMS; k += 16)
-        wgmma<S::FLIP_RIGHT, S::FLIP_LEFT>(
-            T{}, sums, S::FLIP_LEFT ? from.left.operand(k, top) : from.left.operand(top, k),
-            S::FLIP_RIGHT ? from.right.operand(k, 0) : from.right.operand(0, k), step > 0 || k > 0);
-      commit_products();
-      wait_products<1>();
-      if (step > 0) release(turn - 1);
-      if (step == when) during();
+  // A warpgroup's sums of a job, for the 64 rows from `top`. It calls beside(0) to beside(COUNT - 1)
+  // beside the products of evenly spread steps, from the FIRST of FIRST + COUNT places on. Each has a
+  // loop of its own before it: within one, the next step would wait for the loads that it starts.
+  template <int FIRST, int COUNT, int N, class Beside>
+  DEVICE void add_up(Strip<N>& sums, const Job& job, int top, u32& turn, Beside beside) {
+    int step = 0;
+    UNROLL for (int i = 0; i <= COUNT; ++i) {
+      const int end = 1 + u32(job.steps - 1) * (FIRST + i) / (FIRST + COUNT);
+      _Pragma("unroll 1") for (; step < end; ++step, ++turn) {
+        const auto& from = operands[turn % STAGES];
+        ring.wait(turn);
+        if constexpr (S::GATHERED) fence_shared();
+        begin_products();
+        UNROLL for (int k = 0; k < TERMS; k += 16)
+          wgmma<S::FLIP_RIGHT, S::FLIP_LEFT>(
+              T{}, sums, S::FLIP_LEFT ? from.left.operand(k, top) : from.left.operand(top, k),
+              S::FLIP_RIGHT ? from.right.operand(k, 0) : from.right.operand(0, k), step > 0 || k > 0);
+        commit_products();
+        wait_products<1>();
+        if (step > 0) release(turn - 1);
+      }
+      if (i < COUNT) beside(i);
     }
-    late();
     wait_products<0>();
     pin(sums);
     release(turn - 1);
@@ -216,7 +217,6 @@ struct HopperProduct {
   // Sums of FP8 keep few bits, so each step starts its own, which are scaled and added in float32.
   // There are registers for half a tile's. While one warpgroup adds, the other multiplies.
   DEVICE void add_up_scaled(const A& a, Strip<32>& sums, const Job& job, int top, int row, u32& turn) {
-    if (job.rows <= top) return pass_over(job, turn);
     UNROLL for (int i = 0; i < 128; ++i) sums[i / 4][i % 4] = 0.0f;
     Strip<16> own = {};
     S(a).each_operand(job, row, [&](auto type, int steps, auto scales_of) {
@@ -256,16 +256,29 @@ struct HopperProduct {
     const int top = warp / 4 * 64, row = 16 * warp + threadIdx.x % 32 / 4;
     u32 count = 0, turn = 0;
     Job job = take(count);
-    const auto run = [&](auto& sums) {
-      Epilogue epilogue(a, job, row);
-      if constexpr (HAS_SCALES<S>) add_up_scaled(a, sums, job, top, row, turn), epilogue.early(), epilogue.late();
-      else add_up(sums, job, top, turn, 0, [&] { epilogue.early(); }, [&] { epilogue.late(); });
-      if (job.rows > top) epilogue.finish(sums, job.column);
+    const auto run = [&](auto& sums, auto& out) {
+      if (job.rows <= top) {
+        out.write(), out = {}, pass_over(job, turn);
+      } else {
+        Epilogue epilogue(a, job, row);
+        const auto beside = [&](int part) { out.write(part, Epilogue::PARTS), epilogue.prepare(part); };
+        if constexpr (HAS_SCALES<S>) {
+          add_up_scaled(a, sums, job, top, row, turn);
+          UNROLL for (int part = 0; part <= Epilogue::PARTS; ++part) beside(part);
+        } else {
+          add_up<0, Epilogue::PARTS + 1>(sums, job, top, turn, beside);
+        }
+        epilogue.finish(sums, job.column, out);
+      }
       job = take(++count);
     };
-    for (Strip<32> sums = {}; job.steps && !job.narrow;) run(sums);
-    if constexpr (HALVES<S>)
-      for (Strip<16> sums = {}; job.steps;) run(sums);
+    Either<HAS_SCALES<S>, AtOnce, typename Epilogue::Out> out;
+    for (Strip<32> sums = {}; job.steps && !job.narrow;) run(sums, out);
+    out.write();
+    if constexpr (HALVES<S>) {
+      AtOnce out;
+      for (Strip<16> sums = {}; job.steps;) run(sums, out);
+    }
   }
 
   DEVICE void multiply_and_stage(const A& a, int warp) {
@@ -290,9 +303,10 @@ struct HopperProduct {
     };
     for (u32 count = 0, turn = 0;; ++count) {
       const Job job = take(count);
-      const auto stage_the_rest = [&] { if (count > 0) stage(1); };
+      const auto stage_the_rest = [&](int = 0) { if (count > 0) stage(1); };
       if (job.steps == 0) return stage_the_rest();
-      add_up(sums, job, warp / 4 * 64, turn, job.steps / 2, stage_the_rest, [] {});
+      if (const int top = warp / 4 * 64; job.rows > top) add_up<1, 1>(sums, job, top, turn, stage_the_rest);
+      else stage_the_rest(), pass_over(job, turn);
       hold(job, 0), stage(0), hold(job, 1);
       if (!job.last) continue;
       // With no products left to hide behind, these warps share in the last tile.

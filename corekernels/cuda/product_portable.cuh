@@ -153,9 +153,10 @@ struct PortableProduct {
       commit_copies();
     }
 
+    AtOnce out;
     UNROLL for (int i = 0; i < 4; ++i)
       if (top + 16 * i < job.rows)
         Epilogue(a, job, top + 16 * i + threadIdx.x % 32 / 4)
-            .finish(sums[i], job.column + quarter * (64 >> Schedule::PAIRED));
+            .finish(sums[i], job.column + quarter * (64 >> Schedule::PAIRED), out);
   }
 };

@@ -23,6 +23,10 @@ struct e4m3 {};  // names the type of a product; arrays of codes are of u8
 template <class T, class U> constexpr bool same = false;
 template <class T> constexpr bool same<T, T> = true;
 
+template <bool FIRST, class T, class U> struct Choice { using type = T; };
+template <class T, class U> struct Choice<false, T, U> { using type = U; };
+template <bool FIRST, class T, class U> using Either = typename Choice<FIRST, T, U>::type;
+
 template <class T> struct Unqualified { using type = T; };
 template <class T> struct Unqualified<const T> { using type = T; };
 

@@ -107,6 +107,7 @@ CASES = [
     MANY.but("portable", arch=80, dtypes=(BF16,)),
     mlp("portable", (2, 9), 24, 40, dtypes=FLOATS, arch=80),
     mlp("tiles", (2, 150), 72, 264, residual=True, dtypes=(F16, BF16)),
+    mlp("one-launch", (70,), 248, 504),  # for the weights' gradients
     mlp("gelu", (20,), 16, 8, options={"activation": "gelu"}),
     mlp("few-rows", (3,), 24, 40, options={"activation": "gelu_tanh"}),
     mlp("odd", (17,), 9, 13, residual=True),

@@ -37,7 +37,6 @@ KERNEL(gate_and_up) { HopperProduct<Dense<A>, Gating<A>, A>::run(a); }
 template <class A>
 struct Ungating : Staged {
   using P = Pack<typename A::T, 8>;
-  static constexpr int BATCH = 2;
   struct Fetched { P gate, up; };
 
   const A& a;

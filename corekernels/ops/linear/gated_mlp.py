@@ -120,17 +120,16 @@ class GatedMlp(Autocasting):
         else:
             pairs = self.lefts(p, dgate, t.dx, trained[0]), self.lefts(p, dup, t.dx, trained[1])
             straight, flipped = [pair[0] for pair in pairs], [*(pair[1] for pair in pairs), h]
-        if trained[2]:
-            self.weight_gradient(p, t, "down_weight", dy_t, flipped[2])
+        layers = {"down_weight": (dy_t, flipped[2])} if trained[2] else {}
         factors.take_input("outer_ranks", term, h)
         term = factors.term_back("inner_ranks", [dgate, dup])
         if any(trained[:2]) or factors.needs_input("inner_ranks"):
             x: View = matrix(p, t.x, dtype)
             right = self.right(p, x) if any(trained[:2]) else x
-            for name, each in zip(_WEIGHTS[:2], flipped):
-                self.weight_gradient(p, t, name, each, right)
+            layers |= {name: (each, right) for name, each in zip(_WEIGHTS[:2], flipped)}
             factors.take_input("inner_ranks", term, x)
         factors.finish()
+        self.weight_gradients(p, t, **layers)
         if t.dx:
             weights = [self.weight(p, t, name, back=True) for name in _WEIGHTS[:2]]
             multiply(p, straight, weights, t.dx, term=term)

@@ -13,7 +13,7 @@ struct GatingToCodes : InRegisters {
 
   DEVICE GatingToCodes(const A& a, const Job& job, int row) : a(a), row(job.row + row) {}
 
-  DEVICE void finish(const Strip<32>& sums, int first) const {
+  DEVICE void finish(const Strip<32>& sums, int first, AtOnce&) const {
     UNROLL for (int half = 0; half < 2; ++half) {
       const int own = row + 8 * half;
       const auto column = [&](int run) { return first + 32 * run + int(threadIdx.x % 4 * 8); };
@@ -22,7 +22,8 @@ struct GatingToCodes : InRegisters {
       float peak = 0.0f;
       UNROLL for (int run = 0; run < 4; ++run) {
         const auto rounded_from = [&](int start) {
-          return neighbours<typename A::T>(start + 4 * run, [&](int i, int e) { return sums[i][2 * half + e]; });
+          P pack = own_pairs<typename A::T>(start + 4 * run, [&](int i, int e) { return sums[i][2 * half + e]; });
+          return transpose_in_fours(pack.word), pack;
         };
         const P gate = rounded_from(0), up = rounded_from(16);
         h[run] = gated<typename A::GATE>(gate, up);

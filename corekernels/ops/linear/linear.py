@@ -123,7 +123,7 @@ class Linear(Dense):
         if t.dx:
             multiply(p, [dy], [matrix(p, t.weight, dy.dtype)], t.dx, tf32=self.tf32)
         if self.wants(t, "weight"):
-            self.weight_gradient(p, t, "weight", dy.T, matrix(p, t.x, dy.dtype))
+            self.weight_gradients(p, t, weight=(dy.T, matrix(p, t.x, dy.dtype)))
         self.bias_gradient(p, t, "bias", dy)
 
     def forward_numpy(self, t: Arrays) -> None:

@@ -73,11 +73,12 @@ class LoraLinear(Autocasting):
         straight, flipped = self.lefts(p, dy, t.dx, self.wants(t, "weight"))
         if t.dx:
             own = None if t.lora_input else term
-            multiply(p, [straight], [self.weight(p, t, "weight", back=True)], t.dx, term=own)
+            weight = self.weight(p, t, "weight", back=True)
+            multiply(p, [straight], [weight], t.dx, term=own, ours=True)
         if t.dlora_input and term:
             multiply(p, [term.left], term.rights, t.dlora_input)
         if flipped:
-            self.weight_gradient(p, t, "weight", flipped, matrix(p, t.x, dtype))
+            self.weight_gradients(p, t, weight=(flipped, matrix(p, t.x, dtype)))
         if factors.needs_input("ranks"):
             factors.take_input("ranks", term, matrix(p, t.lora_input or t.x, dtype))
         factors.finish()

@@ -31,6 +31,7 @@ Operand = View | Coded
 _STEPS_OF_A_LAUNCH = 6
 _STEPS_OF_A_CALL = 28  # of cuBLAS on the host, which limits models with LoRA or changing sizes
 SHARE_IF_FUSED, _SHARE_IF_PLAIN = 0.15, 0.04
+_LEAST_BUSY = 0.85  # the share of the card that a layer's weight gradients must fill
 
 
 def matrix(p: Plan, x: View, dtype: str, axes: int = 1) -> View:
@@ -75,6 +76,20 @@ def worth_fusing(
         waves, busy = max(useful + 0.5 / parts, 1 / parts), halves and useful >= 0.5
     allowed = _STEPS_OF_A_CALL * len(rights) if term or busy else _STEPS_OF_A_LAUNCH
     return (waves - useful * (1 + share)) * steps <= allowed
+
+
+def _worth_joining(
+    p: Plan, lefts: Sequence[Any], rights: Sequence[Any], ys: Sequence[View]
+) -> bool:
+    """Whether `store_products` suits these weight gradients. No count of tokens changes that."""
+    if not all(isinstance(x, View) and x.dtype == y.dtype for x in (*lefts, *rights) for y in ys):
+        return False
+    if not (product.suits(p, *(left.T for left in lefts), *rights) and takes_tiles(*ys)):
+        return False
+    clusters = p.device.multiprocessors // 2
+    squares = sum(math.prod(ceil_div(n, SQUARE) for n in y.shape) for y in ys)
+    waves = ceil_div(2 * squares, clusters) / 2
+    return sum(y.size for y in ys) >= _LEAST_BUSY * waves * clusters * SQUARE * SQUARE
 
 
 def takes_tiles(*matrices: View) -> bool:
@@ -124,11 +139,13 @@ def multiply(
     *,
     tf32: bool = True,
     term: Term | None = None,
+    ours: bool = False,
 ) -> None:
     """y = the sum of each left @ right, plus `addend`: y itself, an array like it, or a bias.
 
     The operands come from `matrix`. Where the left ones are `Coded`, the right ones may be, or
-    else are cast here. The leading axes of `y` are the rows.
+    else are cast here. The leading axes of `y` are the rows. With `ours`, even a plain product
+    avoids cuBLAS where it can.
     """
     pairs = [pair for pair in zip(lefts, rights, strict=True) if pair[0].shape[1]]
     count = len(pairs)
@@ -145,7 +162,7 @@ def multiply(
     extra = addend and addend.broadcast_to(y.shape).merged(keep=1)
     direct = flat.ndim == 2 and y.dtype in (lefts[0].dtype, "float32")
     # cuBLAS would need a pass for an addend other than y, and for each further pair.
-    saves_a_pass = y.itemsize == 2 and (len(pairs) > 1 or (extra and addend is not y))
+    saves_a_pass = y.itemsize == 2 and (ours or len(pairs) > 1 or (extra and addend is not y))
     alike = extra is None or (extra.dtype == y.dtype and takes_tiles(extra))
     share = SHARE_IF_FUSED if is_bias else _SHARE_IF_PLAIN
     fits = direct and saves_a_pass and alike and takes_tiles(flat)
@@ -202,11 +219,18 @@ class Dense(Op):
     def host_product(self, left: Floats, right: Floats) -> Floats:
         return product_numpy(left, right) if self.fp8 else left @ right
 
-    def weight_gradient(self, p: Plan, t: Arrays, name: str, dy_t: Operand, x: Operand) -> None:
-        """dy.T @ x, if that gradient is wanted."""
-        onto = getattr(t, "onto_" + name)
-        if out := onto or getattr(t, "d" + name):
-            multiply(p, [dy_t], [x], out, onto, tf32=self.tf32)
+    def weight_gradients(self, p: Plan, t: Arrays, **layers: tuple[Operand, Operand]) -> None:
+        """dy.T @ x of each weight's pair, if that gradient is wanted."""
+        if not (names := [name for name in layers if self.wants(t, name)]):
+            return
+        lefts, rights = zip(*(layers[name] for name in names), strict=True)
+        ontos = [getattr(t, "onto_" + name) for name in names]
+        outs = [onto or getattr(t, "d" + name) for onto, name in zip(ontos, names, strict=True)]
+        if all(ontos) == any(ontos) and _worth_joining(p, lefts, rights, outs):
+            product.store_products(p, lefts, rights, outs, all(ontos))
+            return
+        for left, right, out, onto in zip(lefts, rights, outs, ontos, strict=True):
+            multiply(p, [left], [right], out, onto, tf32=self.tf32)
 
     def bias_gradient(self, p: Plan, t: Arrays, name: str, dy: View) -> None:
         onto = getattr(t, "onto_" + name)

@@ -190,11 +190,12 @@ class QkvProjection(Autocasting):
         right = self.right(p, x) if trained else x
         factors.take_input("ranks", term, x)
         factors.finish()
-        lefts, joined = [], bool(self.fp8 and t.dx and t.dk_weight and t.dv_weight)
+        lefts, layers, joined = [], {}, bool(self.fp8 and t.dx and t.dk_weight and t.dv_weight)
         for weight, grad in zip(_WEIGHTS[:1] if joined else _WEIGHTS, grads):
             straight, flipped = self.lefts(p, grad, t.dx, self.wants(t, weight))
             lefts.append(straight)
-            self.weight_gradient(p, t, weight, flipped, right)
+            layers[weight] = flipped, right
+        self.weight_gradients(p, t, **layers)
         if joined:
             lefts += _joined_gradients(p, grads[1:], right, [t.dk_weight, t.dv_weight])
         for bias, grad in zip(_BIASES, grads, strict=True):

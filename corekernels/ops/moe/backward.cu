@@ -202,13 +202,12 @@ struct StoringExperts : InRegisters {
       : a(a), expert(job.part), row(job.row + row), count(Run::of(a, job.part).count) {}
 
   template <int N>
-  DEVICE void finish(const Strip<N>& sums, int column) const {
+  DEVICE void finish(const Strip<N>& sums, int column, AtOnce& out) const {
     UNROLL for (int h = 0; h < 2; ++h) {
       const int room = row + 8 * h < a.out.shape[1] ? int(a.out.shape[2]) - column : 0;
       auto* const to = a.out.at(expert, row + 8 * h, column);
       // Without slots, the box copies brought the rows of some other expert.
-      if (count) store_row<N>(to, room, [&](int i, int e) { return sums[i][2 * h + e]; });
-      else store_row<N>(to, room, [](int, int) { return 0.0f; });
+      out.put<N>(h, to, room, [&](int i, int e) { return count ? sums[i][2 * h + e] : 0.0f; });
     }
   }
 };

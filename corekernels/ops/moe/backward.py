@@ -52,7 +52,7 @@ class _WeightGradients:
         whole = out if out.aligned and out.shape[2] % 8 == 0 else padded(p, out.shape, out.dtype)
         arguments = {"out": whole, **self.groups.arguments}
         if self.room and (self.fp8 or suits(p, self.room, rows)):
-            pair = self._gather(tokens, self.room), rows.read_only()
+            pair = self.gather(tokens), rows.read_only()
             left, right = pair if tokens_left else pair[::-1]
             arguments |= {"results": out.shape[0], "STEP": self.step}
             if self.fp8:
@@ -72,7 +72,8 @@ class _WeightGradients:
         if whole is not out:
             copy(p, whole, out)
 
-    def _gather(self, tokens: View, room: View) -> View:
+    def gather(self, tokens: View) -> View:
+        room: Any = self.room
         if self._gathered is not tokens:
             self._gathered, blocks = tokens, room.shape[0] // _WARPS
             arrays = {"x": tokens, "out": room, "STEP": self.step, **self.groups.arguments}
@@ -103,7 +104,10 @@ def launch_backward(p: Plan, t: Arrays, layout: Layout, gating: str) -> None:
             return left, layout.plain(getattr(t, name)).mT
         return coded(p, left), cast_experts(p, t, name, transposed=layout.transposed, again=True)
 
-    product(p, groups, *operands(dy, "w_down"), h, TOKEN, PADDED)
+    if room and t.dw_down and not layout.fp8:  # which gathers dy in any case
+        product(p, groups, *operands(gradients.gather(dy), "w_down"), h, PADDED, PADDED)
+    else:
+        product(p, groups, *operands(dy, "w_down"), h, TOKEN, PADDED)
 
     # The columns of `both` match the rows of the weights, one array's or those of two in turn.
     if layout.fused:

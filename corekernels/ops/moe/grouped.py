@@ -134,6 +134,9 @@ def product(
             _prefill("moe_prefill" + (scaled or suffix)),
             (1, TERMS if flip else TILE_COLUMNS // 2, 64),
         )
+        settings["left"] = None
+        if suffix and source != TOKEN and TensorMap.fits(x):
+            settings["left"] = TensorMap(x, (TILE_ROWS, TERMS))
         if suffix:
             settings["halves"] = (TensorMap(stored[0], box), TensorMap(stored[-1], box))
     p.launch(

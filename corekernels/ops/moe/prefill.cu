@@ -2,7 +2,9 @@
 // 256 columns of y, or 128 of `w` and 128 of `up`. Neighbouring jobs have the same tile or expert,
 // so L2 serves most of their reads.
 //
-// A FLIPped `w` has dense columns, and may be followed along the terms by `then`.
+// With the tensor map `left`, a tile's rows of x are neighbours, and box copies bring them a tenth
+// faster than threads gather them. A FLIPped `w` has dense columns, and may be followed along the
+// terms by `then`.
 #include "grouped.cuh"
 #include "product_fp8.cuh"
 #include "product_portable.cuh"
@@ -13,9 +15,10 @@ DEVICE Group<A> group_of(const Job& job) { return {job.part, job.row, job.rows, 
 template <class A>
 struct Grouped {
   using G = Group<A>;
-  using Gatherer = RowGatherer<Grouped, typename G::T>;
   static constexpr int CLUSTER = 1;
-  static constexpr bool GATHERED = true, PAIRED = G::GATED, FLIP_LEFT = false, FLIP_RIGHT = A::FLIP;
+  static constexpr bool GATHERED = same<decltype(A::left), Absent>, CLAIMED = true;
+  static constexpr bool PAIRED = G::GATED, FLIP_LEFT = false, FLIP_RIGHT = A::FLIP;
+  using Gatherer = Either<GATHERED, RowGatherer<Grouped, typename G::T>, NoGatherer>;
 
   const A& a;
   int terms;
@@ -57,6 +60,8 @@ struct Grouped {
 
   template <class Stage>
   DEVICE void load(const Job& job, int step, Stage& to, Barrier& full) const {
+    if constexpr (!GATHERED)
+      load_box(to.left.at(0, 0), a.left, full, group_of<A>(job).template index<A::FROM>(a, 0), step * TERMS);
     if constexpr (FLIP_RIGHT) {
       const bool later = is_later(step * TERMS);
       to.right.start(a.halves[later], full, job.column, job.part, step * TERMS - later * (terms / 2));
@@ -90,6 +95,9 @@ template <class A> constexpr bool HAS_SCALES<ScaledGroups<A>> = true;
 
 template <class A>
 struct Scattering : InRegisters {
+  static constexpr bool KEEPS = PRESENT(A::kept_gate);  // then there are no registers left for y
+  using Out = Backlog<typename A::T, 32 / (1 + Group<A>::GATED), 2 + 2 * KEEPS>;
+
   const A& a;
   Group<A> group;
   int slot;
@@ -101,23 +109,26 @@ struct Scattering : InRegisters {
       rows[h] = group.y_index(a, smaller(slot + 8 * h, group.count - 1));
   }
 
-  template <int N>
-  DEVICE void finish(const Strip<N>& sums, int column) {
+  template <int N, class Writer>
+  DEVICE void finish(const Strip<N>& sums, int column, Writer& out) {
     constexpr int OWN = N >> Group<A>::GATED;
     UNROLL for (int h = 0; h < 2; ++h) {
       forget(rows[h]);  // so that nothing waited for its load before now
       const int room = slot + 8 * h < group.count ? int(a.y.shape[1]) - column : 0;
-      store_row<OWN>(a.y.at(rows[h], column), room, [&](int i, int e) {
-        const int own = column + 8 * i + threadIdx.x % 4 * 2 + e;
-        return group.finish(a, own, sums[i][2 * h + e], sums[(i + OWN) % N][2 * h + e]);
-      });
-      if constexpr (PRESENT(a.kept_gate)) {
-        const auto keep = [&](const auto& kept, const auto& bias, int first) {
-          store_row<OWN>(kept.at(rows[h], column), room, [&](int i, int e) {
-            return group.biased(sums[first + i][2 * h + e], bias, column + 8 * i + threadIdx.x % 4 * 2 + e);
+      const auto place = [&](int i, int e) { return column + 8 * i + int(threadIdx.x % 4 * 2) + e; };
+      const auto y = [&](int i, int e) {
+        return group.finish(a, place(i, e), sums[i][2 * h + e], sums[(i + OWN) % N][2 * h + e]);
+      };
+      if constexpr (KEEPS) {
+        AtOnce().put<OWN>(h, a.y.at(rows[h], column), room, y);
+        const auto keep = [&](const auto& kept, const auto& bias, int side) {
+          out.template put<OWN>(2 * h + side, kept.at(rows[h], column), room, [&](int i, int e) {
+            return group.biased(sums[side * OWN + i][2 * h + e], bias, place(i, e));
           });
         };
-        keep(a.kept_gate, a.bias, 0), keep(a.kept_up, a.up_bias, OWN);
+        keep(a.kept_gate, a.bias, 0), keep(a.kept_up, a.up_bias, 1);
+      } else {
+        out.template put<OWN>(h, a.y.at(rows[h], column), room, y);
       }
     }
   }

@@ -18,9 +18,9 @@ _kernel = kernels(__file__, "product.cu")
 TILE_ROWS, TILE_COLUMNS, SQUARE = 128, 256, 256
 TERMS = ROW_BYTES // 2
 
-Join = Literal["side by side", "paired", "chained"]
-_JOINS = ("side by side", "paired", "chained")  # as in product_dense.cuh
-_BAND, _STAGES = 8, 4
+Join = Literal["side by side", "paired", "chained", "separate"]
+_JOINS = ("side by side", "paired", "chained", "separate")  # as in product_dense.cuh
+_STAGES = 4
 _STAGE_BYTES = (TILE_ROWS + TILE_COLUMNS) * ROW_BYTES
 
 
@@ -91,7 +91,10 @@ def launch_product(
     width = TILE_COLUMNS // 2 if join == "paired" else TILE_COLUMNS
     across = [ceil_div(right.shape[1], width) for right in rights]
     sizes, tiles = (across, sum(across)) if join == "side by side" else (steps, across[0])
-    parts = len(rights)
+    parts, squares = len(rights), ceil_div(rows, SQUARE) * tiles
+    if join == "separate":
+        sizes = [ceil_div(x.shape[0], SQUARE) * n for x, n in zip(lefts, across, strict=True)]
+        squares, steps = sum(sizes), steps[:1]
     if term:
         lefts, rights = [*lefts, term.left], [*rights, *term.rights]
         arguments["tail"], steps = steps[0], [*steps, ceil_div(term.left.shape[1], TERMS)]
@@ -100,7 +103,7 @@ def launch_product(
     threads, form = hopper_form(lefts[0].dtype, staged)
     p.launch(
         kernel,
-        2 * ceil_div(rows, SQUARE) * tiles * results,
+        2 * squares * results,
         threads,
         cluster=2,
         persistent=2,
@@ -115,7 +118,6 @@ def launch_product(
         rows=rows,
         across=tiles,
         steps=sum(steps),
-        band=_BAND,
         **form | arguments,
     )
 
@@ -146,6 +148,15 @@ def store_product(
         addend=addend and addend.read_only(),
         **arguments,
     )
+
+
+def store_products(
+    p: Plan, lefts: Sequence[View], rights: Sequence[View], ys: Sequence[View], add: bool
+) -> None:
+    """Each y = its left @ right, or with `add` plus that, in one launch. All have equal terms."""
+    arrays: Any = {"y": tuple(ys), "addend": tuple(y.read_only() for y in ys) if add else None}
+    kernel = _kernel("dense_product")
+    launch_product(p, kernel, lefts, rights, join="separate", staged=False, results=2, **arrays)
 
 
 def launch_fp8_product(
