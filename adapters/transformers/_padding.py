@@ -146,9 +146,11 @@ def pack(real: Flags, needed: Flags, furthest: int, window: int | None, device: 
 
 
 def offsets_of(positions: Tensor, batch: int, device: Any) -> Tensor | None:
-    """Where a position is not the last one plus 1, a document starts. None if none is packed."""
-    rows = positions.cpu().expand(batch, -1).numpy()
-    starts = np.flatnonzero(np.diff(rows, prepend=rows[:, :1]) != 1)
-    return (
-        torch.from_numpy(np.append(starts, rows.size)).to(device) if len(starts) > batch else None
-    )
+    """Where a position is not the last one plus 1, a document starts. None if none is packed.
+
+    The GPU is idle from when the host has read their number, so all else comes before that.
+    """
+    rows = positions.to(device).expand(batch, -1)
+    begun = (rows.diff(prepend=rows[:, :1]) != 1).flatten().cumsum(0)
+    offsets = torch.searchsorted(begun, torch.arange(len(begun) + 1, device=device), right=True)
+    return offsets[: count + 1] if (count := int(begun[-1])) > batch else None

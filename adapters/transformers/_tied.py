@@ -12,6 +12,9 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.autograd.function import once_differentiable
 
+from corekernels.ops.tokens.embedding import Embedding
+from corekernels.runtime.gradients import run_stage
+
 from ._binding import bare, fusion_of
 from ._recompute import worthwhile
 from ._watch import changed, originals
@@ -34,15 +37,9 @@ class _Embed(torch.autograd.Function):
     @staticmethod
     @once_differentiable
     def backward(ctx: Any, drows: Tensor, dweight: Tensor) -> tuple[Tensor, None, None]:
-        ids = ctx.saved_tensors[0].flatten().contiguous()
-        ordered, count = ids.sort().values, len(ids)
-        # Each id's rows are summed in float32 at its first place; its other places add zeros.
-        places = torch.searchsorted(ordered, ids)
-        if ctx.padding is not None:
-            places.masked_fill_(ids == ctx.padding, count)
-        rows = drows.reshape(count, -1)
-        sums = torch.ops.aten.embedding_dense_backward(rows, places, count + 1, count, False)
-        return dweight.index_add_(0, ordered, sums[:count]), None, None
+        options = Embedding.options(padding_idx=ctx.padding)
+        run_stage(Embedding.onto_stage, (drows, *ctx.saved_tensors, dweight), options, (None,))
+        return dweight, None, None
 
 
 def embed(model: Any, head: Any, ids: Tensor | None) -> tuple[Tensor, Tensor] | None:

@@ -228,7 +228,7 @@ def _on_device(
 
     def assemble(guard: _Guard, allocations: _Allocations, steps: Sequence[Any]) -> Program:
         offsets: Sequence[tuple[int, int]] = ()
-        if backend.pools_scratch and len(scratch) > _FEW_BUFFERS:
+        if backend.pools_scratch and len(scratch) > (1 if stage.op.recurs else _FEW_BUFFERS):
             allocations, offsets = _pooled(allocations, itemsizes, allocate_bytes)
 
         def run(arrays: Sequence[Array], addresses: list[int]) -> list[Array]:
