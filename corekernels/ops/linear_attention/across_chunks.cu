@@ -11,30 +11,34 @@
 constexpr int WORKERS = COLUMNS / 16 * 32;
 
 template <class A>
-struct Stage {
+struct alignas(A::WGMMA ? 1024 : 16) Stage {
   using T = typename decltype(A::k)::Item;
   Tokens<T, A::DK> q, k;
   Tokens<T, COLUMNS> v;
   RecordOf<A> record;
 };
 
-// One warp's step over a chunk. `s` is its part of the transposed state; `y` gets its outputs.
+// One warp's step over a chunk. `s` is its part of the transposed state, for which the caller must
+// wait. `y` gets its outputs.
 template <bool OUTPUTS, class A>
-DEVICE void advance(Block (&s)[A::DK / 16], Block (&y)[BLOCKS], const Stage<A>& stage, int warp) {
+DEVICE void advance(Block (&s)[A::DK / 16], Block (&y)[BLOCKS], Stage<A>& stage, int warp) {
   using T = typename Stage<A>::T;
   constexpr int DEPTH = A::DK / 16;
   const auto& record = stage.record;
 
   Block known[BLOCKS] = {};  // (K S)^T
+  constexpr bool TOGETHER = A::DELTA && A::WGMMA;
+  if constexpr (TOGETHER) Products<A>::template add<DEPTH, false>(known, [&](int d) { return s[d].template to<T>(); }, stage.k);
   UNROLL for (int d = 0; d < DEPTH; ++d) {
-    const Operand<T> state = s[d].template to<T>();
+    [[maybe_unused]] const Operand<T> state = s[d].template to<T>();
     UNROLL for (int t = 0; t < BLOCKS; ++t) {
-      if constexpr (A::DELTA) known[t].add(state, stage.k.block(t, d, RIGHT));
+      if constexpr (A::DELTA && !TOGETHER) known[t].add(state, stage.k.block(t, d, RIGHT));
       if constexpr (OUTPUTS) y[t].add(stage.q.block(t, d, LEFT), state);
     }
     if constexpr (A::CHANNELS) s[d].scale_columns(record.decay + 16 * d);
     else UNROLL for (int i = 0; i < 8; ++i) s[d][i] *= record.decay[0];
   }
+  if constexpr (TOGETHER) Products<A>::wait(known);
 
   Operand<T> u[BLOCKS], errors[BLOCKS], written[BLOCKS];  // all transposed
   UNROLL for (int t = 0; t < BLOCKS; ++t) {
@@ -54,41 +58,37 @@ DEVICE void advance(Block (&s)[A::DK / 16], Block (&y)[BLOCKS], const Stage<A>& 
     }
   }
 
-  UNROLL for (int t = 0; t < BLOCKS; ++t) {
-    if constexpr (OUTPUTS)
-      UNROLL for (int j = t; j < BLOCKS; ++j) y[j].add(record.scores.block(j, t, LEFT), u[t]);
-    UNROLL for (int d = 0; d < DEPTH; ++d) s[d].add(written[t], stage.k.transposed(t, d, RIGHT));
-  }
+  Products<A>::template add<BLOCKS, true>(s, [&](int t) { return written[t]; }, stage.k);
+  if constexpr (OUTPUTS) UNROLL for (int t = 0; t < BLOCKS; ++t)
+    UNROLL for (int j = t; j < BLOCKS; ++j) y[j].add(record.scores.block(j, t, LEFT), u[t]);
 }
 
 // The same step backward, with dY in the place of V:
 //
 //   dS = decay dS + Q^T diag(q_in) dY - K^T diag(k_in) dV
 template <class A>
-DEVICE void retreat(Block (&ds)[A::DK / 16], const Stage<A>& stage, int warp) {
+DEVICE void retreat(Block (&ds)[A::DK / 16], Stage<A>& stage, int warp) {
   using T = typename Stage<A>::T;
   constexpr int DEPTH = A::DK / 16;
   const auto& record = stage.record;
   [[maybe_unused]] Block du[BLOCKS] = {};
-  UNROLL for (int d = 0; d < DEPTH; ++d) {
-    if constexpr (A::DELTA) {
-      const Operand<T> later = ds[d].template to<T>();
-      UNROLL for (int t = 0; t < BLOCKS; ++t) du[t].add(later, stage.k.block(t, d, RIGHT));
-    }
-    UNROLL for (int i = 0; i < 8; ++i) ds[d][i] *= record.decay[0];
-  }
-  const auto add = [&](const Operand<T>& x, const float* factors, float sign, const auto& tile, int t) {
-    Block scaled = Block::by_column(factors + 16 * t);
-    UNROLL for (int i = 0; i < 8; ++i) scaled[i] *= sign * x[i];
-    const Operand<T> left = scaled.to<T>();
-    UNROLL for (int d = 0; d < DEPTH; ++d) ds[d].add(left, tile.transposed(t, d, RIGHT));
+  if constexpr (A::DELTA) Products<A>::template add<DEPTH, false>(du, [&](int d) { return ds[d].template to<T>(); }, stage.k);
+  UNROLL for (int d = 0; d < DEPTH; ++d) UNROLL for (int i = 0; i < 8; ++i) ds[d][i] *= record.decay[0];
+  const auto add = [&](const Operand<T> (&x)[BLOCKS], const float* factors, float sign, auto& tile) {
+    Products<A>::template add<BLOCKS, true>(ds, [&](int t) {
+      Block scaled = Block::by_column(factors + 16 * t);
+      UNROLL for (int i = 0; i < 8; ++i) scaled[i] *= sign * x[t][i];
+      return scaled.to<T>();
+    }, tile);
   };
   Operand<T> dy[BLOCKS];
-  UNROLL for (int t = 0; t < BLOCKS; ++t) add(dy[t] = stage.v.transposed(t, warp, LEFT), record.q_in, 1, stage.q, t);
+  UNROLL for (int t = 0; t < BLOCKS; ++t) dy[t] = stage.v.transposed(t, warp, LEFT);
+  if constexpr (A::DELTA) Products<A>::wait(du);
+  add(dy, record.q_in, 1, stage.q);
   if constexpr (A::DELTA) {
     Operand<T> dv[BLOCKS];
     solve_back<A>(dv, du, dy, record);
-    UNROLL for (int t = BLOCKS - 1; t >= 0; --t) add(dv[t], record.k_in, -1, stage.k, t);
+    Products<A>::wait(ds), add(dv, record.k_in, -1, stage.k);
   }
 }
 
@@ -125,7 +125,7 @@ DEVICE void scan(const A& a, u32 block, const Values& values, const Initial& ini
   const int warp = warp_index(), copier = int(threadIdx.x) - (A::THREADS - COPIERS);
   const i64 first = i64(block % u32(a.parts)) * COLUMNS, left = first + 16 * warp;
   const i64 dk = a.key_dim, cols = a.v.shape[3] - left;
-  const bool works = warp < WORKERS / 32 && (cols > 0 || SCAN != OUTPUTS);
+  const bool works = warp < WORKERS / 32 && (cols > 0 || SCAN != OUTPUTS || A::WGMMA);
   const auto nth = [&](int turn) { return SCAN == STATE_GRADIENTS ? chunks - 1 - turn : turn; };
   const bool copies = warp >= (A::THREADS - COPIERS) / 32;
 
@@ -149,7 +149,7 @@ DEVICE void scan(const A& a, u32 block, const Values& values, const Initial& ini
       __syncthreads();
       if (copies) fetch(chunk);
     }
-    if (copies) wait_copies<(STAGES > 1 ? STAGES - 2 : 0)>();
+    if (copies) wait_copies<(STAGES > 1 ? STAGES - 2 : 0)>(), Products<A>::publish();
     __syncthreads();
     if (STAGES > 1 && copies) fetch(chunk + STAGES - 1);
   };
@@ -183,8 +183,9 @@ DEVICE void scan(const A& a, u32 block, const Values& values, const Initial& ini
     if constexpr (SCAN == OUTPUTS) {
       const i64 before = i64(chunk) * CHUNK;
       const int tokens = int(smaller<i64>(sequence.length - before, CHUNK));
-      store_outputs(a, y, a.y.at(sequence.row, sequence.start + before, head, left), tokens, cols);
+      store_outputs(a, y, a.y.at(sequence.row, sequence.start + before, head, left), cols > 0 ? tokens : 0, cols);
     }
+    Products<A>::wait(s);
   }
   if constexpr (Last::access != Access::absent)
     if (works) each_of_state(last, [](float own, float& stored) { stored = own; });

@@ -1,6 +1,6 @@
 // What the chunked kernels share: 16 x 16 blocks on the tensor cores, tiles of a chunk's tokens in
 // shared memory, and the record that the first kernel leaves for the second.
-#include "ptx/mma.cuh"
+#include "pipeline.cuh"
 #include "rule.cuh"
 
 constexpr int CHUNK = 64;
@@ -8,9 +8,6 @@ constexpr int BLOCKS = CHUNK / 16;  // blocks along a chunk
 constexpr int COLUMNS = 64;         // of v, taken at a time
 
 DEVICE int lane_index() { return threadIdx.x % 32; }
-
-// The shuffle tells the compiler that all lanes agree, so it guards no branch against divergence.
-DEVICE int warp_index() { return shuffle(int(threadIdx.x / 32), 0); }
 
 // A block of 16-bit values, held as mma holds A.
 template <class T> using Operand = Pack<T, 8>;
@@ -76,41 +73,97 @@ DEVICE Operand<T> in_order(const Operand<T>& x, Side side) {
   return side == LEFT ? x : Operand<T>{{x.word[0], x.word[2], x.word[1], x.word[3]}};
 }
 
-// A chunk's tokens. The padding of each row keeps ldmatrix free of bank conflicts.
-template <class T, int COLS, int PITCH = COLS + 8>
-struct alignas(16) Tokens {
-  T at[CHUNK][PITCH];
+// A chunk's tokens.
+template <class T, int COLS>
+struct alignas(16) Tokens : Panels<T, CHUNK, (COLS < 64 ? 64 : COLS)> {
+  // The address of an element of the block (i, j).
+  DEVICE T* place(u32 i, u32 j, u32 row, u32 col) { return this->at(row, j % 4 * 16 + col) + (j / 4 * CHUNK + 16 * i) * 64; }
 
   // Starts to copy `rows` x `cols` values, with zeros beyond them.
   template <int THREADS>
-  DEVICE void fetch(int thread, const T* from, i64 step, i64 rows, i64 cols) {
+  DEVICE void fetch(u32 thread, const T* from, i64 step, i64 rows, i64 cols) {
     constexpr int PIECES = COLS / 8, PASS = THREADS / PIECES;
-    const int top = thread / PIECES, col = thread % PIECES * 8;
+    const int top = thread % THREADS / PIECES, col = thread % PIECES * 8;
     static_assert(PASS <= CHUNK, "every thread must have a row to copy");
     from += top * step + col;
     if (rows >= CHUNK && cols >= COLS) {
       UNROLL for (int r = 0; r < CHUNK; r += PASS, from += PASS * step)
-        copy_async(&at[top + r][col], from);
+        copy_async(this->at(top + r % 8, col) + r / 8 * 8 * 64, from);
       return;
     }
     const int bytes = 2 * int(larger<i64>(smaller<i64>(cols - col, 8), 0));
     _Pragma("unroll 1") for (int r = top; r < CHUNK; r += PASS, from += PASS * step)
-      copy_async(&at[r][col], from, r < rows ? bytes : 0);
+      copy_async(this->at(r, col), from, r < rows ? bytes : 0);
   }
 
-  DEVICE Operand<T> block(int i, int j, Side side) const {
+  // The same for all of them, from where they are stored as `Blocks`, row by row.
+  template <int THREADS>
+  DEVICE void fetch_blocks(const T* from) {
+    UNROLL for (u32 first = 0; first < CHUNK * COLS / 8; first += THREADS) {
+      const u32 piece = first + threadIdx.x % THREADS, n = piece / 32;
+      copy_async(place(n / (COLS / 16), n % (COLS / 16), piece % 16, piece / 16 % 2 * 8), from + 8 * piece);
+    }
+  }
+
+  DEVICE void put(int i, int j, const Operand<T>& x) {
+    UNROLL for (int w = 0; w < 4; ++w)
+      *reinterpret_cast<u32*>(place(i, j, Block::row(2 * w), w / 2 * 8) + Block::col(0)) = x.word[w];
+  }
+
+  DEVICE Operand<T> block(int i, int j, Side side) {
     const int m = matrix_of_lane(side), row = lane_index() % 8;
     Operand<T> x;
-    load_matrices(x.word, &at[16 * i + m % 2 * 8 + row][16 * j + m / 2 * 8]);
+    load_matrices(x.word, place(i, j, m % 2 * 8 + row, m / 2 * 8));
     return in_order(x, side);
   }
 
-  DEVICE Operand<T> transposed(int i, int j, Side side) const {
+  DEVICE Operand<T> transposed(int i, int j, Side side) {
     const int m = matrix_of_lane(side), row = lane_index() % 8;
     Operand<T> x;
-    load_matrices_transposed(x.word, &at[16 * i + m / 2 * 8 + row][16 * j + m % 2 * 8]);
+    load_matrices_transposed(x.word, place(i, j, m / 2 * 8 + row, m % 2 * 8));
     return in_order(x, side);
   }
+};
+
+// Products of each warp's row of blocks with a tile. With A::WGMMA a warpgroup makes them together,
+// in the background, and the tile starts on 1024 bytes.
+template <class A>
+struct Products {
+  // A thread calls it between its writes to a tile and the barrier.
+  static DEVICE void publish() {
+    if constexpr (A::WGMMA) fence_shared();
+  }
+
+  // Starts to add x y^T, or if FLIPPED x y from y's block of columns `first` on. x(k) is x's k-th
+  // block of TERMS, or zero unless `terms` has k. Only the first `count` sums need to be right.
+  struct Some { int begin, end; DEVICE bool has(int k) const { return begin <= k && k < end; } };
+  template <int TERMS, bool FLIPPED, int N, class X, class T, int COLS>
+  static DEVICE void add(Block (&sums)[N], X x, Tokens<T, COLS>& y, int first = 0, Some terms = {0, TERMS}, int count = N) {
+    if constexpr (A::WGMMA) {
+      Operand<T> left[TERMS];
+      UNROLL for (int k = 0; k < TERMS; ++k) left[k] = terms.has(k) ? x(k) : Operand<T>{};
+      begin_products();
+      UNROLL for (int k = 0; k < TERMS; ++k)
+        wgmma<FLIPPED>(T{}, whole(sums), left[k].word, FLIPPED ? y.operand(16 * k, 16 * first) : y.operand(0, 16 * k));
+      commit_products();
+    } else {
+      UNROLL for (int k = 0; k < TERMS; ++k) {
+        if (!terms.has(k)) continue;
+        const Operand<T> left = x(k);
+        UNROLL for (int n = 0; n < N; ++n)
+          if (n < count) sums[n].add(left, FLIPPED ? y.transposed(k, first + n, RIGHT) : y.block(n, k, RIGHT));
+      }
+    }
+  }
+
+  // For all that have started. Nothing may touch their sums before.
+  template <class... All>
+  static DEVICE void wait(All&... sums) {
+    if constexpr (A::WGMMA) wait_products<0>(), (pin(whole(sums)), ...);
+  }
+
+  template <int N>
+  static DEVICE auto& whole(Block (&sums)[N]) { return reinterpret_cast<float(&)[2 * N][4]>(sums); }
 };
 
 // N blocks, each as the four 8 x 8 matrices of an Operand. They are read from shared memory only.
@@ -227,7 +280,7 @@ struct Chunk {
 
   // What each of this warp's tokens is multiplied by: `scale`, over its norm with L2NORM.
   template <class Tile>
-  DEVICE void find_factors(float* factors, const Tile& tile, float scale) const {
+  DEVICE void find_factors(float* factors, Tile& tile, float scale) const {
     Block squares{};
     if constexpr (A::L2NORM) UNROLL for (int d = 0; d < A::DK / 16; ++d) {
       const auto x = tile.block(warp, d, LEFT);

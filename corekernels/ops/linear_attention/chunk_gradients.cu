@@ -21,13 +21,14 @@ template <class A>
 struct Memory {
   using T = typename decltype(A::k)::Item;
   Tokens<T, A::DK> q, k;
-  RecordOf<A> record;
   struct {
-    States<T, A::DK> s, ds;
+    Tokens<T, A::DK> s, ds;  // transposed
     Tokens<T, COLUMNS> v, dy;
   } stages[A::STAGES];
-  Blocks<T, BLOCKS * BLOCKS> u, dv, error, dtotal;  // transposed: (16 columns, 16 tokens) each
-  Triangle<T> system;                               // L
+  Tokens<T, CHUNK> u;                            // transposed, as are the next three
+  Blocks<T, BLOCKS * BLOCKS> dv, error, dtotal;  // (16 columns, 16 tokens) each
+  RecordOf<A> record;
+  Triangle<T> system;                            // L
   float sum[CHUNK], beta[CHUNK], q_factor[CHUNK], k_factor[CHUNK];
   // Terms of the gates' gradients, by the token that reads or that writes.
   float read[2][CHUNK], written[CHUNK], crossed[BLOCKS][CHUNK], carried[BLOCKS];
@@ -38,20 +39,21 @@ DEVICE int half_of(int i) { return i / 2 % 2; }
 template <class A>
 struct Gradients {
   using T = typename Memory<A>::T;
+  using P = Products<A>;
   static constexpr int DEPTH = A::DK / 16;
 
   const A& a;
   Memory<A>& m;
   const Chunk<A> chunk;
-  const int warp;
+  mutable int warp;
 
   DEVICE int token(int h) const { return 16 * warp + 8 * h + lane_index() / 4; }
 
   DEVICE void fetch_columns(int part) const {
     if (part < a.states.shape[3]) {
       auto& stage = m.stages[part % A::STAGES];
-      fetch_bytes<A::THREADS>(threadIdx.x, stage.s, a.states.at(0, chunk.slot, chunk.head, part));
-      fetch_bytes<A::THREADS>(threadIdx.x, stage.ds, a.states.at(1, chunk.slot, chunk.head, part));
+      stage.s.template fetch_blocks<A::THREADS>(a.states.at(0, chunk.slot, chunk.head, part));
+      stage.ds.template fetch_blocks<A::THREADS>(a.states.at(1, chunk.slot, chunk.head, part));
       const auto copy = [&](auto& tile, const auto& x) {
         const auto* from = x.at(chunk.row, chunk.start, chunk.head, part * COLUMNS);
         tile.template fetch<A::THREADS>(threadIdx.x, from, x.stride[1], chunk.tokens,
@@ -82,11 +84,11 @@ struct Gradients {
   }
 
   template <class Stage>
-  DEVICE void find_values(const Stage& stage) const {
+  DEVICE void find_values(Stage& stage) const {
     Block errors[BLOCKS] = {};
-    if constexpr (A::DELTA) UNROLL for (int d = 0; d < DEPTH; ++d) {
-      const Operand<T> state = stage.s.block(warp * DEPTH + d, LEFT);
-      UNROLL for (int t = 0; t < BLOCKS; ++t) errors[t].add(state, m.k.block(t, d, RIGHT));
+    if constexpr (A::DELTA) {
+      P::template add<DEPTH, false>(errors, [&](int d) { return stage.s.block(warp, d, LEFT); }, m.k);
+      P::wait(errors);
     }
     [[maybe_unused]] Operand<T> rounded[BLOCKS], u[BLOCKS];
     UNROLL for (int t = 0; t < BLOCKS; ++t) {
@@ -102,22 +104,22 @@ struct Gradients {
         UNROLL for (int i = 0; i < 8; ++i) errors[t][i] -= earlier[i];
         m.error.put(warp * BLOCKS + t, errors[t].template to<T>());
       }
-      m.u.put(warp * BLOCKS + t, u[t]);
+      m.u.put(warp, t, u[t]);
     }
+    P::publish();
   }
 
   // Returns this lane's part of <S, dS>.
   template <class Stage>
-  DEVICE float find_adjoints(const Stage& stage) const {
-    Block du[BLOCKS] = {};
-    float carried = 0.0f;
-    UNROLL for (int d = 0; d < DEPTH; ++d) {
-      const Operand<T> s = stage.s.block(warp * DEPTH + d, LEFT), ds = stage.ds.block(warp * DEPTH + d, LEFT);
-      UNROLL for (int t = 0; t < BLOCKS; ++t) du[t].add(ds, m.k.block(t, d, RIGHT));
-      UNROLL for (int i = 0; i < 8; ++i) carried = fmaf(s[i], ds[i], carried);
-    }
+  DEVICE float find_adjoints(Stage& stage) const {
+    Block du[BLOCKS] = {}, carried{};
+    P::template add<DEPTH, false>(du, [&](int d) {
+      const Operand<T> ds = stage.ds.block(warp, d, LEFT);
+      return carried.add(ds, stage.s.block(warp, d, RIGHT)), ds;
+    }, m.k);
     Operand<T> dy[BLOCKS], dv[BLOCKS];
     UNROLL for (int t = 0; t < BLOCKS; ++t) dy[t] = stage.dy.transposed(t, warp, LEFT);
+    P::wait(du);
     solve_back<A>(dv, du, dy, m.record);
     UNROLL for (int t = 0; t < BLOCKS; ++t) {
       m.dv.put(warp * BLOCKS + t, dv[t]);
@@ -128,37 +130,42 @@ struct Gradients {
         m.dtotal.put(warp * BLOCKS + t, du[t].template to<T>());
       }
     }
-    return carried;
+    float own = 0.0f;
+    UNROLL for (int i = 0; i < 8; ++i) own += Block::row(i) == Block::col(i) ? carried[i] : 0.0f;
+    return own;
   }
 
   // Calls first(stage) and then second(stage, part) for each 64 columns, all warps in step.
   template <class First, class Second>
   DEVICE void each_part(First first, Second second) const {
     _Pragma("unroll 1") for (int part = 0; part < a.states.shape[3]; ++part) {
-      wait_copies<A::STAGES - 1>();
+      warp = u32(warp_index()) % BLOCKS;  // anew, or addresses would hold registers throughout
+      wait_copies<A::STAGES - 1>(), P::publish();
       sync_block();
       first(m.stages[part % A::STAGES]);
       sync_block();
       second(m.stages[part % A::STAGES], part);
       sync_block();
-      fetch_columns(part + A::STAGES);
+      if constexpr (A::REFILLS) fetch_columns(part + A::STAGES);
+      else commit_copies();
     }
   }
 
   // Writes 32 columns of this warp's tokens.
   template <class Target>
-  DEVICE void store(const Target& out, i64 col, const Operand<T>& left, const Operand<T>& right) const {
+  DEVICE void store(const Target& out, int col, const Operand<T>& left, const Operand<T>& right) const {
     col += lane_index() % 4 * 8;
     UNROLL for (int h = 0; h < 2; ++h) {
       Pack<T, 8> pack{{left.word[h], left.word[h + 2], right.word[h], right.word[h + 2]}};
       transpose_in_fours(pack.word);
       auto* const to = out.at(chunk.row, chunk.start + token(h), chunk.head, col);
-      if (token(h) < chunk.tokens) store_some(out, to, out.shape[3] - col, pack);
+      const int room = token(h) < chunk.tokens ? int(out.shape[3]) - col : 0;
+      if (room > 0) store_some(out, to, A::WHOLE ? 8 : room, pack);
     }
   }
 
   template <class Tile>
-  DEVICE Sums<2> dot_rows(Block (&g)[DEPTH], const Tile& x) const {
+  DEVICE Sums<2> dot_rows(Block (&g)[DEPTH], Tile& x) const {
     Sums<2> dots{};
     UNROLL for (int d = 0; d < DEPTH; ++d) {
       const Operand<T> own = x.block(warp, d, LEFT);
@@ -169,7 +176,7 @@ struct Gradients {
 
   // Takes a gradient that holds the norm constant back through the norm, and writes it.
   template <class Target, class Tile>
-  DEVICE void finish(const Target& out, Block (&g)[DEPTH], const Tile& x, const float* factors) const {
+  DEVICE void finish(const Target& out, Block (&g)[DEPTH], Tile& x, const float* factors) const {
     if constexpr (A::L2NORM) {
       Sums<2> along = dot_rows(g, x);
       UNROLL for (int h = 0; h < 2; ++h) along[h] *= factors[token(h)] * factors[token(h)];
@@ -190,21 +197,20 @@ struct Gradients {
   // It leaves the gradients of Q K^T and K K^T in the places of the scores and of L.
   DEVICE void queries() const {
     Block dq[DEPTH] = {}, dscores[BLOCKS] = {}, dsystem[BLOCKS] = {}, dbeta{};
-    each_part([&](const auto& stage) { find_values(stage); }, [&](const auto& stage, int part) {
-      const auto dv_of = [&](int c) { return m.dv.transposed(c * BLOCKS + warp, LEFT); };
-      _Pragma("unroll 1") for (int c = 0; c < BLOCKS; c += 2) store(a.dv, part * COLUMNS + 16 * c, dv_of(c), dv_of(c + 1));
-      UNROLL for (int c = 0; c < BLOCKS; ++c) {
-        const Operand<T> dy = stage.dy.block(warp, c, LEFT), dv = dv_of(c);
-        UNROLL for (int d = 0; d < DEPTH; ++d) dq[d].add(dy, stage.s.transposed(c * DEPTH + d, RIGHT));
-        UNROLL for (int j = 0; j < BLOCKS; ++j) {
-          if (j > warp) continue;
-          const Operand<T> u = m.u.transposed(c * BLOCKS + j, RIGHT);
-          dscores[j].add(dy, u);
-          if constexpr (A::DELTA) dsystem[j].add(dv, u);
-        }
-        if constexpr (A::DELTA)
+    each_part([&](auto& stage) { find_values(stage); }, [&](auto& stage, int part) {
+      Operand<T> dy[BLOCKS], dv[BLOCKS];
+      UNROLL for (int c = 0; c < BLOCKS; ++c) dy[c] = stage.dy.block(warp, c, LEFT), dv[c] = m.dv.transposed(c * BLOCKS + warp, LEFT);
+      const auto add = [&](auto& sums, const auto& x, auto& tile, int count) {
+        P::template add<BLOCKS, true>(sums, [&](int c) { return x[c]; }, tile, 0, {0, BLOCKS}, count);
+      };
+      add(dq, dy, stage.s, DEPTH), add(dscores, dy, m.u, warp + 1);
+      if constexpr (A::DELTA) {
+        add(dsystem, dv, m.u, warp + 1);
+        UNROLL for (int c = 0; c < BLOCKS; ++c)
           dbeta.add(m.dtotal.transposed(c * BLOCKS + warp, LEFT), m.error.transposed(c * BLOCKS + warp, RIGHT));
       }
+      UNROLL for (int c = 0; c < BLOCKS; c += 2) store(a.dv, part * COLUMNS + 16 * c, dv[c], dv[c + 1]);
+      P::wait(dq, dscores, dsystem);
     });
     UNROLL for (int i = 0; i < 8; ++i) {
       if (A::DELTA && Block::row(i) == Block::col(i)) store_for_token(a.dbeta, token(half_of(i)), dbeta[i]);
@@ -238,14 +244,10 @@ struct Gradients {
     if (lane_index() % 4 == 0)
       UNROLL for (int h = 0; h < 2; ++h) m.read[0][token(h)] = from_state[h] + within[h];
     sync_block();
-    UNROLL for (int j = 0; j < BLOCKS; ++j) {
-      if (j > warp) continue;
-      const Operand<T> own = dscores[j].template to<T>();
-      UNROLL for (int d = 0; d < DEPTH; ++d) dq[d].add(own, m.k.transposed(j, d, RIGHT));
-    }
-    finish(a.dq, dq, m.q, m.q_factor);
-
+    P::template add<BLOCKS, true>(dq, [&](int j) { return dscores[j].template to<T>(); }, m.k, 0, {0, warp + 1});
     if (PRESENT(a.dgate) && warp == 0) sum_gate_terms();
+    P::wait(dq);
+    finish(a.dq, dq, m.q, m.q_factor);
   }
 
   // A token's gate gets what is written before it, and what is read from it on. A lane has two.
@@ -277,24 +279,26 @@ struct Gradients {
       k_in[h] = -m.k_factor[token(h)] * fast_exp2(m.sum[token(h)]);
       k_out[h] = m.k_factor[token(h)] * fast_exp2(m.sum[CHUNK - 1] - m.sum[token(h)]);
     }
-    each_part([&](const auto& stage) { carried += find_adjoints(stage); }, [&](const auto& stage, int) {
-      Operand<T> u[BLOCKS], dv[BLOCKS];
-      UNROLL for (int c = 0; c < BLOCKS; ++c)
-        u[c] = m.u.transposed(c * BLOCKS + warp, LEFT), dv[c] = m.dv.transposed(c * BLOCKS + warp, LEFT);
-      UNROLL for (int d = 0; d < DEPTH; ++d) {
-        Block writing{}, reading{};
-        UNROLL for (int c = 0; c < BLOCKS; ++c) {
-          writing.add(u[c], stage.ds.transposed(c * DEPTH + d, RIGHT));
-          if constexpr (A::DELTA) reading.add(dv[c], stage.s.transposed(c * DEPTH + d, RIGHT));
+    each_part([&](auto& stage) { carried += find_adjoints(stage); }, [&](auto& stage, int) {
+      const auto add = [&](auto x, auto& state, const float (&factors)[2], int term) {
+        constexpr int WIDTH = A::WGMMA ? DEPTH : 2;
+        Operand<T> left[BLOCKS];
+        UNROLL for (int c = 0; c < BLOCKS; ++c) left[c] = x(c);
+        UNROLL for (int first = 0; first < DEPTH; first += WIDTH) {
+          Block sums[WIDTH] = {};
+          P::template add<BLOCKS, true>(sums, [&](int c) { return left[c]; }, state, first);
+          P::wait(sums);
+          UNROLL for (int n = 0; n < WIDTH; ++n) {
+            const Operand<T> k = m.k.block(warp, first + n, LEFT);
+            UNROLL for (int i = 0; i < 8; ++i) {
+              dk[first + n][i] = fmaf(factors[half_of(i)], sums[n][i], dk[first + n][i]);
+              terms[term + half_of(i)] = fmaf(sums[n][i], k[i], terms[term + half_of(i)]);
+            }
+          }
         }
-        const Operand<T> k = m.k.block(warp, d, LEFT);
-        UNROLL for (int i = 0; i < 8; ++i) {
-          const int h = half_of(i);
-          dk[d][i] = fmaf(k_out[h], writing[i], dk[d][i]), terms[h] = fmaf(writing[i], k[i], terms[h]);
-          if constexpr (A::DELTA)
-            dk[d][i] = fmaf(k_in[h], reading[i], dk[d][i]), terms[2 + h] = fmaf(reading[i], k[i], terms[2 + h]);
-        }
-      }
+      };
+      add([&](int c) { return m.u.transposed(c, warp, LEFT); }, stage.ds, k_out, 0);
+      if constexpr (A::DELTA) add([&](int c) { return m.dv.transposed(c * BLOCKS + warp, LEFT); }, stage.s, k_in, 2);
     });
     terms = warp_reduce<4>(terms), carried = warp_reduce(carried);
     if (lane_index() == 0) m.carried[warp] = carried;
@@ -303,14 +307,15 @@ struct Gradients {
       m.read[1][token(h)] = terms[2 + h] * k_in[h];
     }
     sync_block();
-    const auto add = [&](const Operand<T>& weights, const auto& tile, int j) {
-      UNROLL for (int d = 0; d < DEPTH; ++d) dk[d].add(weights, tile.transposed(j, d, RIGHT));
+    const auto add_transposed = [&](const Triangle<T>& weights, auto& tile) {
+      P::template add<BLOCKS, true>(dk, [&](int j) { return weights.transposed(j, warp, LEFT); }, tile, 0, {warp, BLOCKS});
     };
-    _Pragma("unroll 1") for (int j = 0; j < BLOCKS; ++j) {
-      if (j >= warp) add(m.record.scores.transposed(j, warp, LEFT), m.q, j);
-      if (A::DELTA && j >= warp) add(m.system.transposed(j, warp, LEFT), m.k, j);
-      if (A::DELTA && j <= warp) add(m.system.block(warp, j, LEFT), m.k, j);
+    add_transposed(m.record.scores, m.q);
+    if constexpr (A::DELTA) {
+      add_transposed(m.system, m.k);
+      P::template add<BLOCKS, true>(dk, [&](int j) { return m.system.block(warp, j, LEFT); }, m.k, 0, {0, warp + 1});
     }
+    P::wait(dk);
     if constexpr (!A::DELTA && PRESENT(a.beta)) {
       Sums<2> dbeta = dot_rows(dk, m.k);
       UNROLL for (int i = 0; i < 8; ++i) {
@@ -344,8 +349,9 @@ DEVICE void prefetch_next(const A& a) {
 KERNEL(linear_attention_chunk_gradients) {
   static_assert(sizeof(Memory<A>) <= A::SHARED, "chunked.py must give this much memory");
   auto& m = *shared_memory<Memory<A>>();
-  const Chunk<A> chunk(a);
+  Chunk<A> chunk(a);
   if (!chunk.tokens) return;
+  chunk.warp = u32(warp_index()) % BLOCKS;  // as a warpgroup's products have them
   const Gradients<A> gradients{a, m, chunk, chunk.warp};
   const int role = warp_index() / BLOCKS;
   const Gates<A> gates(a, chunk, warp_index() == 0);

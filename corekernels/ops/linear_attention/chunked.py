@@ -8,7 +8,7 @@ from corekernels.ops.shared.copy import aligned
 from corekernels.runtime.op import Arrays
 from corekernels.runtime.plan import Plan
 from corekernels.runtime.source import kernels
-from corekernels.runtime.views import Spec, ceil_div, next_power_of_two
+from corekernels.runtime.views import Spec, ceil_div, next_power_of_two, round_up
 
 from .sequences import Sequences
 
@@ -26,10 +26,11 @@ OCCUPANCY = {"head": 6, "channel": 3}
 
 # The kernels assert that these sizes are those of their structs.
 _TRIANGLE_BYTES, _FACTOR_BYTES, _SLAB_BYTES = 10 * 16 * 16 * 2, 4 * CHUNK, 4096 + 512
+_SYSTEM_BYTES = 4 * CHUNK * (CHUNK + 4)
 
 
 def _tile_bytes(cols: int) -> int:
-    return CHUNK * (cols + 8) * 2
+    return CHUNK * max(cols, 64) * 2
 
 
 def _width(t: Arrays) -> int:
@@ -65,7 +66,7 @@ def _plan_within(p: Plan, t: Arrays, sequences: Sequences, rule: dict[str, Any])
         shared = 2 * (_tile_bytes(width) + _FACTOR_BYTES + _SLAB_BYTES)
     else:
         record = _head_record(rule)
-        shared = _tile_bytes(max(width, 2 * CHUNK)) + _tile_bytes(width) + 4 * _FACTOR_BYTES
+        shared = max(_tile_bytes(width), _SYSTEM_BYTES) + _tile_bytes(width) + 4 * _FACTOR_BYTES
     records = t.records or p.empty((sequences.slots(CHUNK), heads, record), "uint8")
     common = {"DK": width, "CHANNELS": channels, "RECORD_BYTES": record, **sequences.arguments}
     common["WHOLE"] = dk == width and dv % 16 == 0
@@ -86,6 +87,7 @@ def _plan_within(p: Plan, t: Arrays, sequences: Sequences, rule: dict[str, Any])
         **arguments,
     )
     arrays = {"q": q.read_only(), "k": k.read_only(), "v": v, "records": records.read_only()}
+    common["WGMMA"] = p.device.arch == 90 and width in (64, 128) and not channels
     return common | arrays | {"group": heads // k.shape[2], "DELTA": rule["DELTA"]}
 
 
@@ -97,6 +99,7 @@ def _plan_scans(p: Plan, name: str, count: int, common: dict[str, Any], **arrays
     parts = ceil_div(dv, COLUMNS)
     blocks = count * heads * parts
     stage = 2 * _tile_bytes(common["DK"]) + _tile_bytes(COLUMNS) + common["RECORD_BYTES"]
+    stage = round_up(stage, 1024 if common["WGMMA"] else 16)
     alone = blocks <= p.device.multiprocessors or 4 * stage > p.device.max_shared
     stages = min(MAX_STAGES if alone else 2, p.device.max_shared // stage)
     # Warps that only copy pay off when the others have the delta rule's extra products to do.
@@ -113,7 +116,7 @@ def plan_chunked(p: Plan, t: Arrays, sequences: Sequences, rule: dict[str, Any])
 
 
 def _gradient_bytes(t: Arrays, rule: dict[str, Any], stages: int) -> int:
-    stage = 4 * COLUMNS * _width(t) + 2 * _tile_bytes(COLUMNS)
+    stage = 2 * (_tile_bytes(_width(t)) + _tile_bytes(COLUMNS))
     tiles = 2 * _tile_bytes(_width(t)) + 8 * CHUNK * COLUMNS + _TRIANGLE_BYTES
     return stages * stage + tiles + _head_record(rule) + 12 * _FACTOR_BYTES
 
@@ -147,6 +150,7 @@ def plan_chunked_backward(
         shared=shared,
         SHARED=shared,
         STAGES=stages,
+        REFILLS=parts > stages,
         wave=p.device.multiprocessors,
         dy=dy,
         states=states.read_only(),

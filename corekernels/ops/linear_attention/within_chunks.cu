@@ -8,12 +8,12 @@
 
 template <class T, int DK>
 struct HeadGateMemory {
-  static constexpr int PITCH = (DK > 2 * CHUNK ? DK : 2 * CHUNK) + 8;
-  Tokens<T, DK, PITCH> q;  // once a warp has read its rows, they hold those of -A in float32
+  union {
+    Tokens<T, DK> q;
+    float system[CHUNK][CHUNK + 4];  // -A, once the warps have read q
+  };
   Tokens<T, DK> k;
   float sum[CHUNK], beta[CHUNK], q_factor[CHUNK], k_factor[CHUNK];  // sum: of the log2 decays
-
-  DEVICE float* system(int row) { return reinterpret_cast<float*>(q.at[row]); }
 };
 
 // One row of (I + A)^-1 diag(beta), by substitution in float32. Two warps share the rows.
@@ -24,7 +24,7 @@ DEVICE void solve_row(Triangle<T>& solve, Memory& memory, int row) {
   const auto eliminate = [&](int m) {
     UNROLL for (int first = 0; first < CHUNK; first += 4) {
       if (first >= m) continue;
-      const auto entries = Pack<float, 4>::load(memory.system(m) + first);
+      const auto entries = Pack<float, 4>::load(memory.system[m] + first);
       UNROLL for (int j = 0; j < 4; ++j)
         if (first + j < m) x[first + j] = fmaf(x[m], entries[j], x[first + j]);
     }
@@ -83,7 +83,7 @@ KERNEL(linear_attention_head_gates) {
     }
     record.scores.put(warp, j, scores.to<T>());
     if constexpr (A::DELTA) UNROLL for (int i = 0; i < 8; i += 2) {
-      float* to = memory.system(16 * warp + Block::row(i)) + 16 * j + Block::col(i);
+      float* to = memory.system[16 * warp + Block::row(i)] + 16 * j + Block::col(i);
       Pack<float, 2>::of({system[i], system[i + 1]}).store(to);
     }
   }
@@ -202,8 +202,8 @@ KERNEL(linear_attention_channel_gates) {
     float bonus[8];
     load_bonus(a, bonus, chunk.head, channel, channels_from(channel));
     UNROLL for (int h = 0; h < 2; ++h) {
-      const auto raw_q = Pack<T, 8>::load(&memory.q.at[tokens[h]][channel]);
-      const auto raw_k = Pack<T, 8>::load(&memory.k.at[tokens[h]][channel]);
+      const auto raw_q = Pack<T, 8>::load(memory.q.place(warp, u32(first) / 16, 8 * h + lane / 4, own));
+      const auto raw_k = Pack<T, 8>::load(memory.k.place(warp, u32(first) / 16, 8 * h + lane / 4, own));
       UNROLL for (int e = 0; e < 8; ++e) {
         q.at[h][e] = raw_q[e] * memory.q_factor[tokens[h]];
         k.at[h][e] = A::L2NORM ? raw_k[e] * memory.k_factor[tokens[h]] : raw_k[e];
