@@ -157,8 +157,8 @@ struct OverSlots {
   }
 };
 
-// The same on Hopper, where both operands are padded. A job has few steps, so copies by threads and
-// an epilogue that the tensor cores wait for would cost more than `moe_gather` does.
+// The same on Hopper, where both operands are padded. A job has few steps, so copies by threads
+// would cost more than `moe_gather` does.
 template <class Whole, class A>
 struct OverPadded : Whole {
   using Whole::Whole;
@@ -170,7 +170,6 @@ struct OverPadded : Whole {
     Job job = Whole::job(number % each);
     const Run run = Run::of(a, job.part = number / each);
     job.steps = larger(tiles(run.count, A::STEP), 1), job.first_step = run.count ? run.padded / A::STEP : 0;
-    job.last = number + gridDim.x / 2 >= experts * each;
     return job;
   }
 };
@@ -178,40 +177,26 @@ struct OverPadded : Whole {
 template <class A> constexpr bool HAS_SCALES<OverPadded<Scaled<A>, A>> = true;
 
 template <class A>
-struct StagingExperts : Staged {
-  const A& a;
-  int expert, column, count;
-
-  DEVICE StagingExperts(const A& a, const Job& job)
-      : a(a), expert(job.part), column(job.column + threadIdx.x % 32 * 8), count(Run::of(a, job.part).count) {}
-
-  template <class Sums>
-  DEVICE void finish(Row row, Nothing, Sums sums) const {
-    auto pack = sums(column);
-    UNROLL for (u32& word : pack.word) word = count ? word : 0;
-    store_once(row.exists && column < a.out.shape[2], a.out.at(expert, row.index, column), pack.word);
-  }
-};
-
-template <class A>
 struct StoringExperts : InRegisters {
+  using Out = Backlog<typename A::T, 32, 2>;
+
   const A& a;
   int expert, row, count;
 
   DEVICE StoringExperts(const A& a, const Job& job, int row)
       : a(a), expert(job.part), row(job.row + row), count(Run::of(a, job.part).count) {}
 
-  template <int N>
-  DEVICE void finish(const Strip<N>& sums, int column, AtOnce& out) const {
+  template <int N, class Writer>
+  DEVICE void finish(const Strip<N>& sums, int column, Writer& out) const {
     UNROLL for (int h = 0; h < 2; ++h) {
       const int room = row + 8 * h < a.out.shape[1] ? int(a.out.shape[2]) - column : 0;
       auto* const to = a.out.at(expert, row + 8 * h, column);
       // Without slots, the box copies brought the rows of some other expert.
-      out.put<N>(h, to, room, [&](int i, int e) { return count ? sums[i][2 * h + e] : 0.0f; });
+      out.template put<N>(h, to, room, [&](int i, int e) { return count ? sums[i][2 * h + e] : 0.0f; });
     }
   }
 };
 
 KERNEL(moe_weight_gradient) { PortableProduct<OverSlots<A>, StoringExperts<A>, A>::run(a); }
-KERNEL(moe_weight_gradient_hopper) { HopperProduct<OverPadded<Dense<A>, A>, StagingExperts<A>, A>::run(a); }
+KERNEL(moe_weight_gradient_hopper) { HopperProduct<OverPadded<Dense<A>, A>, StoringExperts<A>, A>::run(a); }
 KERNEL(moe_weight_gradient_fp8) { HopperProduct<OverPadded<Scaled<A>, A>, StoringExperts<A>, A>::run(a); }

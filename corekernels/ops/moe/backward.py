@@ -60,9 +60,8 @@ class _WeightGradients:
                 kernel = _kernel("moe_weight_gradient_fp8")
                 launch_fp8_product(p, kernel, lefts, rights, None, **arguments)
             else:
-                launch_product(
-                    p, _kernel("moe_weight_gradient_hopper"), [left.T], [right], **arguments
-                )
+                kernel = _kernel("moe_weight_gradient_hopper")
+                launch_product(p, kernel, [left.T], [right], staged=False, **arguments)
         else:
             experts, height, width = out.shape
             jobs = experts * ceil_div(height, TILE_ROWS) * ceil_div(width, TILE_COLUMNS)
