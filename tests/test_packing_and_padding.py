@@ -216,6 +216,20 @@ def test_a_hybrids_documents_are_kept_apart_by_their_offsets(kind, device):
         compare(patched, stock, packed | {"labels": ids})
 
 
+@pytest.mark.parametrize("family", ["qwen3", "gemma3_text"])
+def test_each_call_of_one_row_finds_its_own_documents(family, device):
+    (patched, stock), ids = twins(family, device, use_cache=False), batch(device, 1)["input_ids"]
+    for lengths in ([3, 6], [1] * 9, [9], [4, 1, 4]):
+        positions = torch.cat([torch.arange(n, device=device) for n in lengths])[None]
+        inputs = {"input_ids": ids, "position_ids": positions}
+        saved = []
+        with torch.autograd.graph.saved_tensors_hooks(saved.append, lambda t: t):
+            patched(**inputs)
+        offsets = {len(t) for t in saved if t.ndim == 1 and t.dtype == torch.int64}
+        assert offsets == {len(lengths) + 1} - {2}
+        compare(patched, stock, inputs | {"labels": ids})
+
+
 @pytest.mark.parametrize("kind", ["qwen3", "qwen3_5_text"])
 def test_a_packed_row_may_be_padded_beyond_its_offsets(kind):
     patched, ids = tiny_twins(kind, "cpu")[0], batch(rows=1)["input_ids"]

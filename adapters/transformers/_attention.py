@@ -44,6 +44,15 @@ class Visibility(NamedTuple):
     """Takes a layer's keys and values, and its index, if a cache wants them."""
     continues: bool = False
     """Whether a cache supplies the keys."""
+    documents: Callable[[], int] | None = None
+    """If `offsets` ends in empty documents, it waits for the GPU and counts the others."""
+
+    def counted(self, batch: int = 1) -> Visibility:
+        """Without those empty documents, and without offsets if no row is packed."""
+        if self.documents is None or self.offsets is None:
+            return self
+        offsets = self.offsets[: count + 1] if (count := self.documents()) > batch else None
+        return self._replace(offsets=offsets, documents=None)
 
 
 @functools.cache
@@ -81,6 +90,7 @@ def _attend(
     batch, _, tokens, _ = query.shape
     if seen.causal and 1 < tokens < key.shape[2]:  # the rest of a static cache is empty
         arrays = [x[:, :tokens] for x in arrays]
+    seen = seen if torch.compiler.is_compiling() else seen.counted()
     if seen.offsets is not None and batch > 1:
         arrays = [x.flatten(0, 1)[None] for x in arrays]
     out = ck.attention(

@@ -259,9 +259,9 @@ class Blocks:
         cache = next(
             (c for n in ("cache", "past_key_values") if (c := arguments.get(n)) is not None), None
         )
+        softcap, seen = softcap_of(attending.module.config, whole.softcap), seen.counted()
         given = {"mask": seen.mask, "cu_seqlens": seen.offsets, "cu_seqlens_k": seen.key_offsets}
         given = {name: t for name, t in given.items() if t is not None}
-        softcap = softcap_of(attending.module.config, whole.softcap)
 
         def steps() -> list[Step]:
             op = Attention(

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import functools
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -145,12 +146,9 @@ def pack(real: Flags, needed: Flags, furthest: int, window: int | None, device: 
     return Packing(on_device, seen, (real.shape[0], real.shape[1]))
 
 
-def offsets_of(positions: Tensor, batch: int, device: Any) -> Tensor | None:
-    """Where a position is not the last one plus 1, a document starts. None if none is packed.
-
-    The GPU is idle from when the host has read their number, so all else comes before that.
-    """
+def packed(positions: Tensor, batch: int, device: Any) -> Visibility:
+    """Where a position is not the last one plus 1, a document starts. It waits for nothing."""
     rows = positions.to(device).expand(batch, -1)
     begun = (rows.diff(prepend=rows[:, :1]) != 1).flatten().cumsum(0)
     offsets = torch.searchsorted(begun, torch.arange(len(begun) + 1, device=device), right=True)
-    return offsets[: count + 1] if (count := int(begun[-1])) > batch else None
+    return Visibility(offsets=offsets, documents=functools.cache(begun[-1].__int__))

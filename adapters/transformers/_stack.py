@@ -23,6 +23,7 @@ from corekernels.adapters.torch._internals import children_of, transforms_active
 from . import _attention, _padding
 from ._attention import Visibility
 from ._binding import CalledOverlay, Fusion, restore_forwards, supported
+from ._blocks import is_one_block
 from ._delta_net import OFFSETS
 from ._probes import Operators, Probe, numbers, require_same, trial
 from ._reading import READING, Reading, holding
@@ -181,10 +182,13 @@ def _packed(call: _Call, kwargs: dict[str, Any], x: Tensor) -> Visibility | None
         return Visibility()  # then transformers looks for no documents either
     if positions.ndim != 2 or positions.shape[1] != width or not _may_wait(x):
         return None
-    offsets = _padding.offsets_of(positions, batch, x.device)
-    if offsets is not None and any(map(_padding.is_recurrent, call.stack.layers)):
+    seen, layers = _padding.packed(positions, batch, x.device), call.stack.layers
+    recurrent = any(map(_padding.is_recurrent, layers))
+    if batch == 1 and not recurrent and layers and is_one_block(layers[0]):
+        return seen  # the GPU is idle from the wait to the next launch, so the block waits itself
+    if (seen := seen.counted(batch)).offsets is not None and recurrent:
         warnings.warn(_LEAK, stacklevel=1)
-    return Visibility(offsets=offsets)
+    return seen
 
 
 def attention_obstacle(stack: Any, given: dict[str, Any]) -> str | None:
