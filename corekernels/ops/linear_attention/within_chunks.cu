@@ -99,7 +99,8 @@ KERNEL(linear_attention_head_gates) {
   }
   if constexpr (A::DELTA) {
     __syncthreads();
-    if (t < CHUNK) solve_row(record.solve, memory, t);
+    // The record is found anew: holding its address would spill a register.
+    if (t < CHUNK) solve_row(record_at(a, chunk.slot, chunk.head)->solve, memory, t);
   }
 }
 
