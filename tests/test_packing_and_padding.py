@@ -224,10 +224,12 @@ def test_each_call_of_one_row_finds_its_own_documents(family, device):
         inputs = {"input_ids": ids, "position_ids": positions}
         saved = []
         with torch.autograd.graph.saved_tensors_hooks(saved.append, lambda t: t):
-            patched(**inputs)
+            logits = patched(**inputs).logits
         offsets = {len(t) for t in saved if t.ndim == 1 and t.dtype == torch.int64}
         assert offsets == {len(lengths) + 1} - {2}
-        compare(patched, stock, inputs | {"labels": ids})
+        torch.testing.assert_close(logits, stock(**inputs).logits, rtol=1e-4, atol=1e-4)
+        if max(lengths) > 1:  # or the gradients of q and k are 0, and give the bound no scale
+            compare(patched, stock, inputs | {"labels": ids})
 
 
 @pytest.mark.parametrize("kind", ["qwen3", "qwen3_5_text"])
