@@ -12,9 +12,12 @@ import hashlib
 import importlib
 import json
 import struct
-from collections.abc import Callable, Iterator, Sequence
+import subprocess
+import sys
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
+from pathlib import Path
 from typing import Any
 from unittest import mock
 
@@ -162,3 +165,21 @@ def of(calls: Sequence[str]) -> str:
     with ThreadPoolExecutor() as pool:  # NVRTC runs without the interpreter's lock
         list(pool.map(lambda each: _machine_code(*each), variants))
     return hashlib.sha256(repr([_step(*each) for each in steps]).encode()).hexdigest()[:16]
+
+
+def apart(calls: Mapping[str, Sequence[str]]) -> dict[str, str]:
+    """`of` for each benchmark's calls up to a failure, in a process where no peer has run.
+
+    NVRTC keeps some options that cuDNN gives it, and from then on makes other instructions.
+    """
+    command, root = [sys.executable, "-m", __name__], Path(__file__).parent.parent
+    done = subprocess.run(
+        command, input=json.dumps(calls), stdout=subprocess.PIPE, text=True, cwd=root
+    )
+    return dict(map(str.split, done.stdout.splitlines()))
+
+
+if __name__ == "__main__":
+    importlib.import_module("bench.suites")  # which declares an op of its own
+    for benchmark, own in json.load(sys.stdin).items():
+        print(benchmark, of(own))

@@ -83,14 +83,16 @@ def _measure(benchmark: Benchmark, measure: Callable[[], Result], about: dict[st
 def _work(names: list[str], prepared: Any, turn: Any) -> None:
     """Compile beside the other workers, then measure alone."""
     benchmarks = [BENCHMARKS[name] for name in names]
-    about = dict.fromkeys(names, _environment())
+    about, made = dict.fromkeys(names, _environment()), {}
     for benchmark in benchmarks:
         try:
             with fingerprint.recording() as calls:
                 benchmark.prepare()
-            about[benchmark.name] = about[benchmark.name] | _stamp(calls)
+            made[benchmark.name] = calls
         except Exception:
             traceback.print_exc(-2)
+    for name, code in fingerprint.apart(made).items():
+        about[name] = about[name] | {"code": code, "calls": made[name]}
     gc.collect()
     try:
         torch.cuda.empty_cache()

@@ -70,6 +70,15 @@ class Fixed(benchmark.Benchmark):
     def measure(self):
         return benchmark.Result({"ms": {benchmark.OURS: float(self.shape)}})
 
+class BesideAPeer(Fixed):
+    def prepare(self):
+        import corekernels as ck
+        from tests.nvrtc import _compile
+
+        flags = "-Xnvvm -Xopt -Xnvvm -do-base-address-strength-reduce=0"  # one of cuDNN's
+        _compile("__global__ void peer() {}", ("-arch=sm_90", *flags.split()))
+        ck.attention(*(torch.zeros(32, n, 1, 128).bfloat16() for n in (1, 512, 512)))
+
 class Killed(benchmark.Benchmark):
     def prepare(self):
         os.kill(os.getpid(), signal.SIGKILL)
@@ -78,7 +87,8 @@ suites.BENCHMARKS["killed"] = Killed(name="killed", shape="")
 torch.cuda.is_available = lambda: True
 workers._environment, report.write = dict, lambda: print("reported")
 benchmark.RESULTS = pathlib.Path(__file__).parent
-for name, shape in (("toy_a", "0.5"), ("toy_broken", "?"), ("toy_b", "2")):
+suites.BENCHMARKS["toy_b"] = BesideAPeer(name="toy_b", shape="2")
+for name, shape in (("toy_a", "0.5"), ("toy_broken", "?")):
     suites.BENCHMARKS[name] = Fixed(name=name, shape=shape)
 """
 
@@ -109,6 +119,8 @@ def test_the_command_stores_what_its_workers_measure_and_fails_if_one_does(tmp_p
     assert stored == {"toy_a": {benchmark.OURS: 0.5}, "toy_b": {benchmark.OURS: 2}}, done.stderr
     assert "toy_broken FAILED" in done.stdout and "reported" in done.stdout
     assert done.returncode == 1
+    stamp = json.loads((tmp_path / "toy_b.json").read_text())
+    assert stamp["calls"] and stamp["code"] == fingerprint.of(stamp["calls"])
 
 
 def test_the_calls_of_a_patched_model_can_be_planned_again():
