@@ -34,7 +34,7 @@ from corekernels.runtime.op import OPS, Op, Stage
 from corekernels.runtime.plan import Device, Launch, Launcher, Multiplier, Plan, Product
 from corekernels.runtime.programs import described
 from corekernels.runtime.source import Variant
-from corekernels.runtime.toolchain import compile_options
+from corekernels.runtime.toolchain import compile_options, nvrtc_version
 from corekernels.runtime.views import Spec, View
 
 _HOPPER = 90
@@ -162,6 +162,7 @@ def of(calls: Sequence[str]) -> str:
     """The hash of all that these calls would launch today."""
     steps = [(step, plan.device.arch) for plan in map(_plan, calls) for step in plan.steps]
     variants = {(step.variant, arch) for step, arch in steps if isinstance(step, Launch)}
+    nvrtc_version()  # loads it; if threads do, one may compile before the builtins are there
     with ThreadPoolExecutor() as pool:  # NVRTC runs without the interpreter's lock
         list(pool.map(lambda each: _machine_code(*each), variants))
     return hashlib.sha256(repr([_step(*each) for each in steps]).encode()).hexdigest()[:16]
