@@ -57,8 +57,9 @@ def _environment() -> dict[str, Any]:
     }
 
 
-def _stamp(calls: list[str]) -> dict[str, Any]:
-    return {"code": fingerprint.of(calls), "calls": calls}
+def _stamp(calls: list[str], code: str | None = None) -> dict[str, Any]:
+    """`code` is their hash, where another process has made it."""
+    return {"code": code or fingerprint.of(calls), "calls": calls}
 
 
 def _measure(benchmark: Benchmark, measure: Callable[[], Result], about: dict[str, Any]) -> bool:
@@ -92,7 +93,7 @@ def _work(names: list[str], prepared: Any, turn: Any) -> None:
         except Exception:
             traceback.print_exc(-2)
     for name, code in fingerprint.apart(made).items():
-        about[name] = about[name] | {"code": code, "calls": made[name]}
+        about[name] = about[name] | _stamp(made[name], code)
     gc.collect()
     try:
         torch.cuda.empty_cache()

@@ -69,13 +69,18 @@ def worth_fusing(
     rows, clusters = lefts[0].shape[0], p.device.multiprocessors // 2
     steps = sum(ceil_div(left.shape[1], TERMS) for left in lefts)
     useful = rows * columns / (SQUARE * SQUARE * clusters)
-    squares, parts = ceil_div(rows, SQUARE) * ceil_div(columns, SQUARE), 1 + halves
-    waves = ceil_div(parts * squares, clusters) / parts
-    busy = False
+    parts = 1 + halves
+    waves, busy = _waves([(rows, columns)], clusters, parts), False
     if rows % SQUARE:  # such counts change at each step, and the mean keeps to one plan for them
         waves, busy = max(useful + 0.5 / parts, 1 / parts), halves and useful >= 0.5
     allowed = _STEPS_OF_A_CALL * len(rights) if term or busy else _STEPS_OF_A_LAUNCH
     return (waves - useful * (1 + share)) * steps <= allowed
+
+
+def _waves(shapes: Sequence[Sequence[int]], clusters: int, parts: int) -> float:
+    """Those of one launch with results of these shapes, if its last may be cut into `parts`."""
+    squares = sum(ceil_div(rows, SQUARE) * ceil_div(columns, SQUARE) for rows, columns in shapes)
+    return ceil_div(parts * squares, clusters) / parts
 
 
 def _worth_joining(
@@ -87,8 +92,7 @@ def _worth_joining(
     if not (product.suits(p, *(left.T for left in lefts), *rights) and takes_tiles(*ys)):
         return False
     clusters = p.device.multiprocessors // 2
-    squares = sum(math.prod(ceil_div(n, SQUARE) for n in y.shape) for y in ys)
-    waves = ceil_div(2 * squares, clusters) / 2
+    waves = _waves([y.shape for y in ys], clusters, 2)
     return sum(y.size for y in ys) >= _LEAST_BUSY * waves * clusters * SQUARE * SQUARE
 
 

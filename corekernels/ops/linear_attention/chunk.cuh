@@ -134,9 +134,10 @@ struct Products {
     if constexpr (A::WGMMA) fence_shared();
   }
 
+  struct Some { int begin, end; DEVICE bool has(int k) const { return begin <= k && k < end; } };
+
   // Starts to add x y^T, or if FLIPPED x y from y's block of columns `first` on. x(k) is x's k-th
   // block of TERMS, or zero unless `terms` has k. Only the first `count` sums need to be right.
-  struct Some { int begin, end; DEVICE bool has(int k) const { return begin <= k && k < end; } };
   template <int TERMS, bool FLIPPED, int N, class X, class T, int COLS>
   static DEVICE void add(Block (&sums)[N], X x, Tokens<T, COLS>& y, int first = 0, Some terms = {0, TERMS}, int count = N) {
     if constexpr (A::WGMMA) {

@@ -147,7 +147,7 @@ class AdamW(Hyperparameters):
                 _kernel("adamw_factors"),
                 1,
                 _FACTOR_THREADS,
-                shared=1024,
+                shared=2 * _FACTOR_THREADS,
                 factors=factors[own],
                 owners=tuple(owners[own]),
                 settings=settings.read_only(),
