@@ -36,6 +36,10 @@ class Launch:
     overlap: bool
     """Whether it may start while the kernel before it ends (programmatic dependent launch)."""
 
+    def views(self) -> list[View]:
+        """Those that it only reads are not writable."""
+        return [*(each.view.read_only() for each in self.arguments.maps), *self.arguments.arrays]
+
 
 @dataclass(frozen=True)
 class Product:
@@ -51,6 +55,9 @@ class Product:
     beta: float
     tf32: bool
     """Whether float32 operands are rounded to TF32 when the caller's library is set to that."""
+
+    def views(self) -> list[View]:
+        return [self.a.read_only(), self.b.read_only(), self.out]
 
 
 class Device(ABC):
@@ -130,6 +137,20 @@ class Plan:
         """The argument for `report` in a kernel. `cause` has `{}` where the bad value goes."""
         offset = self.device.errors.reserve(self._op_name, cause)
         return View((2,), "int64", (1,), slot=self._slots, offset=offset)
+
+    def take_back(self, first: int, view: View) -> list[Launch | Product]:
+        """Remove the steps from `first` on that use this array, and those that must follow them."""
+        steps, self.steps = self.steps[first:], self.steps[:first]
+        taken, used, written = [], set[int](), {view.slot}
+        for step in steps:
+            views = step.views()
+            uses, writes = {v.slot for v in views}, {v.slot for v in views if v.writable}
+            if uses & written or writes & used:
+                taken.append(step)
+                used, written = used | uses, written | writes
+            else:
+                self.steps.append(step)
+        return taken
 
     def launch(
         self,

@@ -5,7 +5,8 @@
 // Finds each query's terms, and its share of the sink's gradient.
 //
 // Bytes  out and dout in, once.
-// Work   LANES lanes take a row. The Hopper kernel's counters are cleared too.
+// Work   LANES lanes take a row. A head's rows go in runs of RUN tokens, whose terms fill a sector.
+//        The Hopper kernel's counters are cleared too.
 KERNEL(attention_terms) {
   using T = ITEM(a.out);
   constexpr int VEC = 16 / sizeof(T);
@@ -13,8 +14,11 @@ KERNEL(attention_terms) {
     if (blockIdx.x == 0 && threadIdx.x < a.tickets.shape[0]) *a.tickets.at(threadIdx.x) = 0;
   const u32 heads = a.out.shape[2], tiles = a.tiles, batch = blockIdx.x / tiles;
   const u64 index = u64(blockIdx.x % tiles) * (A::THREADS / A::LANES) + threadIdx.x / A::LANES;
-  const i64 token = index / heads, head = index % heads;
+  const u32 run = index / A::RUN, head = run % heads;
+  const i64 token = i64(run / heads) * A::RUN + index % A::RUN;
   const bool live = token < a.out.shape[1];
+  const float peak = live ? *a.stats.at(batch, token, head, 0) : 0.0f;
+  const float total = live ? *a.stats.at(batch, token, head, 1) : 0.0f;
 
   float delta = 0.0f;
   if (live) UNROLL for (int c = 0; c < A::V_DIM; c += A::LANES * VEC) {
@@ -35,7 +39,6 @@ KERNEL(attention_terms) {
     for (int plane = 0; plane < a.counts.shape[0]; ++plane)
       *a.counts.at(plane, (batch * heads + head) * a.out.shape[1] + token) = 0;
   if constexpr (PRESENT(a.dlse)) delta -= to_float(*a.dlse.at(batch, token, head));
-  const float peak = *a.stats.at(batch, token, head, 0), total = *a.stats.at(batch, token, head, 1);
   const float log_sum = total == 0.0f ? infinity() : fast_log2(total);  // no key has a weight
   *a.terms.at(SHIFT, batch, head, token) = A::MASKED ? peak : peak + log_sum;
   *a.terms.at(DELTA, batch, head, token) = total == 0.0f ? 0.0f : delta;

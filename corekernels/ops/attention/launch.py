@@ -124,7 +124,6 @@ def _launch_hopper(p: Plan, t: Arrays, arguments: dict[str, Any]) -> None:
         Q_STAGES=q_stages,
         HOLD_Q=hold_q,
         MASK_TILES=mask_map is not None,
-        TURNS=True,
         all_heads=batch * heads,
         section=together,
         sections=ceil_div(batch * heads, together),

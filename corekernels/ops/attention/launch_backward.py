@@ -78,8 +78,8 @@ def _find_terms(p: Plan, t: Arrays, dout: View, counters: dict[str, Any], width:
     planes = 2 if t.mask is None else 3
     terms = p.empty((planes, batch, heads, round_up(tokens, 4)), "float32")[..., :tokens]
     shares = t.dsinks and p.empty((batch, tokens, heads), "float32")
-    lanes, threads = 4 if width == 64 else 8, 256
-    tiles = ceil_div(tokens * heads, threads // lanes)
+    lanes, threads, run = 4 if width == 64 else 8, 256, 8
+    tiles = ceil_div(round_up(tokens, run) * heads, threads // lanes)
     p.launch(
         _portable("attention_terms"),
         batch * tiles,
@@ -96,6 +96,7 @@ def _find_terms(p: Plan, t: Arrays, dout: View, counters: dict[str, Any], width:
         tiles=tiles,
         V_DIM=width,
         LANES=lanes,
+        RUN=run,
         MASKED=t.mask is not None,
     )
     if shares:

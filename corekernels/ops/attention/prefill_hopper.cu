@@ -6,6 +6,10 @@
 //        starts the scores of one tile of keys and the mixing of the tile before, also from one
 //        task to the next, and finds the weights while the tensor cores work. The warpgroups take
 //        turns to start.
+//
+//        Three warpgroups' rows are not whole tiles of keys. So the task that lacks rows is a
+//        sequence's first, which sees the fewest keys, and a warpgroup skips a last tile that it
+//        can't see.
 #include "pipeline.cuh"
 #include "softmax.cuh"
 
@@ -24,6 +28,7 @@ struct Buffers {
 template <class A>
 struct Task {
   static constexpr int ROWS = 64 * A::GROUPS;
+  static constexpr bool RAGGED = ROWS % A::KEYS;
   Span span;
   int head;
 
@@ -42,8 +47,20 @@ struct Task {
     return {Span::ranked(a, turn.head / heads, rank), int(turn.head % heads)};
   }
 
-  DEVICE int row() const { return span.tile * ROWS; }
+  // It may be negative.
+  DEVICE int row() const {
+    const int lacking = A::GROUPS - 1 - u32(span.tokens - 1) / 64 % A::GROUPS;
+    return span.tile * ROWS - RAGGED * 64 * lacking;
+  }
+
   DEVICE Queries<A> queries(const A& a) const { return {span, a, head, 1}; }
+
+  // What the warpgroups from `first` to `last` see. One before row 0 counts as the next.
+  DEVICE Range range(const A& a, int first = 0, int last = A::GROUPS - 1) const {
+    if constexpr (!RAGGED) return queries(a).range(row(), ROWS);
+    const int top = larger(row() + 64 * first, 0);
+    return queries(a).range(top, larger(row() + 64 * last, 0) + 64 - top);
+  }
 };
 
 // Calls load(task, turn, key) for each tile of keys. Even a task that sees nothing has one.
@@ -51,7 +68,7 @@ template <class A, class Load>
 DEVICE void each_tile(const A& a, Load load) {
   for (u32 round = 0, turn = 0; Task<A>::exists(a, round); ++round) {
     const Task<A> task = Task<A>::of(a, round);
-    const Range range = task.queries(a).range(task.row(), task.ROWS);
+    const Range range = task.range(a);
     int key = range.begin / A::KEYS * A::KEYS;
     do load(task, turn++, key);
     while ((key += A::KEYS) < range.end);
@@ -87,8 +104,9 @@ struct Consumer {
 
   const A& a;
   Buffers<A>& buffers;
-  const int warp;  // among the consumers
-  u32 turn = 0;    // of the tile whose scores come next
+  const int warp;   // among the consumers
+  u32 turn = 0;     // of the tile whose scores come next
+  u32 skipped = 0;  // tiles since the one that `weights` belong to
   Softmax<A> softmax = {};
   u32 q[A::HOLD_Q ? A::DIM / 16 : 1][4] = {}, weights[A::KEYS / 16][4] = {};
   float o[A::V_DIM / 8][4] = {};
@@ -131,16 +149,15 @@ struct Consumer {
   }
 
   DEVICE void start_mixing() {
-    const auto& v = buffers.v[(turn - 1) % A::STAGES];
+    const auto& v = buffers.v[(turn - 1 - skipped) % A::STAGES];
     begin_products();
     UNROLL for (int k = 0; k < A::KEYS / 16; ++k)
       wgmma<true>(T{}, o, weights[k], v.operand(16 * k, 0));
     commit_products();
   }
 
-  DEVICE void pass_turn() const {
-    if constexpr (A::TURNS) arrive_at(1 + (warp / 4 + 1) % A::GROUPS, 256);
-  }
+  DEVICE void wait_for_turn() const { sync_at(1 + warp / 4, 256); }
+  DEVICE void pass_turn() const { arrive_at(1 + (warp / 4 + 1) % A::GROUPS, 256); }
 
   // Finds the weights of the keys from `key` on and, if MIX, adds the tile before to `o`. Says
   // whether `o` then needs rescaling.
@@ -148,7 +165,7 @@ struct Consumer {
   DEVICE bool step(const Queries<A>& queries, int row, int key, bool cut, u32 round, bool frees_q) {
     Scores scores[1], &s = scores[0];
     buffers.k_ring.wait(turn);
-    if constexpr (A::TURNS) sync_at(1 + warp / 4, 256);
+    wait_for_turn();
     pin(o);
     start_scores(s, round);
     if constexpr (MIX) start_mixing();
@@ -168,12 +185,20 @@ struct Consumer {
     if constexpr (MIX) {
       wait_products<0>();
       pin(o);
-      buffers.v_ring.release(turn - 1);
+      buffers.v_ring.release(turn - 1 - skipped);
     }
     UNROLL for (int k = 0; k < A::KEYS / 16; ++k) as_operand<T>(weights[k], s, k);
     UNROLL for (auto& operand : weights) UNROLL for (u32& word : operand) forget(word);
-    ++turn;
+    ++turn, skipped = 0;
     return rose;
+  }
+
+  DEVICE void skip() {
+    static_assert(A::STAGES > 2 && !A::MASK_TILES, "the tile before stays until the next has come");
+    buffers.k_ring.wait(turn), buffers.v_ring.wait(turn);
+    wait_for_turn(), pass_turn();
+    buffers.k_ring.release(turn), buffers.v_ring.release(turn);
+    ++turn, skipped = 1;
   }
 
   DEVICE void run() {
@@ -184,9 +209,9 @@ struct Consumer {
       const Softmax<A> sums = softmax;
       task = Task<A>::of(a, round), softmax = {};
       const Queries<A> queries = task.queries(a);
-      const Range range = queries.range(task.row(), task.ROWS);
+      const Range range = task.range(a, warp / 4, warp / 4);
       const int row = task.row() + 16 * warp;
-      int key = range.begin / A::KEYS * A::KEYS;
+      int key = task.range(a).begin / A::KEYS * A::KEYS;
       const auto last = [&] { return key + A::KEYS >= range.end; };
       const auto cut = [&] { return range.cuts(key, A::KEYS); };
       take_queries(round);
@@ -201,6 +226,7 @@ struct Consumer {
         const bool rose = step<true>(queries, row, key, cut(), round, !A::HOLD_Q && last());
         if (lanes_where(rose)) softmax.rescale(o);
       }
+      if constexpr (Task<A>::RAGGED) if (shuffle(int(key < task.range(a).end), 0)) skip();
     }
     pin(o);
     start_mixing();

@@ -3,14 +3,15 @@
 #include "spans.cuh"
 
 // One sequence's queries in `group` neighbouring heads. Row r is token r / group of head
-// `head` + r % group, so heads that share keys can share a tile.
+// `head` + r % group, so heads that share keys can share a tile. Any row that does not
+// exist stands for the last token.
 template <class A>
 struct Queries : Span {
   const A& a;
   int head, group;
 
   DEVICE int rows() const { return tokens * group; }
-  DEVICE int token(int row) const { return u32(smaller(row, rows() - 1)) / u32(group); }
+  DEVICE int token(int row) const { return smaller<u32>(row, rows() - 1) / u32(group); }
   DEVICE int head_of(int row) const { return head + u32(row) % u32(group); }
   DEVICE Band band() const { return Band::of(a, *this); }
   DEVICE Range range(int row, int count) const {
@@ -108,7 +109,7 @@ struct Softmax {
       const float all = warp_reduce<4>(sum[r]);
       float top = peak[r], total = queries.bad ? not_a_number() : all;
       const float factor = close_row(a, queries.head_of(own), top, total);
-      const bool live = own < queries.rows(), leads = live && own_column() == 0;
+      const bool live = u32(own) < u32(queries.rows()), leads = live && own_column() == 0;
       if constexpr (PRESENT(a.lse))
         if (leads) *queries.in(a.lse, own) = (top + fast_log2(total)) * LN_2;
       if constexpr (PRESENT(a.stats))

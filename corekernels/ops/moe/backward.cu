@@ -79,23 +79,24 @@ KERNEL(moe_slot_gradients) {
   }
 }
 
-// out[padded row] = x[its token]. A warp takes a row.
+// out[padded row] = x[its token].
+//
+// Work   A warp takes 256 columns of ROWS rows. All rows go before the next columns, so that L2 still
+//        has a token's when its next expert comes.
 KERNEL(moe_gather) {
   using P = Pack<ITEM(a.x), 8>;
-  const i64 row = i64(blockIdx.x) * (A::THREADS / 32) + threadIdx.x / 32, hidden = a.x.shape[1];
+  const u32 band = blockIdx.x / u32(a.down), block = blockIdx.x % u32(a.down);
+  const i64 row = (i64(block) * (A::THREADS / 32) + threadIdx.x / 32) * A::ROWS;
+  const i64 column = i64(band) * 256 + threadIdx.x % 32 * 8, room = a.x.shape[1] - column;
   const int* const tile = a.tiles.at(row / TILE_ROWS);
-  const int own = row % TILE_ROWS;
-  if (is_unread(a, tile, own)) return;
-  const bool live = own < tile[2];
-  const u32 token = live ? u32(*a.order.at(tile[1] + own)) / u32(a.top_k) : 0;
-  for (i64 first = threadIdx.x % 32 * 8; first < hidden; first += 1024) {
-    P packs[4] = {};
-    UNROLL for (int i = 0; i < 4; ++i)
-      if (const i64 column = first + 256 * i; live && column < hidden)
-        packs[i] = load_some<8>(a.x, a.x.at(token, column), hidden - column);
-    UNROLL for (int i = 0; i < 4; ++i)
-      if (first + 256 * i < hidden) packs[i].store(a.out.at(row, first + 256 * i));
-  }
+  const int own = row % TILE_ROWS, start = tile[1] + own, live = tile[2] - own;
+  if (room <= 0 || is_unread(a, tile, own)) return;
+  u32 slots[A::ROWS];
+  P packs[A::ROWS] = {};
+  UNROLL for (int i = 0; i < A::ROWS; ++i) slots[i] = i < live ? *a.order.at(start + i) : 0;
+  UNROLL for (int i = 0; i < A::ROWS; ++i)
+    if (i < live) packs[i] = load_some<8>(a.x, a.x.at(slots[i] / u32(a.top_k), column), room);
+  UNROLL for (int i = 0; i < A::ROWS; ++i) packs[i].store(a.out.at(row + i, column));
 }
 
 // out[e] = the sum of the expert's padded rows of `x`, or with `weights` of w x[token].

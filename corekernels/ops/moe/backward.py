@@ -25,7 +25,7 @@ from .weights import Layout
 
 _kernel = kernels(__file__, "backward.cu")
 
-_WARPS = 4
+_WARPS, _GATHERED_ROWS = 4, 8
 
 
 def activate(p: Plan, groups: Groups, gate: View, up: View, h: View, gating: str) -> None:
@@ -74,9 +74,12 @@ class _WeightGradients:
     def gather(self, tokens: View) -> View:
         room: Any = self.room
         if self._gathered is not tokens:
-            self._gathered, blocks = tokens, room.shape[0] // _WARPS
-            arrays = {"x": tokens, "out": room, "STEP": self.step, **self.groups.arguments}
-            self.p.launch(_kernel("moe_gather"), blocks, 32 * _WARPS, **arrays)
+            self._gathered, down = tokens, room.shape[0] // (_WARPS * _GATHERED_ROWS)
+            arrays = {"x": tokens, "out": room, "down": down, **self.groups.arguments}
+            blocks, kernel = down * ceil_div(room.shape[1], 256), _kernel("moe_gather")
+            self.p.launch(
+                kernel, blocks, 32 * _WARPS, ROWS=_GATHERED_ROWS, STEP=self.step, **arrays
+            )
         return room.read_only()
 
 

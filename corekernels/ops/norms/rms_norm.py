@@ -56,8 +56,8 @@ class _RmsNorm(Op):
 
     def backward(self, p: Plan, t: Arrays) -> None:
         s = getattr(t, self.saves[0])
-        arrays: Any = {name: getattr(t, name, None) for name in ("dy", "ds", "dx", "dresidual")}
-        arrays["y"] = None
+        names = ("dy", "ds", "dx", "dresidual", "y")
+        arrays: Any = {name: getattr(t, name, None) for name in names}
         totals, common = {"dweight": t.dweight}, self._common(t, s)
         launch_rows(p, _kernel("rms_norm_backward"), s, totals=totals, s=s, **arrays, **common)
 

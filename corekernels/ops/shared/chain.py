@@ -3,14 +3,14 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
 
 from corekernels.runtime.op import Arrays, Op, Outputs
-from corekernels.runtime.plan import Plan
+from corekernels.runtime.plan import Launch, Plan, Product
 from corekernels.runtime.views import Spec, View, ceil_div, itemsize, numpy_dtype
 
 from .add import Add
@@ -27,7 +27,8 @@ class Step(NamedTuple):
     """Pairs of the op's name for an array and the chain's."""
     results: tuple[str, ...]
     recomputed: bool = False
-    """Whether backward makes the results again. The inputs must be among those that it keeps."""
+    """Whether backward makes the result again, for the next step alone. The inputs must be among
+    those that it keeps, and on a GPU the op's backward must write the result if given it."""
     heads: str | None = None
     """An input whose last two axes the op takes as one."""
 
@@ -71,6 +72,12 @@ def _read_only(array: Any) -> Any:
     return array.read_only() if isinstance(array, View) else array
 
 
+def _read(step: Step, names: Sequence[str], arrays: dict[str, Any]) -> dict[str, Any]:
+    """By the op's names."""
+    wires = _wires(step)
+    return {n: _as_taken(step, n, _read_only(arrays.get(wires.get(n, "")))) for n in names}
+
+
 class _Runner(NamedTuple):
     """Plans a step, or without a plan computes it on the host."""
 
@@ -88,6 +95,97 @@ class _Runner(NamedTuple):
 
     def backward(self, op: Op, **arrays: Any) -> None:
         op.backward(self.p, Arrays(**arrays)) if self.p else op.backward_numpy(Arrays(**arrays))
+
+    def zeros(self, spec: Spec | None) -> Any:
+        zeros = self.empty(spec)
+        copy(self.p, None, zeros) if self.p else zeros.fill(0)
+        return zeros
+
+    def step(self, each: Step, arrays: dict[str, Any], needs: tuple[str, ...] = ()) -> None:
+        op, wires = each.op, _wires(each)
+        made = {n: arrays.get(wires.get(n, "")) for n in op.results}
+        made |= {n: arrays[wires[n]] if needs else None for n in op.extras}
+        self.forward(op, **_read(each, op.inputs, arrays), **made, needs=needs)
+
+
+class _Backward(NamedTuple):
+    """One walk back through a chain. The dicts go by the chain's names."""
+
+    run: _Runner
+    steps: Sequence[Step]
+    specs: dict[str, Spec | None]
+    arrays: dict[str, Any]
+    grads: dict[str, Any]
+    """As far as they are summed."""
+    wanted: dict[str, Any]
+    """Where the gradients of the chain's inputs go."""
+
+    def all_steps(self, needing: set[str]) -> None:
+        p, waiting = self.run.p, list[Launch | Product]()
+        for before, each in reversed([*zip((None, *self.steps), self.steps)]):
+            op = each.op
+            targets = {n: w for n, w in each.inputs if w in needing and n in op.differentiable}
+            if not targets:
+                continue
+            if before and before.recomputed:
+                waiting = self._after_recomputed(before, each, targets)
+            elif p and waiting:
+                self._step(each, targets, **{op.results[0]: self.arrays[each.results[0]]})
+                p.steps, waiting = p.steps + waiting, []
+            else:
+                self._step(each, targets)
+
+    def _after_recomputed(
+        self, maker: Step, each: Step, targets: dict[str, str]
+    ) -> list[Launch | Product]:
+        """Only the weights' gradients read the maker's result, and its backward can write that on
+        the way. Returns the launches that wait for this."""
+        p, wire = self.run.p, maker.results[0]
+        self.arrays[wire] = made = self.run.empty(self.specs[wire])
+        if p is None:
+            if any(name in each.op.accumulates for name in targets):
+                self.run.step(maker, self.arrays)
+            self._step(each, targets)
+            return []
+        first = len(p.steps)
+        self._step(each, targets)
+        waiting = p.take_back(first, made)
+        passed_on = {self.grads[w].slot for n, w in targets.items() if n not in each.op.accumulates}
+        late = any(v.writable and v.slot in passed_on for one in waiting for v in one.views())
+        if not waiting or (wire in targets.values() and not late):
+            return waiting
+        self.run.step(maker, self.arrays)
+        p.steps += waiting
+        return []
+
+    def _step(self, each: Step, targets: dict[str, str], **given: Any) -> None:
+        run, grads, op, wires = self.run, self.grads, each.op, _wires(each)
+        given |= _read(each, op.saves, self.arrays)
+        given |= {"d" + n: _read_only(grads.get(wires.get(n, ""))) for n in op.results}
+        given |= dict.fromkeys(
+            ["d" + n for n in op.differentiable] + ["onto_" + n for n in op.accumulates]
+        )
+        if given[dy := "d" + op.results[0]] is None and len(op.results) == 1:
+            given[dy] = run.zeros(self.specs[each.results[0]])
+        sums = []
+        for name, wire in targets.items():
+            is_last = each is next(s for s in self.steps if wire in dict(s.inputs).values())
+            earlier, final = grads.get(wire), self.wanted.get(wire) if is_last else None
+            if name == op.addend and earlier is None and final is None:
+                grads[wire] = given[dy]
+                continue
+            grads[wire] = own = run.empty(self.specs[wire]) if final is None else final
+            if name == op.addend:
+                sums.append((earlier, given[dy], own))
+                continue
+            given["d" + name] = _as_taken(each, name, own)
+            if earlier is not None and name == op.gathers:
+                given["ds"] = _read_only(earlier)
+            elif earlier is not None:
+                sums.append((earlier, own, own))
+        run.backward(op, **given)
+        for earlier, own, total in sums:
+            run.forward(Add(), x=earlier, branch=own, y=total)
 
 
 class Chain(Op):
@@ -121,20 +219,13 @@ class Chain(Op):
                 found[name], first = _part(kept, first, spec), first + _blocks(spec)
         return found
 
-    def _needing(self, needs: Sequence[str]) -> set[str]:
+    def _needing(self, needs: Iterable[str]) -> set[str]:
         """The arrays whose gradients those of `needs` depend on."""
         found = set(needs)
         for each in self.steps:
             if any(wire in found for _, wire in each.inputs):
                 found.update(each.results)
         return found
-
-    def _step_forward(self, run: _Runner, each: Step, arrays: dict[str, Any], needs: Any) -> None:
-        op, wires = each.op, _wires(each)
-        given = {n: _as_taken(each, n, _read_only(arrays.get(wires.get(n, "")))) for n in op.inputs}
-        made = {n: arrays.get(wires.get(n, "")) for n in op.results}
-        made |= {n: arrays[wires[n]] if needs else None for n in op.extras}
-        run.forward(op, **given, **made, needs=needs)
 
     def _forward(self, run: _Runner, t: Arrays) -> None:
         arrays, needing = dict(vars(t)), self._needing(t.needs)
@@ -143,61 +234,15 @@ class Chain(Op):
         for each in self.steps:
             arrays |= {n: run.empty(specs[n]) for n in each.results if arrays.get(n) is None}
             needs = tuple(name for name, wire in each.inputs if wire in needing)
-            self._step_forward(run, each, arrays, needs)
+            run.step(each, arrays, needs)
 
     def _backward(self, run: _Runner, t: Arrays) -> None:
         arrays = {name: getattr(t, name) for name in self.saves}
         wanted = {n: g for n in self.differentiable if (g := getattr(t, "d" + n)) is not None}
         specs = self._specs({name: _spec(arrays[name]) for name in self.inputs})
         arrays |= self._inner(specs, t.kept)
-        needing = self._needing(list(wanted))
         grads = {name: getattr(t, "d" + name) for name in self.results}
-        last = {wire: each for each in reversed(self.steps) for _, wire in each.inputs}
-        makers = {wire: each for each in self.steps for wire in each.results}
-        for each in reversed(self.steps):
-            op, wires = each.op, _wires(each)
-            targets = {n: w for n, w in each.inputs if w in needing and n in op.differentiable}
-            if not targets:
-                continue
-            for wire in (wires[name] for name in op.saves if name in wires):
-                if wire not in arrays:
-                    arrays[wire] = run.empty(specs[wire])
-                    if any(n in op.accumulates for n in targets):  # else only its shape is read
-                        self._step_forward(run, makers[wire], arrays, ())
-            given = {
-                n: _as_taken(each, n, _read_only(arrays.get(wires.get(n, "")))) for n in op.saves
-            }
-            given |= {"d" + n: _read_only(grads.get(wires.get(n, ""))) for n in op.results}
-            given |= dict.fromkeys(
-                ["d" + n for n in op.differentiable] + ["onto_" + n for n in op.accumulates]
-            )
-            if given["d" + op.results[0]] is None and len(op.results) == 1:
-                given["d" + op.results[0]] = self._zeros(run, specs[each.results[0]])
-            sums = []
-            for name, wire in targets.items():
-                earlier, final = grads.get(wire), wanted.get(wire) if last[wire] is each else None
-                if name == op.addend:
-                    own = given["d" + op.results[0]]
-                    if earlier is None and final is None:
-                        grads[wire] = own
-                        continue
-                    grads[wire] = run.empty(specs[wire]) if final is None else final
-                    sums.append((earlier, own, grads[wire]))
-                    continue
-                grads[wire] = own = run.empty(specs[wire]) if final is None else final
-                given["d" + name] = _as_taken(each, name, own)
-                if earlier is not None and name == op.gathers:
-                    given["ds"] = _read_only(earlier)
-                elif earlier is not None:
-                    sums.append((earlier, own, own))
-            run.backward(op, **given)
-            for earlier, own, total in sums:
-                run.forward(Add(), x=earlier, branch=own, y=total)
-
-    def _zeros(self, run: _Runner, spec: Spec | None) -> Any:
-        zeros = run.empty(spec)
-        copy(run.p, None, zeros) if run.p else zeros.fill(0)
-        return zeros
+        _Backward(run, self.steps, specs, arrays, grads, wanted).all_steps(self._needing(wanted))
 
     def forward(self, p: Plan, t: Arrays) -> None:
         self._forward(_Runner(p), t)
