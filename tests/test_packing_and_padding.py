@@ -219,14 +219,14 @@ def test_a_hybrids_documents_are_kept_apart_by_their_offsets(kind, device):
 @pytest.mark.parametrize("family", ["qwen3", "gemma3_text"])
 def test_each_call_of_one_row_finds_its_own_documents(family, device):
     (patched, stock), ids = twins(family, device, use_cache=False), batch(device, 1)["input_ids"]
-    for lengths in ([3, 6], [1] * 9, [9], [4, 1, 4]):
+    for lengths, sizes in (([3, 6], {5}), ([1] * 9, {10}), ([9], set()), ([4, 1, 4], {5})):
         positions = torch.cat([torch.arange(n, device=device) for n in lengths])[None]
         inputs = {"input_ids": ids, "position_ids": positions}
         saved = []
         with torch.autograd.graph.saved_tensors_hooks(saved.append, lambda t: t):
             logits = patched(**inputs).logits
         offsets = {len(t) for t in saved if t.ndim == 1 and t.dtype == torch.int64}
-        assert offsets == {len(lengths) + 1} - {2}
+        assert offsets == sizes
         torch.testing.assert_close(logits, stock(**inputs).logits, rtol=1e-4, atol=1e-4)
         if max(lengths) > 1:  # or the gradients of q and k are 0, and give the bound no scale
             compare(patched, stock, inputs | {"labels": ids})

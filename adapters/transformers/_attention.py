@@ -18,6 +18,7 @@ from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS, AttentionInterf
 
 import corekernels as ck
 from corekernels.adapters.torch._internals import hooks, is_compiled, keyword_hooks
+from corekernels.runtime.views import round_up
 
 from ._binding import Overlay, fusion_of, inserted_by, wrapped
 from ._methods import STATE
@@ -48,10 +49,14 @@ class Visibility(NamedTuple):
     """If `offsets` ends in empty documents, it waits for the GPU and counts the others."""
 
     def counted(self, batch: int = 1) -> Visibility:
-        """Without those empty documents, and without offsets if no row is packed."""
+        """Without offsets if no row is packed, and otherwise without most empty documents.
+
+        A few stay, so that steps share their signatures: the GPU is idle while a new one is bound.
+        """
         if self.documents is None or self.offsets is None:
             return self
-        offsets = self.offsets[: count + 1] if (count := self.documents()) > batch else None
+        count = self.documents()
+        offsets = self.offsets[: round_up(count, 4) + 1] if count > batch else None
         return self._replace(offsets=offsets, documents=None)
 
 

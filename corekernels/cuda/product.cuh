@@ -22,10 +22,7 @@ struct alignas(16) Job {
   int result_row;  // where the first goes
   int column;      // the first one, within `part`
   int part;        // which of several right operands
-  union {
-    int last;    // for a Staged epilogue: whether the block is known to have no further job
-    int narrow;  // from a schedule that HALVES: whether the tile has only PAIRED_COLUMNS
-  };
+  int last;        // for a Staged epilogue: whether the block is known to have no further job
 };
 
 // One term of a flipped operand, from a job's first row or column on. Past `count` it is zeros.
@@ -95,7 +92,7 @@ struct AtOnce {
 struct InRegisters {
   static constexpr bool STAGED = false;
 
-  // What `out` is for a whole 16-bit tile on Hopper. A Backlog is written beside the next job's
+  // What `out` is for a 16-bit tile on Hopper. A Backlog is written beside the next job's
   // products, in PARTS parts. Anywhere else `out` is an AtOnce.
   using Out = AtOnce;
   static constexpr int PARTS = 4;

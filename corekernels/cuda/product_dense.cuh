@@ -63,8 +63,8 @@ struct Dense {
   }
 
   template <class Stage>
-  DEVICE void load(const Job& job, int step, Stage& to, Barrier& full, bool narrow = false) const {
-    const int rank = blockIdx.x % 2, own = !narrow * rank * PAIRED_COLUMNS;
+  DEVICE void load(const Job& job, int step, Stage& to, Barrier& full) const {
+    const int rank = blockIdx.x % 2, own = rank * PAIRED_COLUMNS;
     int part = A::JOIN == PAIRED ? rank : A::PARTS > 1 ? job.part : 0;
     if constexpr (A::JOIN == CHAINED)
       while (step >= a.sizes[part]) step -= a.sizes[part++];
@@ -73,19 +73,16 @@ struct Dense {
       if (step >= a.tail) step -= a.tail, which = 1, part += A::PARTS;
     const TensorMap &left = a.left[which], &right = a.right[part];
     const int term = step * TERMS, column = job.column + (A::JOIN == PAIRED ? 0 : own);
-    if constexpr (FLIP_LEFT)
-      UNROLL for (int i = 0; i < TILE_ROWS; i += 64)
-        load_box(to.left.at(0, i), left, full, term, job.row + i);
-    else load_box(to.left.at(0, 0), left, full, job.row, term);
+    to.load_left(left, full, job, job.row, term);
     if constexpr (FLIP_RIGHT)
-      UNROLL for (int i = 0; i < PAIRED_COLUMNS; i += 64) {
-        if (!narrow || i == 64 * rank) load_box_for_pair(to.right.at(0, own + i), right, full, term, column + i);
-      }
-    else if (!narrow || step % 2 == rank) load_box_for_pair(to.right.at(own, 0), right, full, column, term);
+      UNROLL for (int i = 0; i < PAIRED_COLUMNS; i += 64)
+        load_box_for_pair(to.right.at(0, own + i), right, full, term, column + i);
+    else load_box_for_pair(to.right.at(own, 0), right, full, column, term);
   }
 };
 
-// If the last squares would leave half of the clusters idle, each becomes two narrow jobs.
+// If the last squares would leave half of the clusters idle, each becomes two jobs, with the
+// rows of one warpgroup.
 template <class A>
 struct Halving : Dense<A> {
   using Dense<A>::Dense;
@@ -94,17 +91,13 @@ struct Halving : Dense<A> {
     const u32 squares = this->count(), clusters = gridDim.x / 2, rest = squares % clusters;
     const u32 whole = 2 * rest <= clusters ? squares - rest : squares, halves = number - smaller(number, whole);
     Job job = Dense<A>::job(number - halves + halves / 2);
-    job.narrow = number >= whole, job.column += halves % 2 * PAIRED_COLUMNS;
+    job.last = number + clusters >= 2 * squares - whole;
+    if (number < whole) return job;
+    const int top = halves % 2 * HALF;
+    job.row += top, job.result_row += top, job.rows = smaller(job.rows - top, HALF);
     return job;
   }
-
-  template <class Stage>
-  DEVICE void load(const Job& job, int step, Stage& to, Barrier& full) const {
-    Dense<A>::load(job, step, to, full, job.narrow);
-  }
 };
-
-template <class A> constexpr bool HALVES<Halving<A>> = true;
 
 // The array of a job's `part`, if each has one.
 template <class Source> DEVICE const Source& of_part(const Source& array, int) { return array; }

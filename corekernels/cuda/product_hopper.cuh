@@ -12,7 +12,7 @@
 #include "pipeline.cuh"
 #include "product.cuh"
 
-constexpr int TERMS = 64;
+constexpr int TERMS = 64, HALF = TILE_ROWS / 2;
 
 // The base of an epilogue on rounded sums, which costs the tensor cores no time. Each finishing
 // thread makes Epilogue(a, job) before the job. LANES lanes then share each row of the tile:
@@ -39,12 +39,20 @@ template <class T, bool FLIP_LEFT, bool FLIP_RIGHT>
 struct Operands {
   Panels<T, FLIP_LEFT ? TERMS : TILE_ROWS, FLIP_LEFT ? TILE_ROWS : TERMS> left;
   Panels<T, FLIP_RIGHT ? TERMS : TILE_COLUMNS, FLIP_RIGHT ? TILE_COLUMNS : TERMS> right;
+
+  // Starts the box copies of `left`, one for each warpgroup. The second may have no rows.
+  DEVICE void load_left(const TensorMap& map, Barrier& full, const Job& job, int row, int term) {
+    UNROLL for (int top = 0; top < TILE_ROWS; top += HALF) {
+      if (top > 0 && top >= job.rows) break;
+      if constexpr (FLIP_LEFT) load_box(left.at(0, top), map, full, term, row + top);
+      else load_box(left.at(top, 0), map, full, row + top, term);
+    }
+  }
 };
 
 // The first warpgroup copies the rows left_row(job, i), of `terms` values each, a step at a time.
 template <class Schedule, class T>
 struct RowGatherer {
-  static constexpr int BYTES = TILE_ROWS * TERMS * sizeof(T);
   const T* rows[TILE_ROWS / 16];
 
   DEVICE RowGatherer(const Schedule& schedule, const Job& job) {
@@ -64,16 +72,12 @@ struct RowGatherer {
 };
 
 struct NoGatherer {
-  static constexpr int BYTES = 0;
   template <class Schedule> DEVICE NoGatherer(const Schedule&, const Job&) {}
 };
 
 // Whether a schedule's operands are in FP8. It then has `each_operand`, as in product_fp8.cuh.
 template <class Schedule> constexpr bool HAS_SCALES = false;
 struct StepScales { float rows[2], halves[2]; };
-
-// Whether a schedule has `narrow` jobs, which come last and take half of the right operand.
-template <class Schedule> constexpr bool HALVES = false;
 
 // A Schedule has these constants, a constructor from `a`, and
 //
@@ -88,7 +92,7 @@ struct HopperProduct {
   using S = Schedule;
   using T = typename A::T;
   static constexpr bool STAGED = Epilogue::STAGED;
-  static constexpr int STAGES = A::STAGES, JOBS = 4, HALF = TILE_ROWS / 2;
+  static constexpr int STAGES = A::STAGES, JOBS = 4;
   static constexpr int LEAD = 2;   // steps before a job's last copy at which the next is claimed
   static constexpr int SPARE = 3;  // warps that finish a staged tile
   static constexpr int FIRST_REGISTERS = STAGED ? 120 : S::GATHERED ? 72 : HAS_SCALES<S> ? 40 : 56;
@@ -137,7 +141,7 @@ struct HopperProduct {
     announced.wait(count);
     Job job = jobs[count % JOBS];
     job.steps = shuffle(job.steps, 0), job.rows = shuffle(job.rows, 0);
-    job.last = (STAGED || HALVES<S>) && shuffle(job.last, 0);
+    job.last = STAGED && shuffle(job.last, 0);
     announced.release_by_lanes(count);
     return job;
   }
@@ -161,7 +165,7 @@ struct HopperProduct {
         Barrier& full = ring.acquire(turn);
         auto& to = operands[turn % STAGES];
         if (threadIdx.x == 0) {
-          arrive_expecting(full, sizeof(to) - S::Gatherer::BYTES - (HALVES<S> && job.narrow) * sizeof(to.right) / 2);
+          arrive_expecting(full, sizeof(to.right) + !S::GATHERED * sizeof(to.left) / 2 * (1 + (job.rows > HALF)));
           schedule.load(job, job.first_step + step, to, full);
           if constexpr (S::CLAIMED)
             if (step == larger(job.steps - 1 - LEAD, 0)) next = takers + atomicAdd(a.claims.data, 1);
@@ -189,8 +193,8 @@ struct HopperProduct {
   // A warpgroup's sums of a job, for the 64 rows from `top`. It calls beside(0) to beside(COUNT - 1)
   // beside the products of evenly spread steps, from the FIRST of FIRST + COUNT places on. Each has a
   // loop of its own before it: within one, the next step would wait for the loads that it starts.
-  template <int FIRST, int COUNT, int N, class Beside>
-  DEVICE void add_up(Strip<N>& sums, const Job& job, int top, u32& turn, Beside beside) {
+  template <int FIRST, int COUNT, class Beside>
+  DEVICE void add_up(Strip<32>& sums, const Job& job, int top, u32& turn, Beside beside) {
     int step = 0;
     UNROLL for (int i = 0; i <= COUNT; ++i) {
       const int end = 1 + u32(job.steps - 1) * (FIRST + i) / (FIRST + COUNT);
@@ -255,30 +259,24 @@ struct HopperProduct {
   DEVICE void multiply_and_finish(const A& a, int warp) {
     const int top = warp / 4 * 64, row = 16 * warp + threadIdx.x % 32 / 4;
     u32 count = 0, turn = 0;
-    Job job = take(count);
-    const auto run = [&](auto& sums, auto& out) {
+    Strip<32> sums = {};
+    Either<HAS_SCALES<S>, AtOnce, typename Epilogue::Out> out;
+    for (Job job = take(count); job.steps; job = take(++count)) {
       if (job.rows <= top) {
         out.write(), out = {}, pass_over(job, turn);
-      } else {
-        Epilogue epilogue(a, job, row);
-        const auto beside = [&](int part) { out.write(part, Epilogue::PARTS), epilogue.prepare(part); };
-        if constexpr (HAS_SCALES<S>) {
-          add_up_scaled(a, sums, job, top, row, turn);
-          UNROLL for (int part = 0; part <= Epilogue::PARTS; ++part) beside(part);
-        } else {
-          add_up<0, Epilogue::PARTS + 1>(sums, job, top, turn, beside);
-        }
-        epilogue.finish(sums, job.column, out);
+        continue;
       }
-      job = take(++count);
-    };
-    Either<HAS_SCALES<S>, AtOnce, typename Epilogue::Out> out;
-    for (Strip<32> sums = {}; job.steps && !job.narrow;) run(sums, out);
-    out.write();
-    if constexpr (HALVES<S>) {
-      AtOnce out;
-      for (Strip<16> sums = {}; job.steps;) run(sums, out);
+      Epilogue epilogue(a, job, row);
+      const auto beside = [&](int part) { out.write(part, Epilogue::PARTS), epilogue.prepare(part); };
+      if constexpr (HAS_SCALES<S>) {
+        add_up_scaled(a, sums, job, top, row, turn);
+        UNROLL for (int part = 0; part <= Epilogue::PARTS; ++part) beside(part);
+      } else {
+        add_up<0, Epilogue::PARTS + 1>(sums, job, top, turn, beside);
+      }
+      epilogue.finish(sums, job.column, out);
     }
+    out.write();
   }
 
   DEVICE void multiply_and_stage(const A& a, int warp) {

@@ -114,6 +114,17 @@ DEVICE void store_matrices(void* row, const u32 (&r)[4]) {
                    shared_address(row)), "r"(r[0]), "r"(r[1]), "r"(r[2]), "r"(r[3]) : "memory");
 }
 
+// Two products, each rounded to nearest even.
+DEVICE u32 multiply_pairs(bf16, u32 x, u32 y) {
+  asm("mul.rn.bf16x2 %0, %0, %1;" : "+r"(x) : "r"(y));
+  return x;
+}
+
+DEVICE u32 multiply_pairs(half, u32 x, u32 y) {
+  asm("mul.rn.f16x2 %0, %0, %1;" : "+r"(x) : "r"(y));
+  return x;
+}
+
 // Adds to two floats in global memory, aligned to 8 bytes, without waiting for them.
 DEVICE void add_pair(float* to, float first, float second) {
   asm volatile("red.global.add.v2.f32 [%0], {%1, %2};" ::"l"(__cvta_generic_to_global(to)),

@@ -21,7 +21,7 @@ _kernel = kernels(__file__, "gated_replay.cu")
 
 def launch_replay(p: Plan, activation: str, *views: View) -> None:
     """The views are the op's inputs and results. y may be dy."""
-    arrays = dict(zip(GatedReplay.inputs + GatedReplay.results, views, strict=True))
+    arrays: Any = dict(zip(GatedReplay.inputs + GatedReplay.results, views, strict=True))
     launch_elements(p, _kernel("gated_replay"), views[0], GATE=activation, **arrays)
 
 

@@ -20,23 +20,27 @@ KERNEL(attention_terms) {
   const float peak = live ? *a.stats.at(batch, token, head, 0) : 0.0f;
   const float total = live ? *a.stats.at(batch, token, head, 1) : 0.0f;
 
-  float delta = 0.0f;
-  if (live) UNROLL for (int c = 0; c < A::V_DIM; c += A::LANES * VEC) {
-    const int column = c + threadIdx.x % A::LANES * VEC, count = int(a.out.shape[3]) - column;
-    const auto out = load_some<VEC>(a.out, a.out.at(batch, token, head, column), count);
-    const auto dout = load_some<VEC>(a.dout, a.dout.at(batch, token, head, column), count);
-    UNROLL for (int j = 0; j < VEC; ++j) delta = fmaf(out[j], dout[j], delta);
+  constexpr int ITEMS = A::V_DIM / A::LANES / VEC;
+  Pack<T, VEC> out[ITEMS] = {}, dout[ITEMS] = {};
+  if (live) UNROLL for (int i = 0; i < ITEMS; ++i) {
+    const int column = (i * A::LANES + threadIdx.x % A::LANES) * VEC;
+    const int count = A::WHOLE ? VEC : int(a.out.shape[3]) - column;
+    out[i] = load_some<VEC>(a.out, a.out.at(batch, token, head, column), count);
+    dout[i] = load_some<VEC>(a.dout, a.dout.at(batch, token, head, column), count);
   }
+  float delta = 0.0f;
+  UNROLL for (int i = 0; i < ITEMS; ++i) UNROLL for (int j = 0; j < VEC; ++j)
+    delta = fmaf(out[i][j], dout[i][j], delta);
   delta = warp_reduce<A::LANES>(delta);
   // No tile of keys may come to a query that sees none. Its output is all 0, or all NaN.
   if constexpr (PRESENT(a.dq))
-    if (const float first = live ? to_float(*a.out.at(batch, token, head)) : 1.0f; !(first < 0 || first > 0))
-      for (int column = threadIdx.x % A::LANES; column < a.dq.shape[3]; column += A::LANES)
+    if (const float first = shuffle(out[0][0], threadIdx.x / A::LANES * A::LANES); live && !(first < 0 || first > 0))
+      _Pragma("unroll 1") for (int column = threadIdx.x % A::LANES; column < a.dq.shape[3]; column += A::LANES)
         store_float(a.dq.at(batch, token, head, column), first);
   if (!live || threadIdx.x % A::LANES) return;
 
   if constexpr (PRESENT(a.counts))
-    for (int plane = 0; plane < a.counts.shape[0]; ++plane)
+    UNROLL for (int plane = 0; plane < 2 && plane < a.counts.shape[0]; ++plane)
       *a.counts.at(plane, (batch * heads + head) * a.out.shape[1] + token) = 0;
   if constexpr (PRESENT(a.dlse)) delta -= to_float(*a.dlse.at(batch, token, head));
   const float log_sum = total == 0.0f ? infinity() : fast_log2(total);  // no key has a weight

@@ -97,6 +97,7 @@ def _find_terms(p: Plan, t: Arrays, dout: View, counters: dict[str, Any], width:
         V_DIM=width,
         LANES=lanes,
         RUN=run,
+        WHOLE=width == t.out.shape[3],
         MASKED=t.mask is not None,
     )
     if shares:

@@ -8,6 +8,12 @@
 #include "gating.cuh"
 #include "product_dense.cuh"
 
+// All arrays are laid out like `h`, without gaps.
+template <class A>
+DEVICE u64 offset_of(const A& a, Staged::Row row, u32 column) {
+  return u64(u32(row.index)) * u32(a.h.shape[1]) + column;
+}
+
 template <class A>
 struct Gating : Staged {
   using P = Pack<typename A::T, 8>;
@@ -23,16 +29,17 @@ struct Gating : Staged {
   DEVICE void finish(Row row, Nothing, Sums sums) const {
     const P gate = sums(own), up = sums(PAIRED_COLUMNS + own);
     const P h = gated<typename A::GATE>(gate, up);
-    const bool exists = row.exists && column < a.h.shape[1];
-    store_once(exists, a.h.at(row.index, column), h.word);
+    const bool exists = row.exists && column < int(a.h.shape[1]);
+    const u64 at = offset_of(a, row, column);
+    store_once(exists, a.h.data + at, h.word);
     if constexpr (PRESENT(a.gate)) {
-      store_once(exists, a.gate.at(row.index, column), gate.word);
-      store_once(exists, a.up.at(row.index, column), up.word);
+      store_once(exists, a.gate.data + at, gate.word);
+      store_once(exists, a.up.data + at, up.word);
     }
   }
 };
 
-KERNEL(gate_and_up) { HopperProduct<Dense<A>, Gating<A>, A>::run(a); }
+KERNEL(gate_and_up) { HopperProduct<Halving<A>, Gating<A>, A>::run(a); }
 
 template <class A>
 struct Ungating : Staged {
@@ -46,21 +53,21 @@ struct Ungating : Staged {
       : a(a), own(threadIdx.x % 32 * 8), column(job.column + own) {}
 
   DEVICE Fetched fetch(Row row) const {
-    const int inside = column < a.gate.shape[1] ? column : 0;
+    const u64 at = offset_of(a, row, column < int(a.h.shape[1]) ? column : 0);
     Fetched known;
-    load_once(known.gate.word, a.gate.at(row.index, inside));
-    load_once(known.up.word, a.up.at(row.index, inside));
+    load_once(known.gate.word, a.gate.data + at), load_once(known.up.word, a.up.data + at);
     return known;
   }
 
   template <class Sums>
   DEVICE void finish(Row row, const Fetched& known, Sums sums) const {
     const auto found = ungated<typename A::GATE>(known.gate, known.up, sums(own));
-    const bool exists = row.exists && column < a.gate.shape[1];
-    store_once(exists, a.dgate.at(row.index, column), found.dgate.word);
-    store_once(exists, a.dup.at(row.index, column), found.dup.word);
-    store_once(exists, a.h.at(row.index, column), found.h.word);
+    const bool exists = row.exists && column < int(a.h.shape[1]);
+    const u64 at = offset_of(a, row, column);
+    store_once(exists, a.dgate.data + at, found.dgate.word);
+    store_once(exists, a.dup.data + at, found.dup.word);
+    store_once(exists, a.h.data + at, found.h.word);
   }
 };
 
-KERNEL(gate_and_up_gradients) { HopperProduct<Dense<A>, Ungating<A>, A>::run(a); }
+KERNEL(gate_and_up_gradients) { HopperProduct<Halving<A>, Ungating<A>, A>::run(a); }

@@ -81,7 +81,7 @@ class GatedMlp(Autocasting):
             codes = gated_mlp_fp8.gate_and_up(p, left, rights, term, **arrays)
         elif many and worth_fusing(p, [x], rights, 2 * shape[1], SHARE_IF_FUSED, term):
             kernel = _kernel("gate_and_up")
-            launch_product(p, kernel, [x], rights, join="paired", term=term, **arrays)
+            launch_product(p, kernel, [x], rights, join="paired", term=term, results=2, **arrays)
         else:
             gate, up = gate or h, up or p.empty(shape, dtype)
             for at, out in enumerate((gate, up)):
@@ -104,11 +104,11 @@ class GatedMlp(Autocasting):
         trained = [self.wants(t, name) for name in _WEIGHTS]
         term = factors.term_back("outer_ranks", [dy])
         left, dy_t = self.lefts(p, dy, True, trained[2])
-        tiled = takes_tiles(h, gate, up) and not self.fp8
+        tiled = takes_tiles(h, gate, up) and gate.contiguous and up.contiguous and not self.fp8
         if tiled and worth_fusing(p, [dy], [down], h.shape[1], SHARE_IF_FUSED, term):
             arrays: Any = {"gate": gate, "up": up, "h": h, "dgate": dgate, "dup": dup}
             kernel = _kernel("gate_and_up_gradients")
-            launch_product(p, kernel, [dy], [down], term=term, GATE=gating, **arrays)
+            launch_product(p, kernel, [dy], [down], term=term, results=2, GATE=gating, **arrays)
         else:
             multiply(p, [left], [down], h, term=term)
             if not to_codes:

@@ -92,4 +92,4 @@ struct Rotating : Staged {
   }
 };
 
-KERNEL(project_and_rotate) { HopperProduct<Dense<A>, Rotating<A>, A>::run(a); }
+KERNEL(project_and_rotate) { HopperProduct<Halving<A>, Rotating<A>, A>::run(a); }

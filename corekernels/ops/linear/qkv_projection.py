@@ -151,6 +151,7 @@ class QkvProjection(Autocasting):
             [x],
             rights,
             term=term,
+            results=2,
             y=ys,
             raw=t.raw_q and (t.raw_q.reshape(*ys[0].shape), t.raw_k.reshape(*ys[1].shape)),
             biases=biases[0] and tuple(biases),

@@ -136,7 +136,7 @@ def product(
         )
         settings["left"] = None
         if suffix and source != TOKEN and TensorMap.fits(x):
-            settings["left"] = TensorMap(x, (TILE_ROWS, TERMS))
+            settings["left"] = TensorMap(x, (TILE_ROWS // 2, TERMS))
         if suffix:
             settings["halves"] = (TensorMap(stored[0], box), TensorMap(stored[-1], box))
     p.launch(

@@ -61,7 +61,7 @@ struct Grouped {
   template <class Stage>
   DEVICE void load(const Job& job, int step, Stage& to, Barrier& full) const {
     if constexpr (!GATHERED)
-      load_box(to.left.at(0, 0), a.left, full, group_of<A>(job).template index<A::FROM>(a, 0), step * TERMS);
+      to.load_left(a.left, full, job, group_of<A>(job).template index<A::FROM>(a, 0), step * TERMS);
     if constexpr (FLIP_RIGHT) {
       const bool later = is_later(step * TERMS);
       to.right.start(a.halves[later], full, job.column, job.part, step * TERMS - later * (terms / 2));

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from typing import Any
+
 from corekernels.runtime.plan import Plan
 from corekernels.runtime.source import kernels
 from corekernels.runtime.views import VECTOR_BYTES, View, round_up
@@ -15,8 +17,8 @@ def copy(
     p: Plan, x: View | None, y: View, factor: View | None = None, other_factor: View | None = None
 ) -> None:
     """y = x, or zeros for None, times the factors, which have one element each."""
-    x = x and x.read_only()
-    launch_elements(p, _kernel("copy"), y, x=x, y=y, factor=factor, other_factor=other_factor)
+    arrays: Any = {"x": x and x.read_only(), "y": y, "factor": factor, "other_factor": other_factor}
+    launch_elements(p, _kernel("copy"), y, often_idle=bool(factor), **arrays)
 
 
 def padded(p: Plan, shape: tuple[int, ...], dtype: str) -> View:

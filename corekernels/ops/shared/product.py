@@ -55,11 +55,11 @@ def suits(p: Plan, *matrices: View) -> bool:
     )
 
 
-def _maps(matrices: Sequence[View], flipped: bool) -> tuple[TensorMap, ...]:
-    """Of matrices with a column for each term."""
+def _maps(matrices: Sequence[View], flipped: bool, rows: int) -> tuple[TensorMap, ...]:
+    """Of matrices with a column for each term. Unless `flipped`, a box has that many rows."""
     if flipped:
         return tuple(TensorMap(m.T, (TERMS, 64)) for m in matrices)
-    return tuple(TensorMap(m, (TILE_ROWS, TERMS)) for m in matrices)
+    return tuple(TensorMap(m, (rows, TERMS)) for m in matrices)
 
 
 def launch_product(
@@ -76,13 +76,13 @@ def launch_product(
     results: int = 1,
     **arguments: Any,
 ) -> None:
-    """Run a kernel with the schedule `Dense` on left[rows, terms] and right[terms, columns].
+    """Run a kernel with a `Dense` schedule on left[rows, terms] and right[terms, columns].
 
     Args:
         join: What several operands mean, as product_dense.cuh describes.
         staged: Whether the kernel's epilogue is `Staged`.
         rows: Those of the result, if it has room for more than the left operand's.
-        results: The most jobs that the schedule makes of each tile.
+        results: The most jobs that the schedule makes of each tile: 2 for `Halving`.
     """
     rows = lefts[0].shape[0] if rows is None else rows
     if term and len(term.rights) == 1:
@@ -107,8 +107,8 @@ def launch_product(
         threads,
         cluster=2,
         persistent=2,
-        left=_maps(lefts, flip_left),
-        right=_maps([right.T for right in rights], flip_right),
+        left=_maps(lefts, flip_left, TILE_ROWS // 2),
+        right=_maps([right.T for right in rights], flip_right, TILE_COLUMNS // 2),
         FLIP_LEFT=flip_left,
         FLIP_RIGHT=flip_right,
         JOIN=_JOINS.index(join),

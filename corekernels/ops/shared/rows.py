@@ -189,13 +189,21 @@ def launch_rows(
         column_sum(p, partials[name][: blocks // layout.parts, :cols], out, accumulate=accumulate)
 
 
-def launch_elements(p: Plan, kernel: Kernel, like: View, /, **arguments: Any) -> None:
-    """Run a row kernel that treats all elements alike. Dense arrays become one long row."""
+def launch_elements(
+    p: Plan, kernel: Kernel, like: View, /, *, often_idle: bool = False, **arguments: Any
+) -> None:
+    """Run a row kernel that treats all elements alike. Dense arrays become one long row.
+
+    A kernel that is `often_idle` then takes the time to start its blocks, and so gets fewer.
+    """
     tiles = _shaped_like(like, arguments)
     flat = like.size <= 1 or all(view.contiguous for view in tiles.values())
     if flat:
         arguments.update({name: view.reshape(1, like.size) for name, view in tiles.items()})
         like = View((1, like.size), like.dtype, (0, 1))
+        if often_idle:
+            parts = ceil_div(like.size * like.itemsize, VECTOR_BYTES * _MAX_LANES * 4)
+            arguments["layout"] = Layout(_MAX_LANES, _MAX_LANES, 4, parts, occupancy=2)
     if like.size:
         launch_rows(p, kernel, like, mode="flat" if flat else "split", **arguments)
 

@@ -74,6 +74,15 @@ inline void store_matrices(void* row, const u32 (&r)[4]) {
   for (int m = 0; m < 4; ++m) lane_offer<u32*>(rows, 8 * m + threadIdx.x % 32 / 4)[threadIdx.x % 4] = r[m];
 }
 
+template <class T>
+u32 multiply_pairs(T, u32 x, u32 y) {
+  const auto at = [](u32 pair, int side) {
+    const u16 bits = pair >> 16 * side;
+    return same<T, half> ? to_float(half{bits}) : __uint_as_float(u32(bits) << 16);
+  };
+  return round_pair(T{}, at(x, 0) * at(y, 0), at(x, 1) * at(y, 1));
+}
+
 inline void add_pair(float* to, float first, float second) { to[0] += first, to[1] += second; }
 
 inline void send_floats(float* to, const float* from, int count, bool add) {
