@@ -128,7 +128,7 @@ def _plan(line: str) -> Plan:
         views[slot] = View(shape, dtype, strides, slot, phase=phase)
     views, _ = described(stage, op, views, wants)
     plan = Plan(_StandIn(arch), op.name, len(names))
-    (op.backward if backward else op.forward)(plan, stage.names(views, wants))
+    plan.record(op.backward if backward else op.forward, stage.names(views, wants))
     return plan
 
 

@@ -11,7 +11,7 @@ from corekernels.adapters import flash_attn
 from tests.cases.attention import attention as formula
 from tests.emulator import emulating
 from tests.harness import F32, assert_same_bits
-from tests.test_attention import out_of_bounds, qkv, random
+from tests.test_attention import assert_attends, out_of_bounds, qkv, random
 
 
 def both_ways(target, q, k, v, **arrays):
@@ -40,6 +40,26 @@ def test_keys_beyond_the_length_get_zeros_and_spoil_nothing(target, arch):
         found = [x.astype(F32) for x in both_ways(target, q, k, v, lengths=[48])]
     assert all(np.isfinite(x).all() for x in found)
     assert not found[2][:, 48:].any() and not found[3][:, 48:].any()
+
+
+@pytest.mark.parametrize(
+    ("tokens", "keys", "window"),
+    [(65, 65, None), (193, 193, None), (257, 700, None), (330, 90, None), (450, 450, 140)],
+)
+def test_hoppers_first_task_may_lack_any_number_of_rows(target, tokens, keys, window):
+    q, k, v = (x[:, :, :1] for x in qkv(tokens, keys))
+    with emulating(90):
+        found = target.get(ck.attention(*map(target.put, (q, k, v)), window=window))
+    assert_attends(found, q, k, v, window=window)
+
+
+@pytest.mark.parametrize("levels", [(-300, -200, -100), (-3, 200, -200), (-300, 1, 300)])
+def test_the_scores_of_later_tiles_may_lie_far_above_or_below(target, levels):
+    q, k, v = (x[:, :, :1] for x in qkv(70, 384))
+    q[..., 0], k[0, :, 0, 0] = 8, np.repeat(levels, 128)
+    with emulating(90):
+        found = target.get(ck.attention(*map(target.put, (q, k, v))))
+    assert_attends(found, q, k, v)
 
 
 @pytest.mark.parametrize("name", ["cu_seqlens", "cu_seqlens_k"])

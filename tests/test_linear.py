@@ -1,5 +1,7 @@
 """What the sweep does not cover of `linear`, the layers built on it and their product."""
 
+import importlib
+
 import numpy as np
 import pytest
 import torch
@@ -8,6 +10,7 @@ import torch.nn.functional as F
 import corekernels as ck
 from bench.bare_product import bare_product
 from corekernels.runtime.op import OPS
+from corekernels.runtime.views import numpy_dtype
 from tests.cases import FIRST, NAMED
 from tests.cases.linear import FEW, MANY, layer
 from tests.emulator import Emulator
@@ -139,6 +142,28 @@ def test_halved_tiles_give_the_same_bits(multiprocessors, monkeypatch, forget_pr
     whole = products()
     monkeypatch.setattr(Emulator, "multiprocessors", multiprocessors)
     assert_same_bits(products(), whole)
+
+
+@NEEDS_X86
+@pytest.mark.parametrize("multiprocessors", [4, 8])
+def test_halved_tiles_give_a_staged_epilogue_the_same_bits(
+    multiprocessors, monkeypatch, forget_programs
+):
+    """The forward has three squares, and the backward two."""
+    target, rng = TARGETS["emulator"], np.random.default_rng(0)
+    shapes = (200, 64), (264, 64), (264, 64), (64, 264)
+    arrays = [target.put(rng.standard_normal(shape).astype(numpy_dtype(BF16))) for shape in shapes]
+    module = importlib.import_module("corekernels.ops.linear.gated_mlp")
+    monkeypatch.setattr(module, "worth_fusing", lambda *_: True)
+
+    def both_ways():
+        forget_programs()
+        y, saved = ck.gated_mlp_forward(*arrays)
+        return [target.get(each) for each in (y, *ck.gated_mlp_backward(saved, arrays[0])[:4])]
+
+    whole = both_ways()
+    monkeypatch.setattr(Emulator, "multiprocessors", multiprocessors)
+    assert_same_bits(both_ways(), whole)
 
 
 @pytest.mark.gpu

@@ -126,6 +126,23 @@ class Plan:
         self.scratch: list[Spec] = []
         self.steps: list[Launch | Product] = []
         self._op_name, self._slots = op_name, slots
+        self._joined: dict[tuple[Any, ...], list[Any]] = {}
+
+    def record(self, method: Callable[[Plan, Any], None], arrays: Any) -> None:
+        """Plan an op's `forward` or `backward`."""
+        method(self, arrays)
+        for (first, launch, *key), parts in self._joined.items():
+            later, self.steps = (self.steps, []) if first else ([], self.steps)
+            launch(self, parts, *key)
+            self.steps += later
+
+    def join(self, launch: Callable[..., None], part: Any, *key: Any, first: bool = False) -> None:
+        """Hand a part to `launch(plan, parts, *key)`, which serves all ops of a chain at once.
+
+        Its steps go before all others if `first`, and may then read only inputs. Otherwise they go
+        last, so nothing may change what they read, or read what they write.
+        """
+        self._joined.setdefault((first, launch, *key), []).append(part)
 
     def empty(self, shape: Sequence[int], dtype: str) -> View:
         """Uninitialised scratch that lives for the call, from the caller's allocator."""

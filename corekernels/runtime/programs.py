@@ -94,7 +94,7 @@ def prepare(
                 raise ValueError(f"{name} must start at a multiple of {view.itemsize} bytes")
         for may_guess in (True, False):  # so that all of a plan's kernels compile side by side
             plan = Plan(backend.device(index), op.name, len(names), may_guess)
-            (op.backward if stage.backward else op.forward)(plan, stage.names(views, wants))
+            plan.record(op.backward if stage.backward else op.forward, stage.names(views, wants))
             plan.device.compile_together([s for s in plan.steps if isinstance(s, Launch)])
             if not plan.guessed:
                 break

@@ -177,7 +177,7 @@ struct Consumer {
     if constexpr (A::MASK_TILES) adjust(s);
     else softmax.adjust(scores, queries, row, key);
     if (cut) softmax.hide(scores, queries, row, key);
-    const bool rose = softmax.raise(a, s);
+    const bool rose = softmax.raise_seldom(a, s);
     softmax.weigh(a, s);
     pin(s);
     // The branch in this wait also stops the assembler from lifting the next above the weighing.

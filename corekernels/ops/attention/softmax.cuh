@@ -83,6 +83,21 @@ struct Softmax {
     return shrink[0] != 1.0f || shrink[1] != 1.0f;
   }
 
+  // The same, after a quicker test of whether any of the warp's peaks may rise. Hopper finds the
+  // largest of three integers at once, and scores above 0 have the order of their bits.
+  template <int N>
+  DEVICE bool raise_seldom(const A& a, const float (&s)[N][4]) {
+    const auto may_rise = [&](int r) {
+      int even = 0, odd = 0;
+      UNROLL for (const auto& part : s)
+        even = larger(even, int(__float_as_uint(part[2 * r]))), odd = larger(odd, int(__float_as_uint(part[2 * r + 1])));
+      return __uint_as_float(larger(even, odd)) * scale(a) > peak[r] + HEADROOM;
+    };
+    if (lanes_where(fminf(peak[0], peak[1]) < -HEADROOM) || lanes_where(may_rise(0) | may_rise(1))) return raise(a, s);
+    shrink[0] = shrink[1] = 1.0f;
+    return false;
+  }
+
   template <int N>
   DEVICE void weigh(const A& a, float (&s)[N][4]) {
     UNROLL for (int r = 0; r < 2; ++r) sum[r] *= shrink[r];

@@ -128,7 +128,6 @@ class GatedMlp(Autocasting):
             right = self.right(p, x) if any(trained[:2]) else x
             layers |= {name: (each, right) for name, each in zip(_WEIGHTS[:2], flipped)}
             factors.take_input("inner_ranks", term, x)
-        factors.finish()
         self.weight_gradients(p, t, **layers)
         if t.dx:
             weights = [self.weight(p, t, name, back=True) for name in _WEIGHTS[:2]]

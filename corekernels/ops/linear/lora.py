@@ -81,7 +81,6 @@ class LoraLinear(Autocasting):
             self.weight_gradients(p, t, weight=(flipped, matrix(p, t.x, dtype)))
         if factors.needs_input("ranks"):
             factors.take_input("ranks", term, matrix(p, t.lora_input or t.x, dtype))
-        factors.finish()
         self.bias_gradient(p, t, "bias", dy)
         if t.dresidual:
             copy(p, t.dy, t.dresidual)

@@ -27,24 +27,29 @@ KERNEL(lay_out_factors) {
   Pack<typename A::T, 8>::of(values).store(to.at(row, column));
 }
 
-// A tile in shared memory. Its padding puts eight rows of a column in different banks.
+// A tile in shared memory. Eight rows of a column lie in different banks: wide rows are swizzled,
+// since copies to padded ones are slower.
 template <class T, int OUTER, int TERMS, bool FLIPPED>
 struct Slab {
   static constexpr int ROWS = FLIPPED ? TERMS : OUTER, COLUMNS = FLIPPED ? OUTER : TERMS;
-  T items[ROWS][COLUMNS + 8];
+  static constexpr bool SWIZZLED = COLUMNS % 64 == 0;
+  T items[ROWS][COLUMNS + 8 * !SWIZZLED];
+
+  static DEVICE int place(int row, int column) { return column ^ SWIZZLED * (row % 8 * 8); }
 
   // 16 x 16 values, whose second quarter lies 8 further along the outer axis, or along the terms.
   DEVICE void read(u32 (&to)[4], int outer, int term, bool outer_first) const {
     const int lane = threadIdx.x % 32, second = lane / 8 % 2 * 8, third = lane / 16 * 8;
     outer += outer_first ? second : third, term += outer_first ? third : second;
-    if constexpr (FLIPPED) load_matrices_transposed(to, &items[term + lane % 8][outer]);
-    else load_matrices(to, &items[outer + lane % 8][term]);
+    if constexpr (FLIPPED) load_matrices_transposed(to, &items[term + lane % 8][place(lane, outer)]);
+    else load_matrices(to, &items[outer + lane % 8][place(lane, term)]);
   }
 
   // A thread's part in copying a matrix into such tiles, along its terms. Outside it are zeros.
   template <int THREADS>
   struct Copier {
     static constexpr int LANES = COLUMNS / 8, PASS = THREADS / LANES;
+    static_assert(PASS % 8 == 0, "a thread's rows have the same swizzle");
     const int row = threadIdx.x / LANES, column = threadIdx.x % LANES * 8;
     const T* from;
     i64 pitch;
@@ -59,7 +64,7 @@ struct Slab {
     DEVICE void next(Slab& to) {
       UNROLL for (int i = 0; i < ROWS; i += PASS)
         if (ROWS % PASS == 0 || row + i < ROWS)
-          copy_async(&to.items[row + i][column], from + i * pitch, i < rows && columns > 0 ? 16 : 0);
+          copy_async(&to.items[row + i][place(row, column)], from + i * pitch, i < rows && columns > 0 ? 16 : 0);
       from += FLIPPED ? TERMS * pitch : TERMS, (FLIPPED ? rows : columns) -= TERMS;
     }
   };

@@ -81,6 +81,50 @@ def _suits(*matrices: View) -> bool:
     return matrices[0].itemsize == 2 and takes_tiles(*matrices) and all(m.size for m in matrices)
 
 
+def _cast(p: Plan, parts: Sequence[tuple[View, View, int, float]], _: str, dtype: str) -> None:
+    sources, targets, first, scale = zip(*parts, strict=True)
+    sizes = tuple(ceil_div(to.shape[0] * ceil_div(to.shape[1], 8), _THREADS) for to in targets)
+    arrays: Any = {"from": sources, "to": targets, "first": first, "scale": scale}
+    p.launch(_kernel("lay_out_factors"), sum(sizes), _THREADS, sizes=sizes, T=dtype, **arrays)
+
+
+def _multiply(p: Plan, parts: Parts, dtype: str, flipped: bool = False, adds: bool = False) -> None:
+    """Launch `thin_product` on each (wide, thin, out)."""
+    wides, thins, outs = zip(*parts, strict=True)
+    ranks, room = max(int(thin.shape[flipped]) for thin in thins), p.device.max_shared
+    if flipped:  # blocks are many, and two share a multiprocessor
+        outer, terms, room = 128, 64, min(room, _HALF_OF_HOPPER)
+    else:
+        outer, terms = 32, 256 if room > _HALF_OF_HOPPER else 128
+    stage = 2 * terms * (outer + ranks + 8 * flipped)
+    stages = min(room // stage, _MOST_STAGES)
+    shared = max(stages * stage, 4 * _THREADS // outer * ranks * (outer + 4))
+    sizes = tuple(ceil_div(out.shape[0], outer) for out in outs)
+    p.launch(
+        _kernel("thin_product"),
+        sum(sizes),
+        _THREADS,
+        shared=shared,
+        sizes=sizes,
+        wide=tuple(wide.read_only() for wide in wides),
+        thin=thins,
+        out=outs,
+        T=dtype,
+        SHARED=shared,
+        STAGES=stages,
+        OUTER=outer,
+        TERMS=terms,
+        RANKS=ranks,
+        FLIPPED=flipped,
+        ADDS=adds,
+    )
+
+
+def _find_gradients(p: Plan, parts: Parts, dtype: str, _: str, adds: bool) -> None:
+    """Those of all factors share a launch, which fills the card."""
+    _multiply(p, parts, dtype, flipped=True, adds=adds)
+
+
 class LowRank:
     """Plans the factors' part in one direction of an op."""
 
@@ -89,28 +133,16 @@ class LowRank:
         self.layers = {group: _layers(op, t, group) for group in op.adapted}
         self._a: dict[str, View] = {}
         self._b: dict[str, View] = {}
-        self._casts: dict[str, list[tuple[View, View, int, float]]] = {}
-        self._gradients: dict[tuple[str, bool], list[tuple[View, View, View]]] = {}
         for group, layers in self.layers.items():
             if layers:
                 self._lay_out(group, layers, backward)
-        for casts in self._casts.values():
-            sources, targets, first, scale = zip(*casts, strict=True)
-            sizes = [ceil_div(to.shape[0] * ceil_div(to.shape[1], 8), _THREADS) for to in targets]
-            arrays = {"from": sources, "to": targets, "first": first, "scale": scale}
-            self._launch("lay_out_factors", sizes, **arrays)
-
-    def _launch(self, name: str, sizes: Sequence[int], **arguments: Any) -> None:
-        self.p.launch(
-            _kernel(name), sum(sizes), _THREADS, sizes=tuple(sizes), T=self.dtype, **arguments
-        )
 
     def _empty(self, rows: int, columns: int) -> View:
         return self.p.empty((rows, round_up(columns, 8)), self.dtype)[:, :columns]
 
     def _lay_out(self, group: str, layers: list[_Layer], backward: bool) -> None:
         def cast(source: View, to: View, first: int = 0, scale: float = 1.0) -> View:
-            self._casts.setdefault(source.dtype, []).append((source, to, first, scale))
+            self.p.join(_cast, (source, to, first, scale), source.dtype, to.dtype, first=True)
             return to.read_only()
 
         ranks = layers[-1].ranks.stop
@@ -128,39 +160,11 @@ class LowRank:
             to = self._empty(_weight(self.t, prefix).shape[0], ranks)
             self._b[prefix] = cast(source, to, first)
 
-    def _multiply(self, parts: Parts, *, flipped: bool = False, adds: bool = False) -> None:
-        """Launch `thin_product` on each (wide, thin, out)."""
-        wides, thins, outs = zip(*parts, strict=True)
-        ranks, room = max(int(thin.shape[flipped]) for thin in thins), self.p.device.max_shared
-        if flipped:  # blocks are many, and two share a multiprocessor
-            outer, terms, room = 128, 64, min(room, _HALF_OF_HOPPER)
-            stage = 2 * terms * (outer + ranks + 16)
-        else:
-            outer, terms = 32, 256 if room > _HALF_OF_HOPPER else 128
-            stage = 2 * (terms + 8) * (outer + ranks)
-        stages = min(room // stage, _MOST_STAGES)
-        shared = max(stages * stage, 4 * _THREADS // outer * ranks * (outer + 4))
-        self._launch(
-            "thin_product",
-            [ceil_div(out.shape[0], outer) for out in outs],
-            shared=shared,
-            wide=tuple(wide.read_only() for wide in wides),
-            thin=thins,
-            out=outs,
-            SHARED=shared,
-            STAGES=stages,
-            OUTER=outer,
-            TERMS=terms,
-            RANKS=ranks,
-            FLIPPED=flipped,
-            ADDS=adds,
-        )
-
     def _project(self, parts: Parts) -> None:
         """out = wide @ factor.T, for each (wide, factor, out)."""
         wides, factors, _ = zip(*parts, strict=True)
         if all(each.shape[0] <= _MOST_PROJECTED for each in factors) and _suits(*wides):
-            self._multiply(parts)
+            _multiply(self.p, parts, self.dtype)
             return
         for wide, factor, out in parts:
             multiply(self.p, [wide], [matrix(self.p, factor, self.dtype).T], out)
@@ -206,15 +210,10 @@ class LowRank:
             left, right = (wide, thin) if is_b else (thin, wide)
             multiply(self.p, [left.T], [right], out, onto)
             return
-        parts = self._gradients.setdefault((out.dtype, bool(onto)), [])
         for first in range(0, ranks, _TILE):
             own = slice(first, first + _TILE)
-            parts.append((wide, thin[:, own], (out if is_b else out.T)[:, own]))
-
-    def finish(self) -> None:
-        """The gradients of all factors share a launch, which fills the card."""
-        for (_, adds), parts in self._gradients.items():
-            self._multiply(parts, flipped=True, adds=adds)
+            part = wide, thin[:, own], (out if is_b else out.T)[:, own]
+            self.p.join(_find_gradients, part, self.dtype, out.dtype, bool(onto))
 
 
 def host_terms(op: Dense, t: Arrays, group: str, x: Floats, count: int = 1) -> list[Floats]:

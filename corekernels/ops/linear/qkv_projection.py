@@ -190,7 +190,6 @@ class QkvProjection(Autocasting):
         x = matrix(p, t.x, dtype) if trained or factors.needs_input("ranks") else t.x
         right = self.right(p, x) if trained else x
         factors.take_input("ranks", term, x)
-        factors.finish()
         lefts, layers, joined = [], {}, bool(self.fp8 and t.dx and t.dk_weight and t.dv_weight)
         for weight, grad in zip(_WEIGHTS[:1] if joined else _WEIGHTS, grads):
             straight, flipped = self.lefts(p, grad, t.dx, self.wants(t, weight))

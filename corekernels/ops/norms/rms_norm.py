@@ -58,6 +58,7 @@ class _RmsNorm(Op):
         s = getattr(t, self.saves[0])
         names = ("dy", "ds", "dx", "dresidual", "y")
         arrays: Any = {name: getattr(t, name, None) for name in names}
+        arrays["overlap"] = arrays["y"] is None  # a tenth slower if it starts beside a product
         totals, common = {"dweight": t.dweight}, self._common(t, s)
         launch_rows(p, _kernel("rms_norm_backward"), s, totals=totals, s=s, **arrays, **common)
 

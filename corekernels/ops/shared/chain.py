@@ -121,7 +121,7 @@ class _Backward(NamedTuple):
     """Where the gradients of the chain's inputs go."""
 
     def all_steps(self, needing: set[str]) -> None:
-        p, waiting = self.run.p, list[Launch | Product]()
+        p, waiting = self.run.p, None
         for before, each in reversed([*zip((None, *self.steps), self.steps)]):
             op = each.op
             targets = {n: w for n, w in each.inputs if w in needing and n in op.differentiable}
@@ -129,34 +129,34 @@ class _Backward(NamedTuple):
                 continue
             if before and before.recomputed:
                 waiting = self._after_recomputed(before, each, targets)
-            elif p and waiting:
+            elif p and waiting is not None:
                 self._step(each, targets, **{op.results[0]: self.arrays[each.results[0]]})
-                p.steps, waiting = p.steps + waiting, []
+                p.steps, waiting = p.steps + waiting, None
             else:
                 self._step(each, targets)
 
     def _after_recomputed(
         self, maker: Step, each: Step, targets: dict[str, str]
-    ) -> list[Launch | Product]:
-        """Only the weights' gradients read the maker's result, and its backward can write that on
-        the way. Returns the launches that wait for this."""
+    ) -> list[Launch | Product] | None:
+        """Only the weights' gradients read the maker's result, so its backward can write that on
+        the way. If it must, this returns the launches that wait for it."""
         p, wire = self.run.p, maker.results[0]
         self.arrays[wire] = made = self.run.empty(self.specs[wire])
-        if p is None:
-            if any(name in each.op.accumulates for name in targets):
+        others = [w for name, w in targets.items() if name not in each.op.accumulates]
+        reads = len(others) < len(targets)  # else only its shape matters
+        if not (p and reads and wire in others):
+            if reads:
                 self.run.step(maker, self.arrays)
             self._step(each, targets)
-            return []
+            return None
         first = len(p.steps)
         self._step(each, targets)
-        waiting = p.take_back(first, made)
-        passed_on = {self.grads[w].slot for n, w in targets.items() if n not in each.op.accumulates}
-        late = any(v.writable and v.slot in passed_on for one in waiting for v in one.views())
-        if not waiting or (wire in targets.values() and not late):
+        waiting, passed_on = p.take_back(first, made), {self.grads[w].slot for w in others}
+        if not any(v.writable and v.slot in passed_on for one in waiting for v in one.views()):
             return waiting
         self.run.step(maker, self.arrays)
         p.steps += waiting
-        return []
+        return None
 
     def _step(self, each: Step, targets: dict[str, str], **given: Any) -> None:
         run, grads, op, wires = self.run, self.grads, each.op, _wires(each)
