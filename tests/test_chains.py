@@ -8,6 +8,7 @@ import pytest
 import torch
 
 from corekernels.adapters.transformers import _chains, patch
+from corekernels.ops.linear import matrices
 from corekernels.ops.norms.rms_norm import RmsNorm
 from corekernels.ops.shared.chain import chain, step
 from tests import models
@@ -50,6 +51,13 @@ def test_a_norms_backward_writes_what_the_weight_gradients_read(frozen, replays,
         parameter.requires_grad_(not any(part in name for part in frozen))
     assert_as_on_the_host(model)
     assert launched["rms_norm_forward"] == 5 + replays
+
+
+def test_a_layers_weight_gradients_share_a_launch(launched, monkeypatch):
+    monkeypatch.setattr(matrices, "_LEAST_BUSY", 0)
+    monkeypatch.setattr(matrices, "worth_fusing", lambda *args, **kwargs: False)
+    assert_as_on_the_host(models.build("mistral").bfloat16())
+    assert launched["dense_product"] == 2
 
 
 def test_all_factors_of_a_layer_share_their_casts_and_gradients(launched):

@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import math
 from collections.abc import Mapping, Sequence
-from typing import Any, ClassVar
+from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
 
@@ -81,19 +81,6 @@ def _waves(shapes: Sequence[Sequence[int]], clusters: int, parts: int) -> float:
     """Those of one launch with results of these shapes, if its last may be cut into `parts`."""
     squares = sum(ceil_div(rows, SQUARE) * ceil_div(columns, SQUARE) for rows, columns in shapes)
     return ceil_div(parts * squares, clusters) / parts
-
-
-def _worth_joining(
-    p: Plan, lefts: Sequence[Any], rights: Sequence[Any], ys: Sequence[View]
-) -> bool:
-    """Whether `store_products` suits these weight gradients. No count of tokens changes that."""
-    if not all(isinstance(x, View) and x.dtype == y.dtype for x in (*lefts, *rights) for y in ys):
-        return False
-    if not (product.suits(p, *(left.T for left in lefts), *rights) and takes_tiles(*ys)):
-        return False
-    clusters = p.device.multiprocessors // 2
-    waves = _waves([y.shape for y in ys], clusters, 2)
-    return sum(y.size for y in ys) >= _LEAST_BUSY * waves * clusters * SQUARE * SQUARE
 
 
 def takes_tiles(*matrices: View) -> bool:
@@ -186,6 +173,40 @@ def multiply(
         _finish(p, sums, addend, y)
 
 
+class _Gradient(NamedTuple):
+    """out = left @ right, plus `onto`."""
+
+    left: Any
+    right: Any
+    out: View
+    onto: View | None
+
+
+def _store_together(p: Plan, gradients: Sequence[_Gradient]) -> bool:
+    """Plan these as one launch, if that suits them. No count of tokens changes whether it does."""
+    lefts, rights, ys, ontos = zip(*gradients, strict=True)
+    if not all(isinstance(x, View) and x.dtype == y.dtype for x in (*lefts, *rights) for y in ys):
+        return False
+    if not (product.suits(p, *(left.T for left in lefts), *rights) and takes_tiles(*ys)):
+        return False
+    clusters = p.device.multiprocessors // 2
+    waves = _waves([y.shape for y in ys], clusters, 2)
+    busy = sum(y.size for y in ys) >= _LEAST_BUSY * waves * clusters * SQUARE * SQUARE
+    if suited := busy and all(ontos) == any(ontos):
+        product.store_products(p, lefts, rights, ys, all(ontos))
+    return suited
+
+
+def _find_weight_gradients(p: Plan, groups: Sequence[Sequence[_Gradient]], tf32: bool) -> None:
+    """Each group is an op's, and all have the same tokens."""
+    if len(groups) > 1 and _store_together(p, [each for group in groups for each in group]):
+        return
+    for group in groups:
+        if not _store_together(p, group):
+            for left, right, out, onto in group:
+                multiply(p, [left], [right], out, onto, tf32=tf32)
+
+
 class Dense(Op):
     """An op of linear layers on `x`. It lists their parameters in `accumulates`."""
 
@@ -225,16 +246,13 @@ class Dense(Op):
 
     def weight_gradients(self, p: Plan, t: Arrays, **layers: tuple[Operand, Operand]) -> None:
         """dy.T @ x of each weight's pair, if that gradient is wanted."""
-        if not (names := [name for name in layers if self.wants(t, name)]):
-            return
-        lefts, rights = zip(*(layers[name] for name in names), strict=True)
-        ontos = [getattr(t, "onto_" + name) for name in names]
-        outs = [onto or getattr(t, "d" + name) for onto, name in zip(ontos, names, strict=True)]
-        if all(ontos) == any(ontos) and _worth_joining(p, lefts, rights, outs):
-            product.store_products(p, lefts, rights, outs, all(ontos))
-            return
-        for left, right, out, onto in zip(lefts, rights, outs, ontos, strict=True):
-            multiply(p, [left], [right], out, onto, tf32=self.tf32)
+        group = []
+        for name, (left, right) in layers.items():
+            onto = getattr(t, "onto_" + name)
+            if out := onto or getattr(t, "d" + name):
+                group.append(_Gradient(left, right, out, onto))
+        if group:
+            p.join(_find_weight_gradients, group, self.tf32)
 
     def bias_gradient(self, p: Plan, t: Arrays, name: str, dy: View) -> None:
         onto = getattr(t, "onto_" + name)
