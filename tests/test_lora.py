@@ -6,7 +6,7 @@ import copy
 import pytest
 import torch
 
-from corekernels.adapters.transformers import _chains, patch
+from corekernels.adapters.transformers import _ahead, patch
 from tests.emulator import Emulator
 from tests.emulator.for_torch import emulating_torch
 from tests.models import assert_same, batch, build, compare, recorded_ops, step
@@ -105,7 +105,7 @@ def test_a_blocks_first_forward_compiles_its_backward_too(monkeypatch):
         return {each for each in loaded if each.kernel.path.parent.name in ("attention", "linear")}
 
     monkeypatch.setattr(Emulator, "launcher", noting)
-    monkeypatch.setattr(_chains, "_compiled", set())
+    monkeypatch.setattr(_ahead, "_begun", set())
     patched, _ = lora_twins("qwen3")
     with emulating_torch():
         loss = patched(**batch()).loss

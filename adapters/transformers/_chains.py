@@ -2,11 +2,9 @@
 
 from __future__ import annotations
 
-import contextlib
 import functools
 import weakref
-from collections.abc import Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -14,19 +12,18 @@ from torch import Tensor
 from torch.autograd.function import once_differentiable
 
 from corekernels.adapters.torch import _eager, _shortcuts
-from corekernels.adapters.torch._backend import BACKEND, NAMES
+from corekernels.adapters.torch._backend import NAMES
 from corekernels.adapters.torch._internals import in_forward_mode, is_under_fsdp
 from corekernels.ops.shared.chain import chain, step
 from corekernels.ops.shared.fp8 import keeping_casts, kept_bytes
-from corekernels.runtime.backend import HOST
 from corekernels.runtime.gradients import RUNNERS
 from corekernels.runtime.op import Op
 from corekernels.runtime.phantom import Phantom, phantoms
-from corekernels.runtime.plan import Device
 from corekernels.runtime.views import Spec
 
+from ._ahead import compile_ahead
+
 _casts: weakref.WeakKeyDictionary[Any, dict[str, Any]] = weakref.WeakKeyDictionary()
-_compiled: set[tuple[type[Op], tuple[str, ...]]] = set()
 
 
 def may_chain(x: Tensor) -> bool:
@@ -111,31 +108,13 @@ class _Node(torch.autograd.Function):
 _apply_to_plain = super(torch.autograd.Function, _Node).apply
 
 
-def _plan_backward(op: Any, needs: tuple[str, ...], inputs: list[Any], device: Device) -> None:
-    specs = [x and Spec(x.shape, x.dtype) for x in inputs]
+def _plan_backward(op: Any, needs: tuple[str, ...], *inputs: Any) -> None:
+    device, specs = inputs[0].device, [x and Spec(x.shape, x.dtype) for x in inputs]
     outputs = phantoms(device, op.forward_stage.check(op.with_options(()), specs, needs))
     arrays, given = (*inputs, *outputs), dict(zip(op.inputs, specs, strict=True))
     wants = tuple(given[name] if name in needs else None for name in op.differentiable)
     saved = [arrays[at] for at in _places(op)[0]]
     RUNNERS[Phantom](op.backward_stage, (*outputs[: len(op.results)], *saved), (), wants)
-
-
-@contextlib.contextmanager
-def _compiling_backward(op: type[Op], needs: tuple[str, ...], inputs: list[Any]) -> Iterator[None]:
-    """A chain's first forward waits for the compiler, which so can do the backward's kernels too.
-
-    A failure is left for the backward itself to report.
-    """
-    with contextlib.ExitStack() as stack:
-        if (op, needs) not in _compiled:
-            _compiled.add((op, needs))
-            with contextlib.suppress(ValueError, RuntimeError):  # bad input, or Python is ending
-                if (index := BACKEND.view(inputs[0])[1]) != HOST:
-                    device = BACKEND.device(index)
-                    views = (x if x is None else BACKEND.view(x)[0] for x in inputs)
-                    pool = stack.enter_context(ThreadPoolExecutor(1))
-                    pool.submit(_plan_backward, op, needs, phantoms(device, views), device)
-        yield
 
 
 def run_chain(op: type[Op], arrays: dict[str, Any]) -> Sequence[Tensor]:
@@ -148,7 +127,7 @@ def run_chain(op: type[Op], arrays: dict[str, Any]) -> Sequence[Tensor]:
     if needs and known:
         results = _apply_to_plain((op, needs, known), *inputs)
     elif needs:
-        with _compiling_backward(op, needs, inputs):
+        with compile_ahead((op, needs), functools.partial(_plan_backward, op, needs), inputs):
             results = _Node.apply((op, needs, known), *inputs)
     else:
         results = _eager.run(stage, inputs, (), (), known)[: len(op.results)]

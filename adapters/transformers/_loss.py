@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
 import functools
 import inspect
@@ -25,9 +26,11 @@ from corekernels.adapters.torch._internals import (
 )
 
 from . import _tied
+from ._ahead import compile_ahead
 from ._attention import FSDP
 from ._binding import CalledOverlay, Fusion, Overlay, bare, inserted_by, supported, wrapped
-from ._linears import LINEAR
+from ._chains import may_chain
+from ._linears import LINEAR, autocast_dtype
 from ._probes import Operators, Probe, Spy, numbers, require_same
 from ._reading import Hidden, reading
 from ._watch import Forward, Unrecognised, changed, original, originals, unmet
@@ -115,10 +118,30 @@ class _Loss:
         self.hidden: Any = None
         self.tied_weight: Tensor | None = None
         self.metrics: dict[str, Tensor] = {}
+        self.compiling: contextlib.ExitStack | None = None
+
+    def compile_beside_layers(self, head: Any, labels: Tensor) -> None:
+        """For a call that trains, with a hidden state in the head's dtype."""
+        if not (may_chain(head.weight) and bare(head) and torch.is_grad_enabled()):
+            return
+        wrt = ("x", "weight", "bias") if head.weight.requires_grad else ("x",)
+        options = {"wrt": wrt, "compute_dtype": autocast_dtype(head.weight), **self.bending}
+
+        def plan(weight: Any, target: Any, bias: Any) -> None:
+            x = dataclasses.replace(weight, shape=(*target.shape, weight.shape[1]), strides=None)
+            ck.fused_linear_cross_entropy_forward(
+                x, weight, target, bias, **options, **self.options
+            )
+
+        if type(labels) is Tensor:
+            key = head.weight.shape, head.weight.dtype, head.weight.device, *options.values()
+            self.compiling = compile_ahead(key, plan, (head.weight, labels, head.bias))
 
     def lm_head(self, hidden: Tensor) -> Tensor:
         """Keep the input, and give the model no logits to scale or cap."""
         self.hidden = hidden
+        if self.compiling:
+            self.compiling.close()
         return hidden.new_empty(0)
 
     def loss_function(
@@ -229,6 +252,7 @@ def _forward(
     foldable = head_obstacle(head) is None and not unmet(self, fusion.detail.resting_on)
     if foldable and not return_logits:
         replaced["lm_head"] = loss.lm_head
+        loss.compile_beside_layers(head, labels)
         only_ids = not args and kwargs.get("inputs_embeds") is None
         if only_ids and (tied := _tied.embed(self, head, kwargs.get("input_ids"))):
             kwargs["input_ids"], (kwargs["inputs_embeds"], loss.tied_weight) = None, tied

@@ -1,0 +1,32 @@
+"""A first step waits for the compiler, which meanwhile can make kernels that come later in it."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any
+
+from corekernels.adapters.torch._backend import BACKEND
+from corekernels.runtime.backend import HOST
+from corekernels.runtime.phantom import phantoms
+
+_begun: set[Any] = set()
+
+
+def compile_ahead(
+    key: Any, plan: Callable[..., Any], tensors: Sequence[Any]
+) -> contextlib.ExitStack:
+    """Once for each key, start `plan` in a thread, on phantoms of the tensors.
+
+    Closing the result waits for it. A failure is left for the real call to report.
+    """
+    stack = contextlib.ExitStack()
+    if key not in _begun:
+        _begun.add(key)
+        with contextlib.suppress(TypeError, ValueError, RuntimeError):  # or Python is ending
+            if (index := BACKEND.view(tensors[0])[1]) != HOST:
+                views = (t if t is None else BACKEND.view(t)[0] for t in tensors)
+                given = phantoms(BACKEND.device(index), views)
+                stack.enter_context(ThreadPoolExecutor(1)).submit(plan, *given)
+    return stack
