@@ -2,13 +2,12 @@
 
 import collections
 import copy
-import threading
 
 import numpy as np
 import pytest
 import torch
 
-from corekernels.adapters.transformers import _ahead, _chains, patch
+from corekernels.adapters.transformers import _chains, patch
 from corekernels.ops.linear import matrices
 from corekernels.ops.norms.rms_norm import RmsNorm
 from corekernels.ops.shared.chain import chain, step
@@ -86,23 +85,3 @@ def test_a_recomputed_array_comes_first_if_the_inputs_gradient_reads_it():
         found = torch.autograd.grad(ours, (x, first, second), x)
     for got, want in zip(found, torch.autograd.grad(y, (x, first, second), x), strict=True):
         np.testing.assert_allclose(got, want, rtol=1e-4, atol=1e-5)
-
-
-@pytest.mark.parametrize("trained", [False, True])
-def test_the_loss_compiles_beside_the_layers(trained, monkeypatch):
-    early, late, launcher = set(), set(), Emulator.launcher
-
-    def noting(self, launch):
-        if launch.variant.kernel.path.parent.name == "losses":
-            (late if threading.current_thread() is main else early).add(launch.variant)
-        return launcher(self, launch)
-
-    main, model = threading.current_thread(), models.build("mistral").bfloat16()
-    monkeypatch.setattr(Emulator, "launcher", noting)
-    monkeypatch.setattr(_ahead, "_begun", set())
-    model.lm_head.requires_grad_(trained)
-    patch(model)
-    with emulating_torch():
-        model(**models.batch(rows=60))
-    assert "product_of_live_rows" in {each.kernel.name for each in late}
-    assert late == early

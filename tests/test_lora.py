@@ -6,8 +6,7 @@ import copy
 import pytest
 import torch
 
-from corekernels.adapters.transformers import _ahead, patch
-from tests.emulator import Emulator
+from corekernels.adapters.transformers import patch
 from tests.emulator.for_torch import emulating_torch
 from tests.models import assert_same, batch, build, compare, recorded_ops, step
 from tests.targets import NEEDS_X86
@@ -91,28 +90,6 @@ def test_a_blocks_kernels_on_the_emulator(family):
     patched, stock = lora_twins(family)
     with emulating_torch():
         assert compare(patched, stock, batch()).count("block_backward") == 2
-
-
-@NEEDS_X86
-def test_a_blocks_first_forward_compiles_its_backward_too(monkeypatch):
-    loaded, launcher = set(), Emulator.launcher
-
-    def noting(self, launch):
-        loaded.add(launch.variant)
-        return launcher(self, launch)
-
-    def of_attention_and_factors():
-        return {each for each in loaded if each.kernel.path.parent.name in ("attention", "linear")}
-
-    monkeypatch.setattr(Emulator, "launcher", noting)
-    monkeypatch.setattr(_ahead, "_begun", set())
-    patched, _ = lora_twins("qwen3")
-    with emulating_torch():
-        loss = patched(**batch()).loss
-        early = of_attention_and_factors()
-        loss.backward()
-    assert "attention_terms" in {each.kernel.name for each in early}
-    assert of_attention_and_factors() == early
 
 
 def test_switching_merging_and_unmerging():

@@ -9,7 +9,10 @@ from typing import Any
 
 from corekernels.adapters.torch._backend import BACKEND
 from corekernels.runtime.backend import HOST
+from corekernels.runtime.gradients import run_stage
+from corekernels.runtime.op import Op
 from corekernels.runtime.phantom import phantoms
+from corekernels.runtime.views import Spec
 
 _begun: set[Any] = set()
 
@@ -30,3 +33,19 @@ def compile_ahead(
                 given = phantoms(BACKEND.device(index), views)
                 stack.enter_context(ThreadPoolExecutor(1)).submit(plan, *given)
     return stack
+
+
+def compile_backward(
+    op: type[Op], options: tuple[Any, ...], needs: tuple[str, ...], inputs: Sequence[Any]
+) -> contextlib.ExitStack:
+    """The same for the backward of a call that is about to be made."""
+
+    def plan(*inputs: Any) -> None:
+        specs = {n: x and Spec(x.shape, x.dtype) for n, x in zip(op.inputs, inputs, strict=True)}
+        made = op.forward_stage.check(op.with_options(options), list(specs.values()), needs)
+        outputs = phantoms(inputs[0].device, made)
+        arrays = dict(zip(op.inputs + op.forward_stage.outputs, (*inputs, *outputs), strict=True))
+        wants = tuple(specs[name] if name in needs else None for name in op.differentiable)
+        run_stage(op.backward_stage, [arrays[n] for n in op.results + op.saves], options, wants)
+
+    return compile_ahead((op, options, needs), plan, inputs)

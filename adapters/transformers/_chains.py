@@ -16,12 +16,10 @@ from corekernels.adapters.torch._backend import NAMES
 from corekernels.adapters.torch._internals import in_forward_mode, is_under_fsdp
 from corekernels.ops.shared.chain import chain, step
 from corekernels.ops.shared.fp8 import keeping_casts, kept_bytes
-from corekernels.runtime.gradients import RUNNERS
 from corekernels.runtime.op import Op
-from corekernels.runtime.phantom import Phantom, phantoms
 from corekernels.runtime.views import Spec
 
-from ._ahead import compile_ahead
+from ._ahead import compile_backward
 
 _casts: weakref.WeakKeyDictionary[Any, dict[str, Any]] = weakref.WeakKeyDictionary()
 
@@ -108,15 +106,6 @@ class _Node(torch.autograd.Function):
 _apply_to_plain = super(torch.autograd.Function, _Node).apply
 
 
-def _plan_backward(op: Any, needs: tuple[str, ...], *inputs: Any) -> None:
-    device, specs = inputs[0].device, [x and Spec(x.shape, x.dtype) for x in inputs]
-    outputs = phantoms(device, op.forward_stage.check(op.with_options(()), specs, needs))
-    arrays, given = (*inputs, *outputs), dict(zip(op.inputs, specs, strict=True))
-    wants = tuple(given[name] if name in needs else None for name in op.differentiable)
-    saved = [arrays[at] for at in _places(op)[0]]
-    RUNNERS[Phantom](op.backward_stage, (*outputs[: len(op.results)], *saved), (), wants)
-
-
 def run_chain(op: type[Op], arrays: dict[str, Any]) -> Sequence[Tensor]:
     """The results. A model's layers repeat a signature, so the latest ones are tried first."""
     stage, inputs = op.forward_stage, [arrays[name] for name in op.inputs]
@@ -127,7 +116,7 @@ def run_chain(op: type[Op], arrays: dict[str, Any]) -> Sequence[Tensor]:
     if needs and known:
         results = _apply_to_plain((op, needs, known), *inputs)
     elif needs:
-        with compile_ahead((op, needs), functools.partial(_plan_backward, op, needs), inputs):
+        with compile_backward(op, (), needs, inputs):
             results = _Node.apply((op, needs, known), *inputs)
     else:
         results = _eager.run(stage, inputs, (), (), known)[: len(op.results)]
