@@ -59,7 +59,7 @@ def worth_fusing(
     """Whether our product can read these, and fills the card with a result this wide.
 
     The operands are left[rows, terms] and right[terms, any], and the terms add up over `lefts`.
-    `halves` is for `store_product`, whose last wave may be half as long.
+    `halves` counts on a last wave that may be half as long, which is tuned for `store_product`.
     """
     if term:
         lefts, rights = [*lefts, term.left], [*rights, *term.rights]
