@@ -106,13 +106,18 @@ class _Node(torch.autograd.Function):
 _apply_to_plain = super(torch.autograd.Function, _Node).apply
 
 
+def needs_of(op: type[Op], arrays: dict[str, Any]) -> tuple[str, ...]:
+    """The inputs for whose gradients autograd would record this call."""
+    names = op.differentiable if torch.is_grad_enabled() else ()
+    return tuple(n for n in names if (t := arrays.get(n)) is not None and t.requires_grad)
+
+
 def run_chain(op: type[Op], arrays: dict[str, Any]) -> Sequence[Tensor]:
     """The results. A model's layers repeat a signature, so the latest ones are tried first."""
     stage, inputs = op.forward_stage, [arrays[name] for name in op.inputs]
-    records = torch.is_grad_enabled()
-    needs, known = _shortcuts.noted(key := (stage, records), inputs)
+    needs, known = _shortcuts.noted(key := (stage, torch.is_grad_enabled()), inputs)
     if not known:
-        needs = tuple(n for n in op.differentiable if arrays[n].requires_grad) if records else ()
+        needs = needs_of(op, arrays)
     if needs and known:
         results = _apply_to_plain((op, needs, known), *inputs)
     elif needs:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import itertools
 from typing import Any, NamedTuple
 
@@ -17,7 +16,7 @@ from corekernels.ops.shared.fp8 import KEPT
 from ._activation import Gate, gate_for
 from ._ahead import compile_backward
 from ._binding import Fusion, supported
-from ._chains import casts_of, may_chain, run_keeping_casts
+from ._chains import casts_of, may_chain, needs_of, run_keeping_casts
 from ._linears import autocast_dtype
 from ._probes import Operators, Probe, Submodules, first_form, numbers, require_same
 
@@ -43,13 +42,6 @@ def experts_obstacle(experts: Any) -> str | None:
     return None if name in _STOCK else f"experts_implementation is {name!r}"
 
 
-def _compiling_backward(named: dict[str, Any], options: dict[str, Any]) -> Any:
-    needs = tuple(n for n in Moe.differentiable if getattr(named.get(n), "requires_grad", False))
-    if not (needs and torch.is_grad_enabled()):
-        return contextlib.nullcontext()
-    return compile_backward(Moe, Moe.options(**options), needs, [*map(named.get, Moe.inputs)])
-
-
 def _mix(
     form: Experts,
     experts: Any,
@@ -71,14 +63,16 @@ def _mix(
     options: Any = {"activation": form.gate.activation if form.gate else "clamped_silu"}
     options |= {"interleaved": form.interleaved, "transposed": form.transposed}
     options["fp8"] = bool(fusion and fusion.fp8)
-    if not (fusion and may_chain(x)):
-        return ck.moe(**named, **options).to(given.dtype)
-    if not fusion.keeps_casts:
-        with _compiling_backward(named, options):
-            return ck.moe(**named, **options).to(given.dtype)
-    for own, name in zip(("w_gate", "w_down"), _WEIGHTS, strict=True):
-        named[own + KEPT] = casts_of(experts, name)
-    return run_keeping_casts(Moe, Moe.options(**options), named).to(given.dtype)
+    if fusion and may_chain(x):
+        if fusion.keeps_casts:
+            for own, name in zip(("w_gate", "w_down"), _WEIGHTS, strict=True):
+                named[own + KEPT] = casts_of(experts, name)
+            return run_keeping_casts(Moe, Moe.options(**options), named).to(given.dtype)
+        if needs := needs_of(Moe, named):
+            inputs = [named.get(name) for name in Moe.inputs]
+            with compile_backward(Moe, Moe.options(**options), needs, inputs):
+                return ck.moe(**named, **options).to(given.dtype)
+    return ck.moe(**named, **options).to(given.dtype)
 
 
 def _experts_forward(fusion: Fusion, self: Any, *args: Any, **kwargs: Any) -> Tensor:

@@ -200,8 +200,8 @@ class LowRank:
             self._differentiate(layer.prefix + "a", term.left[:, layer.ranks], x)
 
     def _differentiate(self, name: str, thin: View, wide: View) -> None:
-        onto = getattr(self.t, "onto_" + name)
-        if not (out := onto or getattr(self.t, "d" + name)):
+        out, onto = self.op.gradient_of(self.t, name)
+        if not out:
             return
         is_b = name.endswith("b")
         ranks = int(out.shape[is_b])

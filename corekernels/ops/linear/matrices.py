@@ -248,20 +248,25 @@ class Dense(Op):
         """dy.T @ x of each weight's pair, if that gradient is wanted."""
         group = []
         for name, (left, right) in layers.items():
-            onto = getattr(t, "onto_" + name)
-            if out := onto or getattr(t, "d" + name):
+            out, onto = self.gradient_of(t, name)
+            if out:
                 group.append(_Gradient(left, right, out, onto))
         if group:
             p.join(_find_weight_gradients, group, self.tf32)
 
     def bias_gradient(self, p: Plan, t: Arrays, name: str, dy: View) -> None:
-        onto = getattr(t, "onto_" + name)
-        if out := onto or getattr(t, "d" + name):
+        out, onto = self.gradient_of(t, name)
+        if out:
             kernel = _kernel("bias_gradient")
             more: Any = {"dy": dy.read_only()}
             launch_rows(
                 p, kernel, dy, mode="split", totals={"dbias": out}, accumulate=bool(onto), **more
             )
+
+    def gradient_of(self, t: Arrays, name: str) -> tuple[View | None, View | None]:
+        """Where a parameter's gradient goes, and that array again if the gradient adds to it."""
+        onto = getattr(t, "onto_" + name)
+        return onto or getattr(t, "d" + name), onto
 
     def wants(self, t: Arrays, name: str) -> bool:
         return getattr(t, "d" + name) is not None or getattr(t, "onto_" + name) is not None

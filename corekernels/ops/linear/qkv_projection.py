@@ -177,8 +177,7 @@ class QkvProjection(Autocasting):
         for name, norm in zip("qk", _NORMS, strict=True):
             dy, raw, weight = _each(t, ("d" + name, "raw_" + name, name + "_weight"))
             grads.append(p.empty(self._heads(t, weight), dtype))
-            onto = getattr(t, "onto_" + norm)
-            gain, dgain = getattr(t, norm), onto or getattr(t, "d" + norm)
+            gain, (dgain, onto) = getattr(t, norm), self.gradient_of(t, norm)
             self._rotation.turn_back(p, t, self.eps, raw, gain, dy, grads[-1], dgain, bool(onto))
         if t.dv is None:
             t.dv = p.empty(self._heads(t, t.v_weight), dtype)

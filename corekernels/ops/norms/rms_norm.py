@@ -87,6 +87,8 @@ class _RmsNorm(Op):
         put(getattr(t, "dresidual", None), dx)
         if t.dweight is not None:
             put(t.dweight, column_sum(dy * self._weighed(h, s.dtype)))
+        if hasattr(t, "y"):
+            put(t.y, self._weighed(h, s.dtype) * self._gain(t.weight))
 
 
 class RmsNorm(_RmsNorm):

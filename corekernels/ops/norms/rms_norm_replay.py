@@ -6,13 +6,14 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from corekernels.ops.shared.host import column_sum, f32, put, rounded, row_mean
 from corekernels.ops.shared.rows import launch_rows
 from corekernels.runtime.backend import call
 from corekernels.runtime.op import Arrays, Op, Outputs
 from corekernels.runtime.plan import Plan
 from corekernels.runtime.source import kernels
 from corekernels.runtime.views import Array
+
+from .rms_norm import RmsNorm
 
 _kernel = kernels(__file__, "rms_norm.cu")
 
@@ -47,12 +48,8 @@ class RmsNormReplay(Op):
         )
 
     def forward_numpy(self, t: Arrays) -> None:
-        rstd, gain, dy = t.rstd[..., None], f32(t.weight) + f32(self.offset), f32(t.dy)
-        h, m = f32(t.s) * rstd, dy * gain
-        weighed = rounded(h, t.s.dtype) if self.round_before_weight else h
-        put(t.y, weighed * gain)
-        put(t.dx, rstd * (m - h * row_mean(m * h)) + f32(t.ds))
-        put(t.dweight, column_sum(dy * weighed))
+        norm = RmsNorm(0.0, self.offset, self.round_before_weight)  # eps is in rstd already
+        norm.backward_numpy(Arrays(x=t.s, **vars(t)))
 
 
 def _rms_norm_replay(

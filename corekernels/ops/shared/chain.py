@@ -119,6 +119,8 @@ class _Backward(NamedTuple):
     """As far as they are summed."""
     wanted: dict[str, Any]
     """Where the gradients of the chain's inputs go."""
+    last: dict[str, Step]
+    """The step that adds to a gradient last."""
 
     def all_steps(self, needing: set[str]) -> None:
         p, waiting = self.run.p, None
@@ -169,8 +171,8 @@ class _Backward(NamedTuple):
             given[dy] = run.zeros(self.specs[each.results[0]])
         sums = []
         for name, wire in targets.items():
-            is_last = each is next(s for s in self.steps if wire in dict(s.inputs).values())
-            earlier, final = grads.get(wire), self.wanted.get(wire) if is_last else None
+            earlier = grads.get(wire)
+            final = self.wanted.get(wire) if self.last[wire] is each else None
             if name == op.addend and earlier is None and final is None:
                 grads[wire] = given[dy]
                 continue
@@ -242,7 +244,9 @@ class Chain(Op):
         specs = self._specs({name: _spec(arrays[name]) for name in self.inputs})
         arrays |= self._inner(specs, t.kept)
         grads = {name: getattr(t, "d" + name) for name in self.results}
-        _Backward(run, self.steps, specs, arrays, grads, wanted).all_steps(self._needing(wanted))
+        last = {wire: each for each in reversed(self.steps) for _, wire in each.inputs}
+        walk = _Backward(run, self.steps, specs, arrays, grads, wanted, last)
+        walk.all_steps(self._needing(wanted))
 
     def forward(self, p: Plan, t: Arrays) -> None:
         self._forward(_Runner(p), t)

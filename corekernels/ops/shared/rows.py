@@ -194,7 +194,7 @@ def launch_elements(
 ) -> None:
     """Run a row kernel that treats all elements alike. Dense arrays become one long row.
 
-    A kernel that is `often_idle` then takes the time to start its blocks, and so gets fewer.
+    One that is `often_idle` gets fewer blocks, since starting them is then all that it costs.
     """
     tiles = _shaped_like(like, arguments)
     flat = like.size <= 1 or all(view.contiguous for view in tiles.values())
