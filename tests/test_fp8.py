@@ -16,6 +16,7 @@ from corekernels.adapters.transformers import _chains, patch, unpatch
 from corekernels.models._arrays import array_library, on_host
 from corekernels.models._checkpoint import CheckpointError
 from corekernels.ops.linear import matrices
+from corekernels.ops.linear.favourites import GROUPS, _rescore_favourites
 from corekernels.ops.moe import host_fp8
 from corekernels.runtime.views import numpy_dtype
 from tests import fp8
@@ -401,10 +402,21 @@ def published(folder, block=(48, 32), unconverted="layers.1.self_attn.k_proj"):
     return model
 
 
-def assert_logits_of(model, decoder):
+def rescored(rough, exact):
+    found = rough.copy()
+    for group in range(min(GROUPS, len(rough))):
+        best = group + GROUPS * rough[group::GROUPS].argmax()
+        found[best] = exact[best]
+    return found
+
+
+def assert_logits_of(model, decoder, rough_head=None):
     prompt = list(range(5, 1100, 50))
     tokens = list(decoder.generate(prompt, 4))
-    expected = model(torch.tensor([prompt + tokens[:-1]])).logits[0, -1].detach()
+    x = model.get_decoder()(torch.tensor([prompt + tokens[:-1]]))[0][0, -1].detach().numpy()
+    expected = model.lm_head.weight.detach().numpy() @ x
+    if rough_head is not None:
+        expected = rescored(rough_head @ x, expected)
     np.testing.assert_allclose(on_host(decoder.logits), expected, rtol=0, atol=1e-4)
 
 
@@ -441,13 +453,28 @@ def test_a_damaged_checkpoint_is_refused(change, message, tmp_path):
         models.load(tmp_path)
 
 
-def test_the_decoder_rounds_the_layers_weights_on_request(tmp_path, device):
+def test_the_decoder_rounds_its_weights_on_request(tmp_path, device):
+    def rounded(weight):
+        return fp8.dequantize(*fp8.quantize(weight.detach(), STRIP), STRIP)
+
     model = seeded("qwen3", tmp_path)
     for name, weight in model.state_dict().items():
         if name.endswith("_proj.weight"):
-            weight.copy_(torch.from_numpy(fp8.dequantize(*fp8.quantize(weight, STRIP), STRIP)))
+            weight.copy_(torch.from_numpy(rounded(weight)))
     decoder = models.Decoder(*models.load(tmp_path), array_library(device), F32, 32, fp8=True)
-    assert_logits_of(model, decoder)
+    assert_logits_of(model, decoder, rounded(model.lm_head.weight))
+
+
+@pytest.mark.parametrize(("classes", "width"), [(5, 1100), (130 * GROUPS + 7, 9)])
+def test_the_favourite_of_each_group_gets_its_exact_logit(target, classes, width):
+    rng, kind = np.random.default_rng(0), numpy_dtype(BF16)
+    x, weight = (rng.integers(-2, 3, (n, width)).astype(kind) for n in (1, classes))
+    rough = rng.standard_normal((1, classes)).round(1).astype(kind)  # with ties
+    rough[0, 3::GROUPS], rough[0, -1] = -np.inf, 9
+    logits = target.put(rough.copy())
+    _rescore_favourites(target.put(x), target.put(weight), logits)
+    exact = (weight.astype(F32) @ x[0].astype(F32)).astype(kind)
+    np.testing.assert_array_equal(target.get(logits)[0], rescored(rough[0], exact))
 
 
 def test_a_cache_in_fp8_changes_the_logits_a_little(tmp_path, device):

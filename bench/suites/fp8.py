@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import math
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from pydoc_data.topics import topics
 from typing import Any
@@ -18,6 +19,7 @@ from bench.jobs.job import MEMORY, STEP, longest_kernels
 from bench.jobs.trainee import Trainee
 from bench.jobs.workloads import Workload
 from bench.op_benchmark import OpBenchmark, Tensors, randn
+from corekernels.ops.linear.favourites import _rescore_favourites
 
 from . import jobs
 
@@ -88,6 +90,10 @@ class _Job(Benchmark):
         return result
 
 
+def _rounded(weight: Tensor) -> Tensor:
+    return ck.dequantize_fp8(*ck.quantize_fp8(weight, block=(1, 128)), block=(1, 128))
+
+
 class _Perplexity(Benchmark):
     """The weights are rounded as `corekernels generate --fp8` rounds them."""
 
@@ -102,17 +108,21 @@ class _Perplexity(Benchmark):
         ids = AutoTokenizer.from_pretrained(_MODEL)("".join(topics.values())).input_ids
         windows = torch.tensor(ids, device=model.device).unfold(0, _WINDOW, len(ids) // _WINDOWS)
 
-        def perplexity() -> float:
-            losses = [model(row[None], labels=row[None]).loss for row in windows]
-            return math.exp(torch.stack(losses).mean())
+        def perplexity(head: Callable[[Tensor], Tensor]) -> float:
+            states = (model.model(row[None]).last_hidden_state[0, :-1] for row in windows)
+            losses = map(F.cross_entropy, map(head, states), windows[:, 1:])
+            return math.exp(torch.stack(list(losses)).mean())
 
-        found = {"as published": perplexity()}
+        def rough_head(x: Tensor) -> Tensor:
+            _rescore_favourites(x, model.lm_head.weight, logits := x @ rough.T)
+            return logits
+
+        found, rough = {"as published": perplexity(model.lm_head)}, _rounded(model.lm_head.weight)
         for name, weight in model.state_dict().items():
             if name.endswith("_proj.weight"):
-                ck.dequantize_fp8(
-                    *ck.quantize_fp8(weight, block=(1, 128)), block=(1, 128), out=weight
-                )
-        result = Result({"perplexity": {OURS: perplexity(), **found}})
+                weight.copy_(_rounded(weight))
+        found["with the head as it was"] = perplexity(model.lm_head)
+        result = Result({"perplexity": {OURS: perplexity(rough_head), **found}})
         result.against("perplexity", "as published", 1.01)
         return result
 

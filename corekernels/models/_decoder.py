@@ -12,6 +12,7 @@ import numpy as np
 
 import corekernels as ck
 from corekernels.ops.attention.next_token import _attend_next_token, suits
+from corekernels.ops.linear.favourites import _rescore_favourites
 from corekernels.ops.linear.serving import _serving_linear
 from corekernels.ops.shared.fp8 import STRIP
 from corekernels.runtime.views import Array
@@ -121,6 +122,7 @@ class Decoder:
         self._layers = [layer(f"model.layers.{i}.") for i in range(config.layers)]
         self._embedding, self._norm = load("model.embed_tokens.weight"), load("model.norm.weight")
         self._head = load("lm_head.weight") if "lm_head.weight" in weights else self._embedding
+        self._rough_head = ck.quantize_fp8(self._head, block=STRIP) if fp8 else None
         self._rotary = xp.asarray(rotary_table(config, capacity).reshape(capacity, -1))
         self._lengths, self._tokens = (
             xp.zeros((config.layers, batch), "int32"),
@@ -178,8 +180,12 @@ class Decoder:
         self._forward(*newest, rows, self._hidden[rows])
 
     def _choose(self, rows: slice, sampling: Sampling, x: Array = None) -> None:
-        x = self._hidden[rows] if x is None else x
-        logits = ck.linear(x[:, -1], self._head, out=self._logits[rows])
+        x, logits = (self._hidden[rows] if x is None else x)[:, -1], self._logits[rows]
+        if self._rough_head:
+            _serving_linear(x, *self._rough_head, out=logits)
+            _rescore_favourites(x, self._head, logits)
+        else:
+            ck.linear(x, self._head, out=logits)
         settings = sampling._asdict() | {"seed": self._seeds[rows], "step": self._lengths[0, rows]}
         ck.sample(logits, **settings, out=self._tokens[rows])
 

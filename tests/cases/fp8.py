@@ -177,11 +177,19 @@ CASES = [
     served(
         "streamed-codes", 3, 48, 2176, "norm", "bias", gated=True, width=128, dtypes=(BF16, F16)
     ),
+    served("streamed-codes-batch", 7, 24, 2304, "norm", "residual", width=128),
+    served("streamed-pair", 2, 8, 64, "bias"),
     served("streamed-large", 1, 40, 2048, "residual", width=256, size=1e20),
     served("streamed-small", 1, 8, 2048, width=256, size=1e-20),
     served("few-rows", 3, 80, 304, "bias", "norm", gated=True, dtypes=(F32, BF16)),
     served("codes", 11, 42, 304, "bias", "residual", gated=True, width=128),
     served("many-rows", 17, 48, 136, "norm", "bias", "residual", gated=True, width=128),
+    Case(
+        "_rescore_favourites",
+        "only-writes-logits",
+        lambda r, **_: (),
+        {"x": normal(2, 24), "weight": normal(9, 24), "logits": normal(2, 9)},
+    ),
     *(with_codes(case, "k", "v") for case in ATTENDING),
     with_codes(attention.append("plain", 3, 136), "k_cache", "v_cache"),
     trained(with_inputs(layer("tiles", (2, 150), 264, 392, False), residual=normal(2, 150, 264))),

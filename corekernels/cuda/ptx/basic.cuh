@@ -98,6 +98,7 @@ DEVICE void sync_apart_at(int number, int threads) {
   asm volatile("barrier.sync %0, %1;" ::"r"(number), "r"(threads) : "memory");
 }
 
+DEVICE u32 warp_max(u32 x) { return __reduce_max_sync(~0u, x); }
 DEVICE u32 lanes_where(bool vote) { return __ballot_sync(~0u, vote); }
 
 // *to = x in one instruction. NVRTC splits some plain assignments to global memory into words.
@@ -124,6 +125,13 @@ DEVICE void prefetch_l2(const void* address) {
 // Makes the compiler forget what it derived from a register, so that it unpacks 16-bit values
 // again in each pass and does not keep them as floats in twice the registers.
 DEVICE void forget(u32& word) { asm volatile("" : "+r"(word)); }
+
+// The same keeps an address in global memory from being worked out later.
+template <class T>
+DEVICE void forget(T*& address) {
+  asm volatile("" : "+l"(address));
+  __builtin_assume(__isGlobal(address));
+}
 
 #if __CUDA_ARCH__ >= 900
 // The two halves of a barrier over all threads of a cluster.

@@ -54,6 +54,14 @@ DEVICE void wait_phase(Barrier& barrier, u32 parity) {
 // Orders ordinary accesses to shared memory before those of later box copies and products.
 DEVICE void fence_shared() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
 
+// True in one lane of a whole warp. The compiler then knows that it is alone, and starts its box
+// copies with no loop over lanes.
+DEVICE bool elected() {
+  u32 chosen;
+  asm volatile("{ .reg .pred p; elect.sync _|p, 0xffffffff; selp.u32 %0, 1, 0, p; }" : "=r"(chosen));
+  return chosen;
+}
+
 // Counts toward a `sync_at` without waiting.
 DEVICE void arrive_at(int number, int threads) {
   asm volatile("bar.arrive %0, %1;" ::"r"(number), "r"(threads) : "memory");

@@ -1,5 +1,6 @@
 """Dense layers: matrix products with the work around them."""
 
+from . import favourites as favourites
 from . import serving as serving
 from .gated_mlp import gated_mlp, gated_mlp_backward, gated_mlp_forward
 from .linear import linear, linear_backward, linear_forward, linear_fp8

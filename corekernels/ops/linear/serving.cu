@@ -6,6 +6,9 @@
 // Work   A block takes `each` tiles of 8 weight rows, or pairs of tiles. One warp fills a ring with
 //        pieces of them. The others share a piece's columns, and add their sums in a fixed order.
 //        FP8 weights are multiplied as float16, by an x that a power of two brings into its range.
+//
+//        The stream stands still for each instruction after the wait. So the width is compiled in,
+//        and addresses are found before. Watching x in place of the wait is no faster.
 #include "fp8.cuh"
 #include "gates.cuh"
 #include "pipeline.cuh"
@@ -23,203 +26,230 @@ template <class A>
 struct Serving {
   using T = ITEM(A::x);
   using P = Pack<T, 8>;
-  static constexpr bool CODED = PRESENT(A::scales), RESCALED = CODED && same<T, bf16>;
-  static constexpr bool MEASURED = PRESENT(A::norm) || RESCALED;
-  static constexpr int SIZE = CODED ? 1 : 2, SIDES = 1 + A::GATED;
+  static constexpr bool CODED = PRESENT(A::scales), RESCALED = CODED && same<T, bf16>, NORMED = PRESENT(A::norm);
+  static constexpr int SIZE = CODED ? 1 : 2, SIDES = 1 + A::GATED, RUNS = A::INS * SIZE / RUN;
+  static constexpr int HEIGHT = A::HEIGHT, FOURS = (HEIGHT + 3) / 4;
 
-  using Row = u8[PIECE + 64];  // two rows are read at once, from different banks
-  struct Measures { float squares, peak; };
+  // Two rows of either kind are read at once, from different banks.
   struct alignas(16) Shared {
-    Row pieces[A::STAGES][TILE];
+    u8 pieces[A::STAGES][TILE][PIECE + 64];
+    T x[HEIGHT + NORMED][A::INS + (CODED ? 8 : 32)];  // and the norm's weight
+    float squares[HEIGHT][WARPS], factors[HEIGHT][WARPS];
     Pipeline<A::STAGES> ring;
-    Measures measures[TILE][WARPS];
-    float factors[TILE];
   };
+  // One for each tile follows.
+  struct Results { float sums[WARPS][HEIGHT][TILE], scales[RUNS * CODED + 1][TILE]; };
 
   const A& a;
   Shared& shared = *shared_memory<Shared>();
-  const int lane = threadIdx.x % 32, warp = warp_index(), rows = a.x.shape[0], ins = a.x.shape[1];
+  Results* const results = reinterpret_cast<Results*>(&shared + 1);
+  const int lane = threadIdx.x % 32, warp = warp_index(), rows = HEIGHT > 2 ? a.x.shape[0] : HEIGHT;
   const int outs = a.y.shape[1], first = blockIdx.x * int(a.each) * TILE;
-  const int columns = smaller(int(a.each) * TILE, outs - first), tiles = columns / TILE * SIDES;
+  const int tiles = smaller(int(a.each), (outs - first) / TILE) * SIDES;
+  u32 stage = 0, parity = 0;
 
-  // After `shared` come the rows of x, the norm's weight, each warp's sums, and the scales.
-  DEVICE T* x_row(int row) const { return reinterpret_cast<T*>(&shared + 1) + row * int(a.pitch); }
-  DEVICE T* gains() const { return x_row(rows); }
-  DEVICE float* sums(int tile, int row, int whose) const {
-    return reinterpret_cast<float*>(x_row(rows + PRESENT(a.norm))) +
-           ((tile * WARPS + whose) * rows + row) * TILE;
-  }
-
-  DEVICE float* scales(int tile, int run) const {
-    return sums(tiles, 0, 0) + (tile * (ins / RUN) + run) * TILE;
-  }
   DEVICE int first_row(int tile) const { return first + tile / SIDES * TILE + tile % SIDES * outs; }
+  DEVICE void advance() { if (++stage == A::STAGES) stage = 0, parity ^= 1; }
 
   // By one thread. More pieces in flight would only lengthen the queues, in which the loads of the
   // running kernel wait too.
   DEVICE void produce() {
     u32 turn = 0;
-    ROLLED for (int tile = 0; tile < tiles; ++tile)
-      ROLLED for (int at = 0; at < ins * SIZE; at += PIECE, ++turn) {
-        const int bytes = smaller(ins * SIZE - at, PIECE);
+    ROLLED for (int at = 0; at < RUNS * RUN; at += PIECE)
+      ROLLED for (int tile = 0; tile < tiles; ++tile, ++turn, advance()) {
+        const int bytes = RUNS * RUN % PIECE ? smaller(RUNS * RUN - at, PIECE) : PIECE;
         const auto* const from = a.weight.at(first_row(tile), at / SIZE);
         const u32 flying = turn < A::STAGES ? 2 : 4;
-        if (turn >= flying && flying < A::STAGES) shared.ring.wait(turn - flying);
-        Barrier& full = shared.ring.acquire(turn);
-        arrive_expecting(full, TILE * bytes);
+        if (turn >= flying && flying < A::STAGES)
+          wait_phase(shared.ring.full[stage - flying + (stage < flying) * A::STAGES], parity ^ (stage < flying));
+        wait_phase(shared.ring.empty[stage], parity ^ 1);
+        arrive_expecting(shared.ring.full[stage], TILE * bytes);
         UNROLL for (int row = 0; row < TILE; ++row)
-          load_constants(shared.pieces[turn % A::STAGES][row], from + row * a.weight.stride[0], bytes, full);
+          load_constants(shared.pieces[stage][row], from + row * a.weight.stride[0], bytes, shared.ring.full[stage]);
       }
   }
 
-  // A thread fetches, measures and changes the same columns of every row.
+  // A thread fetches, measures and changes the same columns of every row, which its warp multiplies.
+  u32 own = lane / (32 / SIZE) * (PIECE / SIZE) + 8 * (warp * (32 / SIZE) + lane % (32 / SIZE));
+
+  // Calls visit(how far a vector lies beyond `own`).
   template <class Visit>
   DEVICE void each_vector(Visit visit) const {
-    ROLLED for (int at = 8 * threadIdx.x; at < ins; at += 8 * WORKERS) visit(at);
+    _Pragma("unroll 4") for (int at = 0; at < A::INS; at += 8 * WORKERS)
+      if (A::INS % (8 * WORKERS) == 0 || own + at < A::INS) visit(at);
   }
 
-  DEVICE float gain(const P& gains, int j) const { return PRESENT(a.norm) ? gains[j] : 1.0f; }
-  DEVICE P gains_at(int at) const { return PRESENT(a.norm) ? P::load(gains() + at) : P{}; }
+  DEVICE void fetch(int row, const T* from) const {
+    each_vector([&](int at) { copy_async(shared.x[row] + own + at, from + at); });
+  }
 
-  DEVICE void measure(int row) {
-    Measures own = {};
+  DEVICE P x_at(int row, int at) const { return P::load(shared.x[row] + own + at); }
+
+  DEVICE P gained(P x, int at) const {
+    if constexpr (NORMED) {
+      const P gains = x_at(HEIGHT, at);
+      UNROLL for (int w = 0; w < 4; ++w) x.word[w] = multiply_pairs(T{}, x.word[w], gains.word[w]);
+    }
+    return x;
+  }
+
+  // Shares the warps' sums of squares, and gives this warp's peak.
+  DEVICE float measure(int row) {
+    float squares = 0.0f;
+    u32 peaks = 0;
     each_vector([&](int at) {
-      const P x = P::load(x_row(row) + at), gains = gains_at(at);
-      UNROLL for (int j = 0; j < 8; ++j) {
-        if constexpr (PRESENT(a.norm)) own.squares = fmaf(x[j], x[j], own.squares);
-        if constexpr (RESCALED) own.peak = fmaxf(own.peak, fabsf(x[j] * gain(gains, j)));
+      const P x = x_at(row, at), scaled = gained(x, at);
+      UNROLL for (int w = 0; w < 4; ++w) {
+        squares += fmaf(x[2 * w], x[2 * w], x[2 * w + 1] * x[2 * w + 1]);
+        peaks = larger_magnitudes(T{}, peaks, scaled.word[w]);
       }
     });
-    own = warp_reduce(own, joined);
-    if (lane == 0) shared.measures[row][warp] = own;
-  }
-
-  static DEVICE Measures joined(Measures one, Measures other) {
-    return {one.squares + other.squares, fmaxf(one.peak, other.peak)};
+    const u32 peak = RESCALED ? warp_max(larger(peaks, peaks << 16)) : 0;
+    if constexpr (NORMED) {
+      squares = warp_reduce(squares);
+      if (lane == 0) shared.squares[row][warp] = squares;
+      sync_at(1, WORKERS);
+    }
+    return __uint_as_float(peak);
   }
 
   DEVICE void prepare(int row) {
-    Measures all = {};
-    if constexpr (MEASURED) UNROLL for (const Measures& part : shared.measures[row]) all = joined(all, part);
-    const float rstd = PRESENT(a.norm) ? rsqrtf(fmaf(all.squares, a.per_column, a.eps)) : 1.0f;
-    const u32 exponent = smaller(larger(__float_as_uint(all.peak * rstd) >> 23 & 255, 32u), 254u);
+    float peak = measure(row), rstd = 1.0f;
+    if constexpr (NORMED) {
+      const auto parts = Pack<float, WARPS>::load(shared.squares[row]);
+      const auto four = [&](int i) { return (parts[i] + parts[i + 1]) + (parts[i + 2] + parts[i + 3]); };
+      peak *= rstd = rsqrtf(fmaf(four(0) + four(4), 1.0f / A::INS, a.eps));
+    }
+    const u32 exponent = smaller(larger(__float_as_uint(peak) >> 23, 32u), 254u);
     const float factor = __uint_as_float((267 - exponent) << 23);  // the peak becomes 2^13 or so
-    if (RESCALED && threadIdx.x == 0) shared.factors[row] = __uint_as_float((exponent - 13) << 23);
+    if (RESCALED && lane == 0) shared.factors[row][warp] = __uint_as_float((exponent - 13) << 23);
     each_vector([&](int at) {
-      const P x = P::load(x_row(row) + at), gains = gains_at(at);
-      float y[8];
-      UNROLL for (int j = 0; j < 8; ++j) {
-        const int from = j % 2 + j / 4 * 2 + j / 2 % 2 * 4;  // the middle words trade places
-        y[j] = PRESENT(a.norm) ? rounded<T>(x[from] * rstd) * gains[from] : x[from];
-        if constexpr (RESCALED) y[j] = (PRESENT(a.norm) ? rounded<T>(y[j]) : y[j]) * factor;
-      }
-      if constexpr (RESCALED) Pack<half, 8>::of(y).store(reinterpret_cast<half*>(x_row(row) + at));
-      else P::of(y).store(x_row(row) + at);
+      const P x = NORMED ? gained(times<T>(x_at(row, at), rstd), at) : x_at(row, at);
+      if constexpr (RESCALED) times<half>(x, factor).store(reinterpret_cast<half*>(shared.x[row] + own + at));
+      else x.store(shared.x[row] + own + at);
     });
   }
 
-  // Of one run, for this lane's two weight rows. Eight values of x are a whole left operand, whose
-  // upper rows meet the first four weights in one product, and its lower rows the others in another.
-  static DEVICE Sums<2> multiply(const u8* x, const u8* weights) {
-    float upper[4] = {}, lower[4] = {};
-    UNROLL for (int at = 0; at < RUN; at += 64) {
-      const Words<4> w = *reinterpret_cast<const Words<4>*>(weights + at);
-      UNROLL for (int i = 0; i < 2 / SIZE; ++i) {
-        const Words<4> left = *reinterpret_cast<const Words<4>*>(x + 2 / SIZE * at + 16 * i);
-        if constexpr (CODED) {
-          const Words<2> one = e4m3_word_to_halves(w.word[2 * i]), other = e4m3_word_to_halves(w.word[2 * i + 1]);
-          mma(half{}, upper, left.word, one.word[0], one.word[1]);
-          mma(half{}, lower, left.word, other.word[0], other.word[1]);
-        } else {
-          mma(T{}, upper, left.word, w.word[0], w.word[1]), mma(T{}, lower, left.word, w.word[2], w.word[3]);
+  template <class U>
+  static DEVICE Pack<U, 8> times(const P& x, float factor) {
+    float y[8];
+    UNROLL for (int j = 0; j < 8; ++j) y[j] = x[j] * factor;
+    return Pack<U, 8>::of(y);
+  }
+
+  // Eight weights of row lane / 4 are a lane's whole left operand. Its upper rows have their even
+  // words and meet the right one's even columns. So two columns hold a row of x, and a product four.
+  static constexpr int PRODUCTS = 8 / SIZE;  // of a warp for a piece, in two runs
+  struct Taken { Words<4> vectors[4]; };
+  struct Lefts { Words<4> of[PRODUCTS]; };
+  u32 in_piece = lane / 4 * sizeof(shared.pieces[0][0]) + 2 * RUN * warp + lane % 4 * 16;
+
+  DEVICE Taken take() {
+    Taken taken;
+    wait_phase(shared.ring.full[stage], parity);
+    UNROLL for (int i = 0; i < 4; ++i)
+      taken.vectors[i] = *reinterpret_cast<const Words<4>*>(&shared.pieces[stage][0][0] + in_piece + 64 * i);
+    arrive_as_warp(shared.ring.empty[stage]);
+    advance();
+    return taken;
+  }
+
+  static DEVICE Lefts widened(const Taken& taken) {
+    Lefts lefts;
+    UNROLL for (int i = 0; i < 2 * PRODUCTS; ++i) {
+      const u32* const from = taken.vectors[i * SIZE / 4].word;
+      Words<2> two = {{from[i % 2 * 2], from[i % 2 * 2 + 1]}};
+      if constexpr (CODED) two = e4m3_word_to_halves(from[i % 4]);
+      UNROLL for (int j = 0; j < 2; ++j) lefts.of[i / 2].word[i % 2 * 2 + j] = two.word[j];
+    }
+    return lefts;
+  }
+
+  DEVICE void consume(Taken next) {
+    ROLLED for (int start = 0; start < RUNS; start += 2 * WARPS) {
+      const int run = start + 2 * warp;
+      const auto exists = [&](int half) { return RUNS % (2 * WARPS) == 0 || run + half < RUNS; };
+      u32 x[FOURS][2 * PRODUCTS] = {};
+      UNROLL for (int four = 0; four < FOURS; ++four) {
+        const T* const from = shared.x[smaller(4 * four + lane / 8, rows - 1)] + (run * RUN + lane % 4 * 16) / SIZE + lane / 4 % 2 * 2;
+        UNROLL for (int i = 0; i < 2 * PRODUCTS; ++i)
+          if (exists(i / PRODUCTS))
+            x[four][i] = *reinterpret_cast<const u32*>(from + (i * SIZE / 4 * 64 + i * SIZE % 4 * 4) / SIZE);
+      }
+      ROLLED for (int tile = 0; tile < tiles; ++tile) {
+        const Lefts lefts = widened(next);
+        const auto wanted = [&](int four) { return 4 * four + lane % 4 < HEIGHT; };
+        float* const total = &results[tile].sums[warp][0][0] + lane % 4 * TILE + lane / 4;
+        float by[2], sums[FOURS];
+        UNROLL for (int half = 0; half < 2; ++half)
+          by[half] = CODED && exists(half) ? results[tile].scales[run + half][lane / 4] : 1.0f;
+        UNROLL for (int four = 0; four < FOURS; ++four) sums[four] = start && wanted(four) ? total[4 * TILE * four] : 0.0f;
+        if (tile + 1 < tiles || start + 2 * WARPS < RUNS) next = take();
+        UNROLL for (int four = 0; four < FOURS; ++four) {
+          UNROLL for (int half = 0; half < 2; ++half) {
+            if (!exists(half)) break;
+            float d[4] = {};
+            UNROLL for (int i = half * PRODUCTS / 2; i < (half + 1) * PRODUCTS / 2; ++i)
+              mma(Either<CODED, ::half, T>{}, d, lefts.of[i].word, x[four][2 * i], x[four][2 * i + 1]);
+            sums[four] = fmaf(d[0] + d[3], by[half], sums[four]);
+          }
+          if (wanted(four)) total[4 * TILE * four] = sums[four];
         }
       }
     }
-    return {upper[0] + lower[2], upper[1] + lower[3]};
   }
 
-  DEVICE void consume() {
-    const int g = lane / 4, c = lane % 4, runs = ins * SIZE / RUN;
-    u8* const base = shared_memory<u8>();
-    const auto offset = [&](const void* place) {  // one that the compiler keeps, and does not work out again
-      u32 bytes = static_cast<const u8*>(place) - base;
-      return forget(bytes), bytes;
-    };
-    const u32 x = offset(x_row(smaller(g, rows - 1)) + (2 * warp * RUN + 16 * c) / SIZE);
-    const u32 own = offset(shared.pieces[0][g] + 2 * warp * RUN + 16 * c);
-    u32 stage = 0, parity = 0, scale = offset(scales(0, 2 * warp) + 2 * c), total = offset(sums(0, g, warp) + 2 * c);
-    ROLLED for (int tile = 0; tile < tiles; ++tile) {
-      Sums<2> totals = {};
-      ROLLED for (int start = 0; start < runs; start += 2 * WARPS) {
-        wait_phase(shared.ring.full[stage], parity);
-        UNROLL for (int half = 0; half < 2; ++half) {
-          const int run = start + half;
-          if (!A::WHOLE && run + 2 * warp >= runs) break;
-          Sums<2> part = multiply(base + x + run * (2 / SIZE * RUN), base + own + stage * TILE * sizeof(Row) + half * RUN);
-          const auto by = CODED ? Pack<float, 2>::load(reinterpret_cast<float*>(base + scale) + run * TILE) : Pack<float, 2>{};
-          UNROLL for (int j = 0; j < 2; ++j) totals[j] = fmaf(part[j], CODED ? by[j] : 1.0f, totals[j]);
-        }
-        arrive(shared.ring.empty[stage]);
-        if (++stage == A::STAGES) stage = 0, parity ^= 1;
-      }
-      if (g < rows) Pack<float, 2>::of(totals.value).store(reinterpret_cast<float*>(base + total));
-      scale += 4 * TILE * runs, total += 4 * TILE * WARPS * rows;
-    }
-  }
+  // A thread has at most one of the block's results.
+  const int row = threadIdx.x / TILE % HEIGHT, tile = threadIdx.x / TILE / HEIGHT * SIDES;
+  const int column = first_row(tile) + threadIdx.x % TILE;
+  const bool writes = row < rows && tile < tiles;
 
-  // Output i of this block is in row i / columns.
-  struct Addends { float bias[SIDES], residual; };
-  DEVICE Addends addends(int i) const {
-    Addends own = {};
-    if (i >= rows * columns) return own;
-    const int row = i / columns, column = first + i % columns;
-    UNROLL for (int side = 0; side < SIDES; ++side) own.bias[side] = value_or(a.bias, column + side * outs, 0.0f);
-    if constexpr (PRESENT(a.residual)) own.residual = to_float(*a.residual.at(row, column));
-    return own;
-  }
-
-  DEVICE void finish(int i, const Addends& own) const {
-    const int row = i / columns, column = i % columns;
+  DEVICE float result(const float (&bias)[SIDES]) const {
     float y[SIDES] = {};
     UNROLL for (int side = 0; side < SIDES; ++side) {
       UNROLL for (int whose = 0; whose < WARPS; ++whose)
-        y[side] += sums(column / TILE * SIDES + side, row, whose)[column % TILE];
-      y[side] = rounded<T>(fmaf(y[side], RESCALED ? shared.factors[row] : 1.0f, own.bias[side]));
+        y[side] = fmaf(results[tile + side].sums[whose][row][threadIdx.x % TILE],
+                       RESCALED ? shared.factors[row][whose] : 1.0f, y[side]);
+      y[side] = rounded<T>(y[side] + bias[side]);
     }
-    if constexpr (A::GATED) y[0] = rounded<T>(Silu::at(y[0]).value * y[1]);
-    store_float(a.y.at(row, first + column), y[0] + own.residual);
+    return A::GATED ? rounded<T>(Silu::at(y[0]).value * y[SIDES - 1]) : y[0];
   }
 
   DEVICE void work() {
-    if constexpr (PRESENT(a.norm)) each_vector([&](int at) { copy_async(gains() + at, a.norm.at(at)); });
-    if constexpr (CODED) for (int row = threadIdx.x / 16; row < tiles * TILE; row += WORKERS / 16)
-      ROLLED for (int run = threadIdx.x % 16; run < ins / RUN; run += 16)
-        copy_few_async<4>(scales(row / TILE, run) + row % TILE,
-                          a.scales.at(first_row(row / TILE) + row % TILE, run * RUN >> a.width_bits));
+    if constexpr (NORMED) fetch(HEIGHT, a.norm.at(own));
+    if constexpr (CODED) ROLLED for (int i = lane / 2; i < tiles * TILE; i += 16)
+      ROLLED for (int run = 2 * warp + lane % 2; run < RUNS; run += 2 * WARPS)
+        copy_few_async<4>(&results[i / TILE].scales[run][i % TILE],
+                          a.scales.at(first_row(i / TILE) + i % TILE, run * RUN >> a.width_bits));
+    float bias[SIDES] = {}, residual = 0.0f;
+    if (writes) UNROLL for (int side = 0; side < SIDES; ++side) bias[side] = value_or(a.bias, column + side * outs, 0.0f);
+    const T* x = a.x.at(0, own);
+    auto* y = a.y.at(row, column);
+    auto* added = PRESENT(a.residual) ? a.residual.data : nullptr;
+    if constexpr (PRESENT(a.residual)) added = a.residual.at(row, column), forget(added);
+    forget(x), forget(y), forget(own), forget(in_piece);
+    const Taken taken = tiles > 0 ? take() : Taken{};  // a block may only keep a place
+
     wait_for_previous_kernel();
-    ROLLED for (int row = 0; row < rows; ++row)
-      each_vector([&](int at) { copy_async(x_row(row) + at, a.x.at(row, at)); });
-    Addends own = addends(threadIdx.x);
+    ROLLED for (int i = 0; i < rows; ++i) fetch(i, x + i * a.x.stride[0]);
+    if (PRESENT(a.residual) && writes) residual = to_float(*added);
     commit_copies(), wait_copies<0>();
-    if constexpr (MEASURED) {
-      ROLLED for (int row = 0; row < rows; ++row) measure(row);
-      sync_at(1, WORKERS);
-    }
-    ROLLED for (int row = 0; row < rows; ++row) prepare(row);
+    if constexpr (NORMED || RESCALED) ROLLED for (int i = 0; i < rows; ++i) prepare(i);
+    __syncwarp();
+    consume(taken);
     sync_at(1, WORKERS);
-    consume();
-    sync_at(1, WORKERS);
-    ROLLED for (int i = threadIdx.x; i < rows * columns; own = addends(i += WORKERS)) finish(i, own);
+    if (writes) store_float(y, result(bias) + residual);
   }
 };
 
 KERNEL(serving_linear) {
   using S = Serving<A>;
-  static_assert(A::THREADS == WORKERS + 32 && sizeof(typename S::Shared) <= A::FIXED_BYTES);
+  static_assert(A::THREADS == WORKERS + 32);
+  static_assert(sizeof(typename S::Shared) <= A::FIXED_BYTES && sizeof(typename S::Results) == A::TILE_BYTES);
   S block{a};
-  if (threadIdx.x == 0) block.shared.ring.init(1, WORKERS), fence_shared();
+  if (threadIdx.x == 0) block.shared.ring.init(1, WARPS), fence_shared();
   __syncthreads();
   start_next_kernel();
   if (block.warp < WARPS) block.work();
-  else if (block.lane == 0) block.produce();
+  else if (elected()) block.produce();
 }

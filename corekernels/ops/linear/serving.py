@@ -103,11 +103,10 @@ def _stream(p: Plan, t: Arrays, op: ServingLinear, coded: dict[str, Any] | None)
         return False
     height, sides = next_power_of_two(rows), 1 + op.gated
     each = min(ceil_div(outs // _TILE, p.device.multiprocessors), _MOST_SUMS // height // sides)
-    pitch = ins + (8 if coded else 32)  # two rows are read at once, from different banks
-    floats = each * sides * _TILE * (_WARPS * height + bool(coded) * (ins // _RUN))
-    rest = 2 * pitch * (height + bool(t.norm)) + 4 * floats
+    fixed = 2 * (ins + 32) * (height + bool(t.norm)) + _SIGNAL_BYTES
+    tile_bytes = 4 * _TILE * (_WARPS * height + bool(coded) * (ins // _RUN) + 1)
     for shared in (half_of(p.device), p.device.max_shared):
-        if (stages := (shared - rest - _SIGNAL_BYTES) // _STAGE_BYTES) >= _FEWEST_STAGES:
+        if (stages := (shared - fixed - each * sides * tile_bytes) // _STAGE_BYTES) >= _FEWEST_STAGES:
             break
     else:
         return False
@@ -124,14 +123,14 @@ def _stream(p: Plan, t: Arrays, op: ServingLinear, coded: dict[str, Any] | None)
         bias=t.bias,
         norm=t.norm,
         each=each,
-        pitch=pitch,
         width_bits=coded["width_bits"] if coded else 0,
         eps=op.eps,
-        per_column=1 / ins,
+        INS=ins,
+        HEIGHT=height,
         STAGES=stages,
-        FIXED_BYTES=stages * _STAGE_BYTES + _SIGNAL_BYTES,
+        FIXED_BYTES=stages * _STAGE_BYTES + fixed,
+        TILE_BYTES=tile_bytes,
         GATED=op.gated,
-        WHOLE=row_bytes % _PIECE == 0,
     )
     return True
 

@@ -22,6 +22,12 @@ inline float fast_reciprocal(float x) { return 1.0f / x; }
 
 inline u32 shuffle_word(u32 x, int lane) { return lane_offer<u32>(emu_exchange(&x, 4), lane); }
 inline u32 shuffle_xor_word(u32 x, int mask) { return shuffle_word(x, threadIdx.x ^ mask); }
+inline u32 warp_max(u32 x) {
+  const unsigned char* offers = emu_exchange(&x, 4);
+  for (int lane = 0; lane < 32; ++lane)
+    if (const u32 other = lane_offer<u32>(offers, lane); other > x) x = other;
+  return x;
+}
 inline u32 lanes_where(bool vote) {
   const unsigned char* offers = emu_exchange(&vote, 1);
   u32 votes = 0;
@@ -32,7 +38,7 @@ inline u32 lanes_where(bool vote) {
 template <int WORDS> void store_words(Words<WORDS>* to, const Words<WORDS>& x) { *to = x; }
 template <class A> void load_arguments(const A&) {}
 inline void prefetch_l2(const void* address) { *static_cast<const volatile u8*>(address); }
-inline void forget(u32&) {}
+template <class T> void forget(T&) {}
 inline void wait_for_previous_kernel() {}
 inline void start_next_kernel() {}
 

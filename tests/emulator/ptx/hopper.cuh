@@ -31,6 +31,7 @@ inline void arrive_after_copies(Barrier& barrier) { commit_copies(), wait_copies
 inline void wait_phase(Barrier& barrier, u32 parity) { emu_wait_while(&barrier.phase, parity); }
 inline void fence_shared() {}
 
+inline bool elected() { return __syncwarp(), threadIdx.x % 32 == 0; }
 inline void arrive_at(int number, int threads) { __syncwarp(), emu_numbered_barrier(number, threads, false); }
 
 template <int COUNT> void lower_registers() {}
