@@ -74,6 +74,7 @@ def _measure(benchmark: Benchmark, measure: Callable[[], Result], about: dict[st
         torch.cuda.empty_cache()
     stored = result | about
     rounded = json.loads(json.dumps(stored), parse_float=lambda text: float(f"{float(text):.4g}"))
+    rounded["goals"] = result["goals"]  # whose verdicts no rounding may change
     seconds = time.monotonic() - started
     # Printed first, so that the figures survive a folder that can't be written.
     print(f"{report.summary(benchmark.name, rounded)} [{seconds:.0f} s]", flush=True)

@@ -20,7 +20,7 @@ def blocks(shape, block):
     ]
 
 
-def quantize(x, block=None):
+def quantize(x, block=None, powers=False):
     """The codes are uint8."""
     x = np.asarray(x, np.float32)
     shape, places = blocks(x.shape, block)
@@ -28,6 +28,7 @@ def quantize(x, block=None):
     for at, own in places:
         finite = np.isfinite(x[own])
         scales[at] = max(abs(x[own][finite]).max(initial=0) / np.float32(448), 2.0**-80)
+        scales[at] = 2 ** np.ceil(np.log2(float(scales[at]))) if powers else scales[at]
         codes[own] = np.where(finite, (x[own] / scales[at]).astype(E4M3).view(np.uint8), 0x7F)
     return codes, scales
 
@@ -39,22 +40,25 @@ def dequantize(codes, scales, block=None):
     return y
 
 
-def product(left, right):
+def product(left, right, strip=256, square=256):
     def through(x, block):
-        return torch.from_numpy(dequantize(*quantize(x.numpy(), block), block)).double()
+        return torch.from_numpy(dequantize(*quantize(x.numpy(), block, True), block)).double()
 
-    return through(left, (1, 128)) @ through(right, (128, 128))
+    return through(left, (1, strip)) @ through(right, (square, square))
 
 
 class Linear(torch.autograd.Function):
-    """x @ weight.T of matrices, with all three products in FP8."""
+    """x @ weight.T of matrices, with all three products in FP8.
+
+    `strip` is the width of x's blocks, and `tokens` the side of those for the weight's gradient.
+    """
 
     @staticmethod
-    def forward(ctx, x, weight):
-        ctx.operands = x.detach(), weight.detach()
-        return product(ctx.operands[0], ctx.operands[1].T)
+    def forward(ctx, x, weight, strip=256, tokens=256):
+        ctx.operands, ctx.tokens = (x.detach(), weight.detach()), tokens
+        return product(ctx.operands[0], ctx.operands[1].T, strip)
 
     @staticmethod
     def backward(ctx, dy):
         x, weight = ctx.operands
-        return product(dy, weight), product(dy.T, x)
+        return product(dy, weight), product(dy.T, x, ctx.tokens, ctx.tokens), None, None

@@ -17,7 +17,10 @@ from corekernels.models._arrays import array_library, on_host
 from corekernels.models._checkpoint import CheckpointError
 from corekernels.ops.linear import matrices
 from corekernels.ops.linear.favourites import GROUPS, _rescore_favourites
+from corekernels.ops.linear.lora import LoraLinear
 from corekernels.ops.moe import host_fp8
+from corekernels.ops.shared.fp8 import keeping_casts, kept_bytes
+from corekernels.runtime.backend import call
 from corekernels.runtime.views import numpy_dtype
 from tests import fp8
 from tests.cases import NAMED
@@ -129,6 +132,16 @@ def test_a_long_sum_loses_nothing(target):
     """With 14 bits, the total would soon be too large for a term to change it."""
     x = np.random.default_rng(0).choice([1, 1.25, 1.75], (8, 1 << 16))
     np.testing.assert_allclose(multiplied(target, x, x), x @ x.T, rtol=5e-4)
+
+
+@pytest.mark.parametrize("peak", [447.99997, 448, 448.00003, 896, 2.0**-100, 3e38])
+def test_an_operands_scale_is_the_least_power_of_two_that_holds_its_peak(peak, target):
+    """The small values are lost, or not, with each further power."""
+    x = np.float32([[peak, *(peak / 448 * 1.3 * 0.5 ** np.arange(5, 12))]])
+    weight = np.eye(8, dtype=F32)
+    y = ck.lora_linear(target.put(x), target.put(weight), None, None, fp8=True)
+    expected = fp8.product(torch.from_numpy(x), torch.from_numpy(weight))
+    np.testing.assert_array_equal(target.get(y), expected)
 
 
 def test_a_rows_product_depends_on_no_other_row(target):
@@ -325,6 +338,22 @@ def test_kept_casts_follow_any_change_of_a_weight(kind, dropout, on_kernels):
             weight.data.view(-1)[-3] += 0.5
     assert_same(after := step(ours, given), step(fresh, given), 0)
     assert widest_gap(after, {name: t.cpu() for name, t in before.items()}) > 0.01
+
+
+@pytest.mark.parametrize("place", [(3, 5), (130, 200), (299, 263)])
+def test_a_new_peak_renews_the_kept_codes_of_its_whole_block(place, target):
+    x, weight = (np.random.default_rng(0).standard_normal((n, 264), F32) for n in (4, 300))
+    op = keeping_casts(LoraLinear)
+    options = op.options(scale=1.0, compute_dtype=None, fp8=True)
+
+    def found(casts):
+        return target.get(
+            call(op, (target.put(x), target.put(weight), *[None] * 5, casts), options)[0]
+        )
+
+    found(casts := target.put(np.zeros(kept_bytes(weight.shape), np.uint8)))
+    weight[place] = 77
+    assert_same_bits([found(casts)], [found(None)])
 
 
 def test_a_weight_is_cast_once_and_the_casts_go_with_the_patch(on_kernels):

@@ -3,7 +3,8 @@
 //   scale = max(peak / 448, 2^-80),  code = E4M3(x / scale),  x ~ code * scale
 //
 // The peak is the largest finite magnitude. E4M3 has no infinity, so one becomes NaN. Divisions
-// are IEEE's, and the least scale makes a subnormal x zero whether or not it is flushed.
+// are IEEE's, and the least scale makes a subnormal x zero whether or not it is flushed. For the
+// product's operands the scale is rounded up to a power of two, which makes dividing one multiply.
 #include "pack.cuh"
 #include "ptx/fp8.cuh"
 
@@ -23,9 +24,14 @@ DEVICE float from_e4m3(u32 byte) {
   return bits == E4M3_NAN ? not_a_number() : byte & 0x80 ? -m : m;
 }
 
-// The multiply and add make an infinity NaN, which fmaxf passes over.
-DEVICE float raised_peak(float peak, float x) { return fmaxf(peak, fabsf(fmaf(x, 0.0f, x))); }
+// An infinity becomes NaN, which fmaxf passes over.
+DEVICE float finite_or_nan(float x) { return fmaf(x, 0.0f, x); }
+DEVICE float raised_peak(float peak, float x) { return fmaxf(peak, fabsf(finite_or_nan(x))); }
 DEVICE float scale_for(float peak) { return fmaxf(peak / 448.0f, 0x1p-80f); }
+
+// 448 is 1.75 * 2^8, and a fraction above 0.75 carries.
+DEVICE float power_for(float peak) { return __uint_as_float(larger(int((__float_as_uint(peak) + 0x1fffff) >> 23) - 8, 127 - 80) << 23); }
+DEVICE float inverse_of_power(float power) { return __uint_as_float((254 << 23) - __float_as_uint(power)); }
 
 // x / scale, correctly rounded wherever its code is not zero. An infinity gives NaN.
 DEVICE float divided(float x, float scale, float inverse) {
@@ -44,9 +50,15 @@ struct Codes {
 
   template <class Value>
   static DEVICE Codes of(Value value, float scale, float inverse) {
+    return of([&](int j) { return divided(value(j), scale, inverse); });
+  }
+
+  // Of values that are scaled already, and not infinite.
+  template <class Value>
+  static DEVICE Codes of(Value value) {
     Codes codes{};
     UNROLL for (int j = 0; j < N; j += 2) {
-      const float low = divided(value(j), scale, inverse), high = divided(value(j + 1), scale, inverse);
+      const float low = value(j), high = value(j + 1);
 #if __CUDA_ARCH__ >= 890
       const u32 pair = round_pair_e4m3(low, high);
 #else

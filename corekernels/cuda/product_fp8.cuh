@@ -17,10 +17,10 @@ DEVICE const float* row_or_last(const Scales& scales, int row) {
   return scales.at(smaller(row, int(scales.shape[0]) - 1));
 }
 
-template <class A>
-struct Scaled : Dense<A> {
+template <class A, class Whole = Halving<A>>
+struct Scaled : Whole {
   static_assert(A::JOIN != SIDE_BY_SIDE && !A::FLIP_LEFT && !A::FLIP_RIGHT, "FP8 has one layout");
-  using Dense<A>::Dense;
+  using Whole::Whole;
 
   // For each left operand it calls add(its type, its steps, scales), where scales(step) gives those
   // of the tile's `row` and row + 8, and of its two halves.

@@ -218,41 +218,55 @@ struct HopperProduct {
     release(turn - 1);
   }
 
-  // Sums of FP8 keep few bits, so each step starts its own, which are scaled and added in float32.
-  // There are registers for half a tile's. While one warpgroup adds, the other multiplies.
+  // Sums of FP8 keep few bits, so each STEPS steps start their own, which are scaled and added in
+  // float32. There are registers for half a tile's. While one warpgroup adds, the other multiplies.
+  template <int STEPS, class Type, class Scales>
+  DEVICE void add_scaled(Strip<32>& sums, Strip<16>& own, int top, u32& turn, int step, int end, Scales scales_of) {
+    if (step >= end) return;
+    StepScales next = scales_of(step);
+    ring.wait(turn);
+    _Pragma("unroll 1") do {
+      float factors[2][2];
+      step += STEPS;
+      UNROLL for (int half = 0; half < 2; ++half) {
+        pin(own);
+        UNROLL for (int i = 0; i < STEPS; ++i) {
+          const auto& from = operands[(turn + i) % STAGES];
+          const u64 left = from.left.operand(top, 0), right = from.right.operand(0, 0);
+          if (half == 0 && i > 0) ring.wait(turn + i);
+          if (half == 0 && S::GATHERED) fence_shared();
+          if (i == 0) begin_products();
+          UNROLL for (int k = 0; k < TERMS; k += 16)
+            wgmma(Type{}, own, left + k / 8, right + PAIRED_COLUMNS * 8 * half + k / 8, i > 0 || k > 0);
+          commit_products();
+        }
+        if (half == 0) {
+          UNROLL for (int i = 0; i < 4; ++i) factors[i / 2][i % 2] = next.halves[i / 2] * next.rows[i % 2];
+          next = scales_of(smaller(step, end - 1));
+        } else {
+          if (STEPS > 1) wait_products<1>(), release(turn++);
+          if (step < end) ring.wait(turn + 1);
+        }
+        wait_products<0>();
+        pin(own);
+        if (half) release(turn++);
+        UNROLL for (int i = 0; i < 64; ++i) {
+          float& sum = sums[16 * half + i / 4][i % 4];
+          sum = fmaf(own[i / 4][i % 4], factors[half][i % 4 / 2], sum);
+        }
+      }
+    } while (step < end);
+  }
+
+  // With A::DOUBLE, each two steps of an operand in FP8 have the same scales.
   DEVICE void add_up_scaled(const A& a, Strip<32>& sums, const Job& job, int top, int row, u32& turn) {
     UNROLL for (int i = 0; i < 128; ++i) sums[i / 4][i % 4] = 0.0f;
     Strip<16> own = {};
     S(a).each_operand(job, row, [&](auto type, int steps, auto scales_of) {
-      StepScales next = scales_of(0);
-      u64 left, right;
-      const auto await = [&](u32 turn) {
-        left = operands[turn % STAGES].left.operand(top, 0), right = operands[turn % STAGES].right.operand(0, 0);
-        ring.wait(turn);
-        if constexpr (S::GATHERED) fence_shared();
-      };
-      await(turn);
-      _Pragma("unroll 1") for (int step = 1; step <= steps; ++step) {
-        float factors[2][2];
-        UNROLL for (int half = 0; half < 2; ++half) {
-          pin(own);
-          begin_products();
-          UNROLL for (int k = 0; k < TERMS; k += 16)
-            wgmma(type, own, left + k / 8, right + PAIRED_COLUMNS * 8 * half + k / 8, k > 0);
-          commit_products();
-          if (half == 0) {
-            UNROLL for (int i = 0; i < 4; ++i) factors[i / 2][i % 2] = next.halves[i / 2] * next.rows[i % 2];
-            next = scales_of(smaller(step, steps - 1));
-          } else if (step < steps) await(turn + 1);
-          wait_products<0>();
-          pin(own);
-          if (half) release(turn++);
-          UNROLL for (int i = 0; i < 64; ++i) {
-            float& sum = sums[16 * half + i / 4][i % 4];
-            sum = fmaf(own[i / 4][i % 4], factors[half][i % 4 / 2], sum);
-          }
-        }
-      }
+      using Type = decltype(type);
+      constexpr bool DOUBLE = A::DOUBLE && !same<Type, T>;
+      if constexpr (DOUBLE) add_scaled<2, Type>(sums, own, top, turn, 0, steps & ~1, scales_of);
+      add_scaled<1, Type>(sums, own, top, turn, DOUBLE ? steps & ~1 : 0, steps, scales_of);
     });
   }
 

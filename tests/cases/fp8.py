@@ -97,7 +97,12 @@ def layered(case):
     """An inner value a step off can change its code, which the gradients do many times over."""
 
     def formula(r, fp8, **arguments):
-        return case.formula(r, **arguments, times=lambda x, weight: Linear.apply(r(x), weight))
+        def times(x, weight, strip=256):
+            return Linear.apply(r(x), weight, strip, 128 if case.op == "moe" else 256)
+
+        return case.formula(
+            r, **arguments, times=times, down_times=functools.partial(times, strip=128)
+        )
 
     options, slacks = case.options | {"fp8": True}, {"slack": 6, "gradient_slack": 24}
     return case.but("fp8-" + case.name, formula=formula, options=options, uneven=True, **slacks)
@@ -199,9 +204,9 @@ CASES = [
     layered(adapted(mlp("adapted", (140,), 72, 272), gate=4, up=8, down=4)),
     # The formula casts the halves of w_gate apart, so they are whole blocks.
     summed_exactly(
-        layered(moe.fused(moe.mixture("tiles", (150,), 3, 2, 264, 128))), x=1 / 4, w_gate=1 / 64
+        layered(moe.fused(moe.mixture("tiles", (150,), 3, 2, 264, 256))), x=1 / 4, w_gate=1 / 64
     ),
-    layered(moe.fused(moe.mixture("idle-experts", (3,), 2, 9, 40, 128), transposed=True)),
+    layered(moe.fused(moe.mixture("idle-experts", (3,), 2, 9, 40, 256), transposed=True)),
     trained(layer("no-rows", (0,), 8, 8)),
     trained(layer("no-columns", (3,), 8, 0)),
 ]

@@ -17,9 +17,8 @@ GATES = {"silu": F.silu, "gelu": F.gelu, "gelu_tanh": lambda x: F.gelu(x, approx
 
 
 def projected(r, x, t, prefix):
-    y = t.get("times", F.linear)(r(x), r(t[prefix + "weight"])) + r(
-        t.get(prefix + "bias", x.new_zeros(()))
-    )
+    times = t.get(prefix + "times", t.get("times", F.linear))
+    y = times(r(x), r(t[prefix + "weight"])) + r(t.get(prefix + "bias", x.new_zeros(())))
     if (a := t.get((prefix or "lora_") + "a")) is None:
         return y
     u = r(r(t.get("lora_input", x)) @ r(a * t.get(prefix + "scale", 1)).T)

@@ -6,11 +6,12 @@ struct Mailbox {
   u64 barrier;
 
   // Every thread of the cluster calls this, and later `cluster_wait` before it sends anything.
-  static DEVICE void open(Mailbox& first, Mailbox& second) {
-    if (threadIdx.x == 0)
-      asm volatile("mbarrier.init.shared::cta.b64 [%0], 1; mbarrier.init.shared::cta.b64 [%1], 1;"
-                   "fence.mbarrier_init.release.cluster;" ::"r"(address(&first)),
-                   "r"(address(&second)) : "memory");
+  template <class... Boxes>
+  static DEVICE void open(Boxes&... boxes) {
+    if (threadIdx.x == 0) {
+      (boxes.init(), ...);
+      asm volatile("fence.mbarrier_init.release.cluster;" ::: "memory");
+    }
     asm volatile("barrier.cluster.arrive.relaxed;" ::: "memory");
   }
 
@@ -23,10 +24,11 @@ struct Mailbox {
     const int rank = threadIdx.x % 32;
     if (rank >= blocks) return;
     const u32 slot = address_in(rank, to), box = address_in(rank, this);
-    UNROLL for (int w = 0; w < COUNT; ++w)
-      asm volatile("st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.b32 [%0], %1, [%2];"
-                   ::"r"(slot + 4 * w), "r"(words[w]), "r"(box) : "memory");
+    UNROLL for (int w = 0; w < COUNT; ++w) store(slot + 4 * w, words[w], box);
   }
+
+  // This lane alone stores a word in the block `rank`, at a place that has not been read.
+  DEVICE void send_word(u32 word, u32* to, int rank) { store(address_in(rank, to), word, address_in(rank, this)); }
 
   // Every thread of the cluster waits for the `bytes` sent to its block. `parity` is 0 in a
   // mailbox's first use, and then alternates.
@@ -40,6 +42,13 @@ struct Mailbox {
   }
 
  private:
+  DEVICE void init() { asm volatile("mbarrier.init.shared::cta.b64 [%0], 1;" ::"r"(address(this)) : "memory"); }
+
+  static DEVICE void store(u32 to, u32 word, u32 box) {
+    asm volatile("st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.b32 [%0], %1, [%2];"
+                 ::"r"(to), "r"(word), "r"(box) : "memory");
+  }
+
   DEVICE bool arrived(int parity) const {
     u32 done;
     asm volatile("{ .reg .pred p; mbarrier.try_wait.parity.shared::cta.b64 p, [%1], %2;"

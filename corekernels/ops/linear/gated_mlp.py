@@ -8,7 +8,7 @@ from typing import Any, ClassVar
 from corekernels.ops.activations.gated import GATES, launch_gated
 from corekernels.ops.activations.gated_replay import launch_replay, replay_numpy
 from corekernels.ops.shared.copy import copy
-from corekernels.ops.shared.fp8 import Coded
+from corekernels.ops.shared.fp8 import SIDE, Coded
 from corekernels.ops.shared.host import f32, put, rounded
 from corekernels.ops.shared.product import launch_product
 from corekernels.runtime import checks
@@ -29,6 +29,7 @@ _kernel = kernels(__file__, "gated_mlp.cu")
 
 ACTIVATIONS = {"silu": "Silu", "gelu_tanh": "GeluTanh", "gelu": "Gelu"}
 _WEIGHTS = ("gate_weight", "up_weight", "down_weight")
+_H_SPAN = SIDE  # in FP8, as a tile of the product before has no more columns of h
 
 
 @dataclass(frozen=True)
@@ -89,7 +90,7 @@ class GatedMlp(Autocasting):
             launch_gated(p, gating, gate.read_only(), up.read_only(), h)
         h = h.read_only()
         term = factors.term("outer_ranks", h)
-        project(p, codes or self.left(p, h), down, t.residual, t.y, dtype, term=term)
+        project(p, codes or self.left(p, h, _H_SPAN), down, t.residual, t.y, dtype, term=term)
 
     def backward(self, p: Plan, t: Arrays) -> None:
         dtype, gating = self.product_dtype(t), ACTIVATIONS[self.activation]
@@ -142,7 +143,7 @@ class GatedMlp(Autocasting):
         pairs = zip(weights, terms, strict=True)
         gate, up = (rounded(self.host_product(x, w.T) + term, dtype) for w, term in pairs)
         h = rounded(rounded(GATES[ACTIVATIONS[self.activation]](gate)[0], dtype) * up, dtype)
-        y = self.host_product(h, down.T) + host_terms(self, t, "outer_ranks", h)[0]
+        y = self.host_product(h, down.T, _H_SPAN) + host_terms(self, t, "outer_ranks", h)[0]
         put(t.y, y.reshape(t.y.shape) + f32(t.residual))
         if t.gate is not None:
             t.gate[...], t.up[...] = gate.reshape(t.gate.shape), up.reshape(t.up.shape)

@@ -34,10 +34,10 @@ struct GatingToCodes : InRegisters {
           store_once(exists(run), a.up.at(own, column(run)), up.word);
         }
       }
-      const float scale = scale_for(warp_reduce<4>(peak, Max()));
+      const float scale = power_for(warp_reduce<4>(peak, Max())), inverse = inverse_of_power(scale);
       if (own < a.rows && threadIdx.x % 4 == 0) *a.scales.at(own, first / FP8_BLOCK) = scale;
       UNROLL for (int run = 0; run < 4; ++run) {
-        const auto codes = Codes<8>::of([&](int j) { return h[run][j]; }, scale);
+        const auto codes = Codes<8>::of([&](int j) { return finite_or_nan(h[run][j]) * inverse; });
         if (exists(run)) codes.store(a.codes, a.codes.at(own, column(run)), 8);
       }
     }
@@ -53,16 +53,23 @@ KERNEL(gate_and_up_fp8) { HopperProduct<Scaled<A>, GatingToCodes<A>, A>::run(a);
 KERNEL(gated_gradients_to_codes) {
   using T = ITEM(a.h);
   Patches<A> own(a);
+  const auto gates = own.in(a.gate);
+  const auto ups = own.in(a.up);
+  const auto dhs = own.in(a.h);
   UNROLL for (int first = 0; first < 8; first += 4) {
     Pack<T, 8> gate[4], up[4], dh[4];
     UNROLL for (int i = 0; i < 4; ++i)
-      gate[i] = own.load(a.gate, first + i), up[i] = own.load(a.up, first + i), dh[i] = own.load(a.h, first + i);
+      gate[i] = gates.load(first + i), up[i] = ups.load(first + i), dh[i] = dhs.load(first + i);
+    Pack<T, 8> packs[3][4];
     UNROLL for (int i = 0; i < 4; ++i) {
       const auto found = ungated<typename A::GATE>(gate[i], up[i], dh[i]);
-      const Pack<T, 8> packs[] = {found.dgate, found.dup, found.h};
-      UNROLL for (int n = 0; n < 3; ++n) {
-        if (n < 2 || A::FLIPPED) packs[n].store(own.template staged<T>(n, first + i));
-        if constexpr (A::WIDE) own.store(a.wide[n], first + i, packs[n]);
+      packs[0][i] = found.dgate, packs[1][i] = found.dup, packs[2][i] = found.h;
+    }
+    UNROLL for (int n = 0; n < 3; ++n) {
+      if (n < 2 || A::FLIPPED) UNROLL for (int i = 0; i < 4; ++i) packs[n][i].store(own.template staged<T>(n, first + i));
+      if constexpr (A::WIDE) {
+        const auto to = own.in(a.wide[n]);
+        UNROLL for (int i = 0; i < 4; ++i) to.store(first + i, packs[n][i]);
       }
     }
   }

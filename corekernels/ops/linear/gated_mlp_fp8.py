@@ -19,7 +19,7 @@ def gate_and_up(
     p: Plan, x: Coded, rights: Sequence[Coded], term: Term | None, **arguments: Any
 ) -> Coded:
     """h as a left operand. Its width must be a multiple of 16."""
-    h = fp8.room(p, (x.shape[0], rights[0].shape[1]), x.dtype)
+    h = fp8.room(p, (x.shape[0], rights[0].shape[1]), x.dtype, span=fp8.SIDE)
     arguments |= {"codes": h.codes, "scales": h.scales}
     launch_fp8_product(p, _kernel("gate_and_up_fp8"), [x], rights, term, "paired", **arguments)
     return h
@@ -44,5 +44,7 @@ def gradients(
         arguments[prefix + "scales"] = tuple(each.scales for each in targets) or None
     arguments |= {"WIDE": bool(wide), "STRAIGHT": sides[0], "FLIPPED": sides[1], "WHOLE": True}
     kernel = _kernel("gated_gradients_to_codes")
-    fp8.launch_tiles(p, kernel, dh, 2 + sides[1], occupancy=2, GATE=gating, **arguments)
+    fp8.launch_tiles(
+        p, kernel, dh, 2 + sides[1], occupancy=2, GATE=gating, POWERS=True, **arguments
+    )
     return straight, flipped

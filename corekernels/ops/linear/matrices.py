@@ -11,7 +11,7 @@ import numpy as np
 
 from corekernels.ops.shared import product
 from corekernels.ops.shared.copy import copy, operand
-from corekernels.ops.shared.fp8 import Coded, both_lefts, cast_weight, coded, product_numpy
+from corekernels.ops.shared.fp8 import DOUBLE, Coded, both_lefts, cast_weight, coded, product_numpy
 from corekernels.ops.shared.host import Floats, column_sum, f32, rounded
 from corekernels.ops.shared.product import SQUARE, TERMS
 from corekernels.ops.shared.product import Term as Term
@@ -219,8 +219,8 @@ class Dense(Op):
     def product_dtype(self, t: Arrays) -> str:
         return str(t.x.dtype)
 
-    def left(self, p: Plan, x: View) -> Operand:
-        return coded(p, x) if self.fp8 else x
+    def left(self, p: Plan, x: View, span: int = DOUBLE) -> Operand:
+        return coded(p, x, span=span) if self.fp8 else x
 
     def right(self, p: Plan, x: View) -> Operand:
         """For an operand that several products share."""
@@ -241,8 +241,8 @@ class Dense(Op):
         cast = cast_weight(p, t, name, dtype, values, transposed=not back, again=back)
         return cast if back else cast.T
 
-    def host_product(self, left: Floats, right: Floats) -> Floats:
-        return product_numpy(left, right) if self.fp8 else left @ right
+    def host_product(self, left: Floats, right: Floats, span: int = DOUBLE) -> Floats:
+        return product_numpy(left, right, (span, DOUBLE)) if self.fp8 else left @ right
 
     def weight_gradients(self, p: Plan, t: Arrays, **layers: tuple[Operand, Operand]) -> None:
         """dy.T @ x of each weight's pair, if that gradient is wanted."""

@@ -28,7 +28,7 @@ _ACTIVATION = SiluAndMul(enable_pdl=True)
 _TILE, _WARPS, _RUN, _PIECE = 8, 8, 128, 2048  # as in serving.cu
 _STAGE_BYTES, _SIGNAL_BYTES = _TILE * (_PIECE + 64), 1024
 _FEWEST_STAGES = 3
-_MOST_SUMS = 32  # tiles for a block, times the rows of x
+_WORKERS = 32 * _WARPS
 
 
 @dataclass(frozen=True)
@@ -102,11 +102,15 @@ def _stream(p: Plan, t: Arrays, op: ServingLinear, coded: dict[str, Any] | None)
     if not (p.device.arch == 90 and laid_out and aligned and whole and sized):
         return False
     height, sides = next_power_of_two(rows), 1 + op.gated
-    each = min(ceil_div(outs // _TILE, p.device.multiprocessors), _MOST_SUMS // height // sides)
+    # A worker has at most one result. Many sums would leave the ring too little room.
+    most = max(_WORKERS // (_TILE * height * sides), _WORKERS // (_TILE * _TILE))
+    each = min(ceil_div(outs // _TILE, p.device.multiprocessors), most)
     fixed = 2 * (ins + 32) * (height + bool(t.norm)) + _SIGNAL_BYTES
     tile_bytes = 4 * _TILE * (_WARPS * height + bool(coded) * (ins // _RUN) + 1)
     for shared in (half_of(p.device), p.device.max_shared):
-        if (stages := (shared - fixed - each * sides * tile_bytes) // _STAGE_BYTES) >= _FEWEST_STAGES:
+        if (
+            stages := (shared - fixed - each * sides * tile_bytes) // _STAGE_BYTES
+        ) >= _FEWEST_STAGES:
             break
     else:
         return False
@@ -114,7 +118,7 @@ def _stream(p: Plan, t: Arrays, op: ServingLinear, coded: dict[str, Any] | None)
     p.launch(
         _kernel("serving_linear"),
         blocks,
-        32 * (_WARPS + 1),
+        _WORKERS + 32,
         shared=shared,
         occupancy=2,
         **arrays,

@@ -175,7 +175,7 @@ struct OverPadded : Whole {
   }
 };
 
-template <class A> constexpr bool HAS_SCALES<OverPadded<Scaled<A>, A>> = true;
+template <class A> constexpr bool HAS_SCALES<OverPadded<Scaled<A, Dense<A>>, A>> = true;
 
 template <class A>
 struct StoringExperts : InRegisters {
@@ -200,4 +200,4 @@ struct StoringExperts : InRegisters {
 
 KERNEL(moe_weight_gradient) { PortableProduct<OverSlots<A>, StoringExperts<A>, A>::run(a); }
 KERNEL(moe_weight_gradient_hopper) { HopperProduct<OverPadded<Dense<A>, A>, StoringExperts<A>, A>::run(a); }
-KERNEL(moe_weight_gradient_fp8) { HopperProduct<OverPadded<Scaled<A>, A>, StoringExperts<A>, A>::run(a); }
+KERNEL(moe_weight_gradient_fp8) { HopperProduct<OverPadded<Scaled<A, Dense<A>>, A>, StoringExperts<A>, A>::run(a); }

@@ -55,8 +55,9 @@ class _WeightGradients:
             pair = self.gather(tokens), rows.read_only()
             left, right = pair if tokens_left else pair[::-1]
             arguments |= {"results": out.shape[0], "STEP": self.step}
-            if self.fp8:
-                lefts, rights = [coded(p, left.T)], [coded(p, right, right=True)]
+            if self.fp8:  # a wider span would reach into the next expert's rows
+                lefts = [coded(p, left.T, span=SIDE)]
+                rights = [coded(p, right, right=True, span=SIDE)]
                 kernel = _kernel("moe_weight_gradient_fp8")
                 launch_fp8_product(p, kernel, lefts, rights, None, **arguments)
             else:

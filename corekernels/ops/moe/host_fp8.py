@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import numpy as np
 
-from corekernels.ops.shared.fp8 import product_numpy
+from corekernels.ops.shared.fp8 import SIDE, product_numpy
 from corekernels.ops.shared.host import Floats, column_sum, f32, put, rounded, row_sum
 from corekernels.runtime.op import Arrays
 
@@ -49,7 +49,7 @@ def backward(t: Arrays, layout: Layout, activate: Activation) -> None:
         for out, pair in ((t.dw_down, (g, rounded(w * h, dtype))), (t.dw_gate, (both, own))):
             if out is not None:
                 left, right = pair[::-1] if layout.transposed else pair
-                out[expert] = product_numpy(left.T, right)
+                out[expert] = product_numpy(left.T, right, (SIDE, SIDE))
         for out, gradient in ((t.ddown_bias, w * g), (t.dgate_bias, both)):
             if out is not None:
                 out[expert] = column_sum(gradient)

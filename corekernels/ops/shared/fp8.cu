@@ -46,16 +46,18 @@ DEVICE u64 hash_of(Patches<A>& own, const Pack<T, 8> (&x)[8]) {
 }
 
 // The product's blocks of a matrix, of its transpose, or of both. With `hashes` they hold an earlier
-// cast, and a tile is written only if its values have changed since.
+// cast, and a block is written only if its values have changed since.
 KERNEL(quantize_tiles) {
   using T = ITEM(a.x);
   Patches<A> own(a);
   Pack<T, 8> x[8];
-  UNROLL for (int i = 0; i < 8; ++i) x[i] = own.load(a.x, i);
+  const auto from = own.in(a.x);
+  UNROLL for (int i = 0; i < 8; ++i) x[i] = from.load(i);
   if constexpr (PRESENT(a.hashes)) {
-    const u64 earlier = *a.hashes.at(blockIdx.x), hash = hash_of(own, x);
-    if (hash == earlier) return;
-    if (threadIdx.x == 0) *a.hashes.at(blockIdx.x) = hash;
+    auto* const kept = a.hashes.at((own.matrix * a.down + own.down) * a.across + own.across);
+    const u64 earlier = own.exists ? *kept : 0, hash = hash_of(own, x);
+    if (!own.largest(own.exists && hash != earlier)) return;
+    if (own.exists && threadIdx.x == 0) *kept = hash;
   }
   if constexpr (A::SQUARE && PRESENT(a.codes) && PRESENT(a.flipped_codes)) {
     own.flip(own.template cast<false, true>(x, a.codes, a.scales), a.flipped_codes, a.flipped_scales);

@@ -31,12 +31,15 @@ E4M3 = "float8_e4m3fn"
 KEPT = "_casts"
 SIDE = 128
 STRIP, SQUARE = (1, SIDE), (SIDE, SIDE)
-"""The blocks of the product's left and right operands."""
+"""The blocks by which the product's left and right operands store their scales."""
+DOUBLE = 2 * SIDE
+"""The usual span: the side of the blocks that share a scale, of which they store copies. Such
+operands spare the product half of its float32 additions, and 6% of its time."""
 
 Block = tuple[int, ...] | None
 """The rows and columns that share a scale. None is a whole row."""
 
-_THREADS, _MOST_FOR_A_WARP = 256, 2048
+_THREADS, _MOST_FOR_A_WARP, _HEADER_BYTES = 256, 2048, 4096
 _LARGEST, _LEAST_SCALE, _NAN = np.float32(448), np.float32(2.0**-80), 0x7F
 
 
@@ -48,6 +51,7 @@ class Coded(NamedTuple):
     scales: View
     shape: tuple[int, ...]
     dtype: str
+    span: int = DOUBLE
 
     @property
     def T(self) -> Coded:
@@ -57,7 +61,8 @@ class Coded(NamedTuple):
     def rows(self, own: slice) -> Coded:
         """Of a left operand."""
         codes = self.codes[own]
-        return Coded(codes, self.scales[own], (codes.shape[0], self.shape[1]), self.dtype)
+        shape = (codes.shape[0], self.shape[1])
+        return self._replace(codes=codes, scales=self.scales[own], shape=shape)
 
 
 def _sides(block: Block, columns: int) -> tuple[int, ...]:
@@ -87,12 +92,15 @@ def _stacked(block: Block, **arrays: View) -> dict[str, Any]:
     return {n: (v if tall else v[..., None, :]).merged(keep=2) for n, v in arrays.items()}
 
 
-def launch_tiles(p: Plan, kernel: Kernel, like: View, staged: int, **arguments: Any) -> None:
+def launch_tiles(
+    p: Plan, kernel: Kernel, like: View, staged: int, span: int = DOUBLE, **arguments: Any
+) -> None:
     """For a kernel written with cuda/fp8_tiles.cuh, which stages so many tiles of this matrix."""
     down, across = (ceil_div(size, SIDE) for size in like.shape[-2:])
-    shared = 512 + staged * SIDE * SIDE * like.itemsize
-    blocks = math.prod(like.shape[:-2]) * down * across
-    p.launch(kernel, blocks, _THREADS, shared=shared, down=down, across=across, **arguments)
+    shared, parts = _HEADER_BYTES + staged * SIDE * SIDE * like.itemsize, span // SIDE
+    blocks = math.prod(like.shape[:-2]) * round_up(down, parts) * round_up(across, parts)
+    arguments |= {"down": down, "across": across, "DOUBLE": span == DOUBLE}
+    p.launch(kernel, blocks, _THREADS, shared=shared, cluster=parts * parts, **arguments)
 
 
 def _quantize_tiles(
@@ -102,26 +110,29 @@ def _quantize_tiles(
     flipped: Coded | None,
     *,
     square: bool,
+    powers: bool = True,
     hashes: View | None = None,
 ) -> None:
     """The codes of `straight` have the axes of x, and those of `flipped` the reverse."""
     if not x.dense_rows and x.mT.dense_rows and not hashes:
         x, straight, flipped = x.mT, flipped, straight
     arrays: dict[str, Any] = {"x": x.read_only(), "hashes": hashes, "SQUARE": square}
+    arrays["POWERS"] = powers
     for prefix, target in (("", straight), ("flipped_", flipped)):
         arrays[prefix + "codes"] = target and target.codes
         arrays[prefix + "scales"] = target and target.scales
-    widths = (x.shape[-1], *(each.codes.shape[-1] for each in (straight, flipped) if each))
+    targets = [each for each in (straight, flipped) if each]
+    widths = (x.shape[-1], *(each.codes.shape[-1] for each in targets))
     arrays["WHOLE"] = all(width % 8 == 0 for width in widths)
-    blocks = 3 if x.itemsize == 2 else 2
-    launch_tiles(p, _kernel("quantize_tiles"), x, bool(flipped), occupancy=blocks, **arrays)
+    arrays["occupancy"] = 4 if x.itemsize == 2 else 2
+    launch_tiles(p, _kernel("quantize_tiles"), x, bool(flipped), targets[0].span, **arrays)
 
 
 def quantize(p: Plan, x: View, codes: View, scales: View, block: Block) -> None:
     matrices = [v.merged(keep=1) if block == STRIP else v for v in (x, codes, scales)]
     if block in (STRIP, SQUARE) and all(v.ndim == 2 for v in matrices):
-        x, target = matrices[0], Coded(matrices[1], matrices[2], x.shape, x.dtype)
-        _quantize_tiles(p, x, target, None, square=block == SQUARE)
+        x, target = matrices[0], Coded(matrices[1], matrices[2], x.shape, x.dtype, SIDE)
+        _quantize_tiles(p, x, target, None, square=block == SQUARE, powers=False)
         return
     height, width = _sides(block, x.shape[-1])
     lanes = 32 if height * width <= _MOST_FOR_A_WARP else _THREADS
@@ -179,16 +190,18 @@ def _require_hopper(p: Plan) -> None:
         raise ValueError(f"fp8 needs a Hopper GPU, of compute capability 9.0, got {found}")
 
 
-def room(p: Plan, shape: tuple[int, ...], dtype: str, *, right: bool = False) -> Coded:
+def room(
+    p: Plan, shape: tuple[int, ...], dtype: str, *, right: bool = False, span: int = DOUBLE
+) -> Coded:
     """Scratch for left[rows, terms], or right[terms, columns]."""
     _require_hopper(p)
     codes, scales = (p.empty(spec.shape, spec.dtype) for spec in _specs(shape, right))
-    return Coded(codes, scales, shape, dtype)
+    return Coded(codes, scales, shape, dtype, span)
 
 
-def coded(p: Plan, x: View, *, right: bool = False) -> Coded:
+def coded(p: Plan, x: View, *, right: bool = False, span: int = DOUBLE) -> Coded:
     """Cast left[rows, terms], or right[terms, columns], of any layout."""
-    target = room(p, x.shape, x.dtype, right=right)
+    target = room(p, x.shape, x.dtype, right=right, span=span)
     _quantize_tiles(p, x.mT if right else x, target, None, square=right)
     return target
 
@@ -271,8 +284,8 @@ def _spread(scales: Floats, shape: Sequence[int], block: Block) -> Floats:
     return scales[..., np.arange(shape[-1]) // block[1]] if block else scales
 
 
-def quantize_numpy(x: Floats, block: Block) -> tuple[Floats, Floats]:
-    """The codes as uint8, and the scales."""
+def quantize_numpy(x: Floats, block: Block, powers: bool = False) -> tuple[Floats, Floats]:
+    """The codes as uint8, and the scales, perhaps rounded up to `powers` of two."""
     x = f32(x)
     finite = np.isfinite(x)
     peaks = np.where(finite, abs(x), 0)
@@ -282,6 +295,8 @@ def quantize_numpy(x: Floats, block: Block) -> tuple[Floats, Floats]:
         if side > 1:
             peaks = np.maximum.reduceat(peaks, np.arange(0, peaks.shape[axis], side), axis)
     scales = np.maximum(peaks / _LARGEST, _LEAST_SCALE)
+    if powers:
+        scales = np.ldexp(np.float32(1), np.frexp(np.nextafter(scales, np.float32(0)))[1])
     codes = (x / _spread(scales, x.shape, block)).astype(numpy_dtype(E4M3)).view(np.uint8)
     return np.where(finite, codes, np.uint8(_NAN)), scales
 
@@ -293,7 +308,8 @@ def dequantize_numpy(codes: Floats, scales: Floats, block: Block) -> Floats:
     return _VALUES[codes.view(np.uint8)] * _spread(scales, codes.shape, block)
 
 
-def product_numpy(left: Floats, right: Floats) -> Floats:
+def product_numpy(left: Floats, right: Floats, spans: tuple[int, int] = (DOUBLE, DOUBLE)) -> Floats:
     """left @ right, with the operands rounded as `coded` rounds them."""
-    left = dequantize_numpy(*quantize_numpy(left, STRIP), STRIP)
-    return left @ dequantize_numpy(*quantize_numpy(right, SQUARE), SQUARE)
+    strip, square = (1, spans[0]), (spans[1], spans[1])
+    left = dequantize_numpy(*quantize_numpy(left, strip, powers=True), strip)
+    return left @ dequantize_numpy(*quantize_numpy(right, square, powers=True), square)

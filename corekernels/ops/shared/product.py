@@ -11,7 +11,7 @@ from corekernels.runtime.tensor_map import ROW_BYTES, TensorMap
 from corekernels.runtime.views import View, ceil_div
 
 from .copy import aligned
-from .fp8 import Coded
+from .fp8 import DOUBLE, Coded
 
 _kernel = kernels(__file__, "product.cu")
 
@@ -186,7 +186,8 @@ def launch_fp8_product(
         left_scales=tuple(left.scales.read_only() for left in lefts),
         right_scales=tuple(right.scales.read_only() for right in rights),
         CODED=len(lefts),
-        **arguments,
+        DOUBLE=all(each.span == DOUBLE for each in (*lefts, *rights)),
+        **{"results": 2} | arguments,
     )
 
 
