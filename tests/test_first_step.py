@@ -12,6 +12,7 @@ from tests.emulator.for_torch import emulating_torch
 from tests.targets import NEEDS_X86
 
 pytestmark = NEEDS_X86
+EXPERTS = {"num_local_experts": 4, "num_experts_per_tok": 2}
 
 
 def loaded(model, monkeypatch, rows=2):
@@ -33,6 +34,12 @@ def loaded(model, monkeypatch, rows=2):
     return ahead, *stages
 
 
+def start_nothing_from(layer, monkeypatch):
+    layer.register_forward_pre_hook(
+        lambda *_: monkeypatch.setattr(_ahead, "is_new", lambda key: False)
+    )
+
+
 def of(variants, *families):
     return {each for each in variants if each.kernel.path.parent.name in families}
 
@@ -49,9 +56,27 @@ def test_a_blocks_backward(monkeypatch):
     assert of(backward, "attention", "linear") <= ahead
 
 
+def test_the_backward_of_layers_after_the_first(monkeypatch):
+    peft = pytest.importorskip("peft")
+    config = peft.LoraConfig(r=4, target_modules="all-linear")
+    model = peft.get_peft_model(models.build("mistral").to(torch.bfloat16), config)
+    start_nothing_from(model.get_decoder().layers[1], monkeypatch)
+    ahead, _, backward = loaded(model, monkeypatch, rows=30)
+    assert "dense_product" in names(backward)
+    assert names(of(backward, "attention", "linear", "shared") - ahead) <= {"copy"}
+
+
+def test_the_products_of_experts_start_with_the_first_layer(monkeypatch):
+    monkeypatch.setitem(models.FAMILIES, "mixtral", EXPERTS)
+    model = models.build("mixtral").to(torch.bfloat16)
+    start_nothing_from(model.model.layers[0], monkeypatch)
+    ahead, *stages = loaded(model, monkeypatch)
+    products = {each for each in set.union(*stages) if each.kernel.name.endswith("_hopper")}
+    assert len(of(products, "moe")) == 5 and of(products, "moe") <= ahead
+
+
 def test_the_backward_of_experts(monkeypatch):
-    sizes = {"num_local_experts": 4, "num_experts_per_tok": 2}
-    monkeypatch.setitem(models.FAMILIES, "mixtral", sizes)
+    monkeypatch.setitem(models.FAMILIES, "mixtral", EXPERTS)
     ahead, _, backward = loaded(models.build("mixtral"), monkeypatch)
     assert "moe_slot_gradients" in names(backward)
     assert names(of(backward, "moe") - ahead) == {"moe_route_backward"}
@@ -64,3 +89,11 @@ def test_the_loss(trained, monkeypatch):
     ahead, forward, _ = loaded(model, monkeypatch, rows=60)
     assert "product_of_live_rows" in names(forward)
     assert of(forward, "losses") == of(ahead, "losses")
+
+
+@pytest.mark.parametrize("tied", [False, True])
+def test_the_embeddings_backward(tied, monkeypatch):
+    model = models.build("mistral", tie_word_embeddings=tied)
+    ahead, _, backward = loaded(model, monkeypatch)
+    assert "embedding_backward" in names(backward)
+    assert of(backward, "tokens") <= ahead

@@ -141,11 +141,14 @@ def test_backward_keeps_neither_norm_outputs_nor_the_gated_product():
     assert kept_bytes(model) - recomputing == 4 * layers * tokens * (2 * hidden + inner)
 
 
-@pytest.mark.parametrize("bias", [False, True])
-def test_a_tied_head_with_repeated_and_padding_ids(bias, device):
-    patched, stock = twins("llama", device, num_key_value_heads=1, attention_bias=bias)
+@pytest.mark.parametrize(("tied", "bias"), [(True, False), (True, True), (False, False)])
+def test_an_embedding_with_repeated_and_padding_ids(tied, bias, device):
+    settings = {"num_key_value_heads": 1, "attention_bias": bias, "tie_word_embeddings": tied}
+    patched, stock = twins("llama", device, **settings)
     ids = torch.tensor([[5, 0, 5, 95, 7, 5, 0, 7]], device=device)
     compare(patched, stock, {"input_ids": ids, "labels": ids})
+    rows = patched(input_ids=ids, labels=ids, output_hidden_states=True).hidden_states[0]
+    assert rows.grad_fn.name() == "_EmbedBackward"
 
     def unusual_gradient(model):
         output = model(input_ids=ids, labels=ids, output_hidden_states=True)

@@ -17,6 +17,13 @@ from corekernels.runtime.views import Spec
 _begun: set[Any] = set()
 
 
+def is_new(key: Any) -> bool:
+    """True once for each key."""
+    new = key not in _begun
+    _begun.add(key)
+    return new
+
+
 def compile_ahead(
     key: Any, plan: Callable[..., Any], tensors: Sequence[Any]
 ) -> contextlib.ExitStack:
@@ -25,14 +32,23 @@ def compile_ahead(
     Closing the result waits for it. A failure is left for the real call to report.
     """
     stack = contextlib.ExitStack()
-    if key not in _begun:
-        _begun.add(key)
+    if is_new(key):
         with contextlib.suppress(TypeError, ValueError, RuntimeError):  # or Python is ending
             if (index := BACKEND.view(tensors[0])[1]) != HOST:
                 views = (t if t is None else BACKEND.view(t)[0] for t in tensors)
                 given = phantoms(BACKEND.device(index), views)
                 stack.enter_context(ThreadPoolExecutor(1)).submit(plan, *given)
     return stack
+
+
+def compile_forward(
+    op: type[Op], options: tuple[Any, ...], needs: tuple[str, ...], inputs: Sequence[Any]
+) -> contextlib.ExitStack:
+    """The same for a call like this one."""
+    stage = op.forward_stage
+    return compile_ahead(
+        (stage, options, needs), lambda *x: run_stage(stage, x, options, needs), inputs
+    )
 
 
 def compile_backward(
@@ -48,4 +64,5 @@ def compile_backward(
         wants = tuple(specs[name] if name in needs else None for name in op.differentiable)
         run_stage(op.backward_stage, [arrays[n] for n in op.results + op.saves], options, wants)
 
-    return compile_ahead((op, options, needs), plan, inputs)
+    dtypes = (t if t is None else t.dtype for t in inputs)
+    return compile_ahead((op, options, needs, *dtypes), plan, inputs)

@@ -121,7 +121,9 @@ def run_chain(op: type[Op], arrays: dict[str, Any]) -> Sequence[Tensor]:
     if needs and known:
         results = _apply_to_plain((op, needs, known), *inputs)
     elif needs:
-        with compile_backward(op, (), needs, inputs):
+        # Of frozen layers with adapters, only the first gives its input no gradient.
+        later = tuple(name for name in op.differentiable if name in (*needs, "x"))
+        with compile_backward(op, (), needs, inputs), compile_backward(op, (), later, inputs):
             results = _Node.apply((op, needs, known), *inputs)
     else:
         results = _eager.run(stage, inputs, (), (), known)[: len(op.results)]

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import itertools
 from typing import Any, NamedTuple
 
@@ -14,14 +15,15 @@ from corekernels.ops.moe.experts import Moe
 from corekernels.ops.shared.fp8 import KEPT
 
 from ._activation import Gate, gate_for
-from ._ahead import compile_backward
-from ._binding import Fusion, supported
+from ._ahead import compile_backward, compile_forward, is_new
+from ._binding import Fusion, fusion_of, supported
 from ._chains import casts_of, may_chain, needs_of, run_keeping_casts
 from ._linears import autocast_dtype
 from ._probes import Operators, Probe, Submodules, first_form, numbers, require_same
 
 _STOCK = (None, "auto", "eager", "grouped_mm", "batched_mm")
 _WEIGHTS, _BIASES = ("gate_up_proj", "down_proj"), ("gate_up_proj_bias", "down_proj_bias")
+_TOKENS = 256  # any count has the same kernels
 
 
 class Experts(NamedTuple):
@@ -33,6 +35,18 @@ class Experts(NamedTuple):
 
     def fits(self, experts: Any) -> bool:
         return self.gate is None or self.gate.fits(experts.act_fn)
+
+    def options(self, fp8: bool) -> dict[str, Any]:
+        activation = self.gate.activation if self.gate else "clamped_silu"
+        layout = {"interleaved": self.interleaved, "transposed": self.transposed}
+        return {"activation": activation, "fp8": fp8, **layout}
+
+    def parameters(self, experts: Any) -> dict[str, Any]:
+        """By their names in `moe`."""
+        names = zip(
+            ("w_gate", "w_down", "gate_bias", "down_bias"), _WEIGHTS + _BIASES * self.biased
+        )
+        return {own: getattr(experts, name) for own, name in names}
 
 
 def experts_obstacle(experts: Any) -> str | None:
@@ -50,7 +64,8 @@ def _mix(
     weights: Tensor,
     fusion: Fusion | None = None,
 ) -> Tensor | None:
-    arrays = [getattr(experts, name) for name in _WEIGHTS + _BIASES * form.biased]
+    parameters = form.parameters(experts)
+    arrays = list(parameters.values())
     if not supported(x, weights, *arrays) or not form.fits(experts) or ids.shape != weights.shape:
         return None
     given = x
@@ -59,10 +74,8 @@ def _mix(
     if any(each.dtype != x.dtype for each in arrays):
         return None
     named: Any = {"x": x, "routing_weights": weights, "expert_ids": ids, "w_up": None}
-    named |= dict(zip(("w_gate", "w_down", "gate_bias", "down_bias"), arrays))
-    options: Any = {"activation": form.gate.activation if form.gate else "clamped_silu"}
-    options |= {"interleaved": form.interleaved, "transposed": form.transposed}
-    options["fp8"] = bool(fusion and fusion.fp8)
+    named |= dict(zip(parameters, arrays, strict=True))
+    options = form.options(bool(fusion and fusion.fp8))
     if fusion and may_chain(x):
         if fusion.keeps_casts:
             for own, name in zip(("w_gate", "w_down"), _WEIGHTS, strict=True):
@@ -73,6 +86,27 @@ def _mix(
             with compile_backward(Moe, Moe.options(**options), needs, inputs):
                 return ck.moe(**named, **options).to(given.dtype)
     return ck.moe(**named, **options).to(given.dtype)
+
+
+def compile_experts(stack: Any) -> contextlib.ExitStack:
+    """Start on the last layer's experts, which would otherwise wait for attention's kernels."""
+    compiling = contextlib.ExitStack()
+    if not (torch.is_grad_enabled() and is_new((Experts, type(stack)))):
+        return compiling
+    for experts in (module for layer in stack.layers[-1:] for module in layer.modules()):
+        if not (fusion := fusion_of(experts, "experts")) or fusion.fp8:
+            continue
+        form, named = fusion.detail, fusion.detail.parameters(experts)
+        if not (supported(*named.values()) and may_chain(weight := named["w_gate"])):
+            continue
+        x = weight.new_empty(_TOKENS, weight.shape[2 - form.transposed], requires_grad=True)
+        ids = weight.new_empty(_TOKENS, 2, dtype=torch.int64)
+        named |= {"x": x, "routing_weights": x[:, :2].clone(), "expert_ids": ids}
+        options, needs = Moe.options(**form.options(False)), needs_of(Moe, named)
+        inputs = [named.get(name) for name in Moe.inputs]
+        compiling.enter_context(compile_forward(Moe, options, needs, inputs))
+        compiling.enter_context(compile_backward(Moe, options, needs, inputs))
+    return compiling
 
 
 def _experts_forward(fusion: Fusion, self: Any, *args: Any, **kwargs: Any) -> Tensor:

@@ -25,7 +25,7 @@ from corekernels.adapters.torch._internals import (
     pre_hooks,
 )
 
-from . import _tied
+from . import _embedding
 from ._ahead import compile_ahead
 from ._attention import FSDP
 from ._binding import CalledOverlay, Fusion, Overlay, bare, inserted_by, supported, wrapped
@@ -254,8 +254,8 @@ def _forward(
         replaced["lm_head"] = loss.lm_head
         loss.compile_beside_layers(head, labels)
         only_ids = not args and kwargs.get("inputs_embeds") is None
-        if only_ids and (tied := _tied.embed(self, head, kwargs.get("input_ids"))):
-            kwargs["input_ids"], (kwargs["inputs_embeds"], loss.tied_weight) = None, tied
+        if only_ids and (embedded := _embedding.embed(self, head, kwargs.get("input_ids"))):
+            kwargs["input_ids"], (kwargs["inputs_embeds"], loss.tied_weight) = None, embedded
     with reading(getattr(self, "model", None), labels, kwargs, unseen="lm_head" in replaced):
         output = fusion.stock(Overlay(self, replaced), *args, **kwargs)
     if options and not loss.metrics:

@@ -25,6 +25,7 @@ from ._attention import Visibility
 from ._binding import CalledOverlay, Fusion, restore_forwards, supported
 from ._blocks import is_one_block
 from ._delta_net import OFFSETS
+from ._experts import compile_experts
 from ._probes import Operators, Probe, numbers, require_same, trial
 from ._reading import READING, Reading, holding
 from ._watch import Forward, Unrecognised, globals_of, home_of, names_in, originals, with_globals
@@ -203,7 +204,7 @@ def attention_obstacle(stack: Any, given: dict[str, Any]) -> str | None:
 
 
 def _run(call: _Call, given: dict[str, Any]) -> Any:
-    with holding(_CALL, call):
+    with holding(_CALL, call), compile_experts(call.stack):
         return call.settings.ours(call.stack, **given)
 
 
