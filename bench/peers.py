@@ -4,10 +4,13 @@ from __future__ import annotations
 
 import functools
 import importlib
+import os
 from collections.abc import Callable
 from typing import Any
 
 _LIGER = "liger_kernel.transformers.functional"
+
+os.environ["FLA_FLASH_QLA"] = "0"  # or FLA would hand its work to that other peer
 
 
 def liger(name: str) -> Callable[..., Any]:

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
-import importlib
+import importlib.util
+import os
+import tempfile
 from collections.abc import Iterable
 from typing import Any
 
@@ -13,7 +15,7 @@ from bench.peers import liger_chunks
 
 from .workloads import Workload
 
-STOCK, COMPILED, LIGER = "stock", "torch.compile", "Liger"
+STOCK, COMPILED, LIGER, UNSLOTH = "stock", "torch.compile", "Liger", "Unsloth"
 LEARNING_RATE = 1e-5
 
 
@@ -21,6 +23,8 @@ class Stock:
     """Making one imports its libraries, which no clock counts."""
 
     needs_fla = True
+    shares_kernels = True
+    """Whether what it compiles for a few layers serves the whole model too."""
 
     def __init__(self, workload: Workload) -> None:
         self.workload = workload
@@ -33,6 +37,16 @@ class Stock:
             # transformers gives the delta rule to FLA, which refuses its backward under some
             # Tritons because it can be wrong there. The gradients are compared in any case.
             vars(importlib.import_module("fla.ops.common.chunk_o"))["TRITON_ABOVE_3_7_1"] = True
+
+    @staticmethod
+    def enters(workload: Workload) -> bool:
+        return True
+
+    def build(self, workload: Workload, device: str) -> tuple[Any, Any]:
+        """The model of transformers, and the one to train, which may wrap it."""
+        with torch.device(device):
+            base = workload.model()
+        return base, workload.with_adapters(base)
 
     def change(self, model: Any) -> None:
         """`model` is transformers' own, and may have PEFT's layers in it."""
@@ -64,6 +78,42 @@ class Liger(Stock):
         self.patches._apply_liger_kernel_to_instance(model, swiglu=dense)
 
 
+class Unsloth(Stock):
+    """In 16 bits and without checkpointing. It patches a model as it loads it, off the clock."""
+
+    shares_kernels = False
+
+    @staticmethod
+    def enters(workload: Workload) -> bool:
+        """It pins older libraries than our other peers, so `make bench` does not install it."""
+        return bool(workload.lora_rank and importlib.util.find_spec("unsloth"))
+
+    def __init__(self, workload: Workload) -> None:
+        super().__init__(workload)
+        self._cache = tempfile.TemporaryDirectory()
+        os.environ.update(UNSLOTH_DISABLE_STATISTICS="1", UNSLOTH_COMPILE_LOCATION=self._cache.name)
+        self._loader = importlib.import_module("unsloth").FastLanguageModel
+
+    def build(self, workload: Workload, device: str) -> tuple[Any, Any]:
+        from tokenizers import Tokenizer, models
+        from transformers import PreTrainedTokenizerFast
+
+        words = Tokenizer(models.WordLevel({"<pad>": 0, "</s>": 1}, "<pad>"))
+        tokenizer = PreTrainedTokenizerFast(
+            tokenizer_object=words, pad_token="<pad>", eos_token="</s>"
+        )
+        plain = {"use_gradient_checkpointing": False}
+        with tempfile.TemporaryDirectory() as folder:
+            with torch.device(device):
+                workload.model().save_pretrained(folder)
+            tokenizer.save_pretrained(folder)
+            base, _ = self._loader.from_pretrained(
+                folder, dtype=torch.bfloat16, load_in_4bit=False, fix_tokenizer=False, **plain
+            )
+        model = self._loader.get_peft_model(base, workload.lora_rank, lora_alpha=8, **plain)
+        return base, model.train()
+
+
 class Ours(Stock):
     needs_fla = False
 
@@ -81,4 +131,10 @@ class Ours(Stock):
         return self.optim.AdamW(parameters, lr=LEARNING_RATE)
 
 
-CONTENDERS: dict[str, type[Stock]] = {OURS: Ours, LIGER: Liger, COMPILED: Compiled, STOCK: Stock}
+CONTENDERS: dict[str, type[Stock]] = {
+    OURS: Ours,
+    LIGER: Liger,
+    COMPILED: Compiled,
+    STOCK: Stock,
+    UNSLOTH: Unsloth,
+}

@@ -13,7 +13,7 @@ import torch
 
 from bench.benchmark import OURS, Benchmark, Result
 
-from .contenders import COMPILED, CONTENDERS, LIGER, STOCK
+from .contenders import COMPILED, CONTENDERS, LIGER, STOCK, UNSLOTH
 from .processes import Failed, Process, Room
 from .trainee import KINDS, Trainee, kind_of
 from .workloads import Workload
@@ -68,6 +68,8 @@ class Job(Benchmark):
         result.against(STEP, best, 1 / self.speed, f"time vs {best}")
         result.against(MEMORY, best, self.memory, f"memory vs {best}")
         result.goal("first step beyond Liger's, s", first[OURS] - first.get(LIGER, math.nan), 3)
+        if UNSLOTH in result.figures[STEP]:
+            result.against(STEP, UNSLOTH, 1)
         return result
 
 
@@ -78,7 +80,12 @@ def longest_kernels(run: Mapping[str, Any], count: int = _SHOWN_KERNELS) -> dict
 
 
 def best_peer(times: Mapping[str, float]) -> str:
-    return min((name for name in times if name != OURS), key=times.__getitem__, default=LIGER)
+    """Of those that the goals for speed and memory are set against."""
+    return min(
+        (name for name in times if name not in (OURS, UNSLOTH)),
+        key=times.__getitem__,
+        default=LIGER,
+    )
 
 
 def _figures(run: Mapping[str, Any], peak: float | None) -> dict[str, float]:
@@ -101,7 +108,7 @@ class Race:
     """The contenders of some jobs. They compile side by side, then train one at a time.
 
     Args:
-        best: Whether to run only ours, the stored best peer, and Liger for its first step.
+        best: Whether to run only ours, the stored best peer, Liger for its first step, and Unsloth.
         limit: The seconds that a peer may take to compile and tune, and again to train.
     """
 
@@ -110,8 +117,9 @@ class Race:
         self._processes = {
             (job.name, name): Process(job.name, name)
             for job in reversed(jobs)  # the last ones take longest
-            for name in CONTENDERS
-            if not best or name in (OURS, LIGER, job.stored_best())
+            for name, contender in CONTENDERS.items()
+            if contender.enters(job.workload)
+            and (not best or name in (OURS, LIGER, UNSLOTH, job.stored_best()))
         }
         self._compiled: dict[tuple[str, str], Any] = {}
 

@@ -16,6 +16,7 @@ from .contenders import CONTENDERS
 from .workloads import Batch, Workload
 
 WARM, TIMED, PROFILED = 3, 8, 2
+_STEPS = WARM + TIMED + 2 * PROFILED
 
 _KINDS = {
     "optimizer": r"adam|multi_tensor_apply",
@@ -36,6 +37,7 @@ class Trainee:
     def __init__(self, workload: Workload, contender: str, device: str = "cuda") -> None:
         self._workload, self._device = workload, device
         self._contender = CONTENDERS[contender](workload)
+        self._first: tuple[float, torch.Tensor, torch.Tensor] | None = None
 
     def _clock(self) -> float:
         torch.get_device_module(self._device).synchronize()
@@ -47,9 +49,7 @@ class Trainee:
         for batch, lengths in itertools.islice(workload.batches(), steps):
             self._batches.append({name: t.to(self._device) for name, t in batch.items()})
             self._lengths.append(lengths)
-        with torch.device(self._device):
-            base = workload.model()
-        self._model = workload.with_adapters(base)
+        base, self._model = self._contender.build(workload, self._device)
         trained = [p for p in self._model.parameters() if p.requires_grad]
         started = self._clock()
         self._contender.change(base)
@@ -81,6 +81,9 @@ class Trainee:
 
     def compile(self) -> dict[str, Any]:
         """Fill the empty caches with a few layers of the model, which leave room for others."""
+        if not self._contender.shares_kernels:
+            self._first = self._start(self._workload, _STEPS)
+            return {"seconds": 0.0, "calls": []}
         with fingerprint.recording() as calls:
             seconds = self._start(self._workload.cut(), 2)[0]
         self._step(self._batches[1])  # a second shape may compile more
@@ -88,7 +91,7 @@ class Trainee:
         return {"seconds": seconds, "calls": calls}
 
     def train(self) -> dict[str, Any]:
-        seconds, loss, norm = self._start(self._workload, WARM + TIMED + 2 * PROFILED)
+        seconds, loss, norm = self._first or self._start(self._workload, _STEPS)
         batches = iter(self._batches[1:])
         losses = [loss, *map(self._step, itertools.islice(batches, WARM - 1))]
         if self._device == "cuda":

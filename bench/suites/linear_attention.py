@@ -126,6 +126,11 @@ def _fla_training(q: Tensor, k: Tensor, v: Tensor, gate: Tensor, beta: Tensor) -
     return rule(q, k, v, gate, beta, use_qk_l2norm_in_kernel=True)[0]
 
 
+def _flash_qla(q: Tensor, k: Tensor, v: Tensor, gate: Tensor, beta: Tensor) -> Tensor:
+    rule = importlib.import_module("flash_qla").chunk_gated_delta_rule
+    return rule(q, k, v, gate, beta, use_qk_l2norm_in_kernel=True)[0]
+
+
 def _gated_norm(x: Tensor, gate: Tensor, weight: Tensor) -> Tensor:
     return (F.rms_norm(x.float(), (DIM,), eps=1e-6) * weight * F.silu(gate.float())).to(x.dtype)
 
@@ -141,8 +146,8 @@ BENCHMARKS = [
         options={"qk_l2norm": True},
         formula=_in_chunks,
         formula_peers=(),
-        peers={"FLA": _fla_training},
-        limits={"FLA": 0.6},
+        peers={"FLA": _fla_training, "FlashQLA": _flash_qla},
+        limits={"FLA": 0.6, "FlashQLA": 0.6},
         beat_peers=False,
     ),
     _Training(
