@@ -2,15 +2,14 @@
 // takes a tile of 128 x 128, and each thread 8 x 8 of it. The product sums along rows of codes, so
 // a matrix that is summed along its columns is cast FLIPped.
 //
-// With A::POWERS the scales are powers of two.
 // With A::DOUBLE the blocks are 1 x 256 or 256 x 256, and each of their parts gets a copy of the
-// scale. A cluster then takes 2 x 2 tiles.
+// scale. A cluster then takes 2 x 2 tiles. With A::POWERS the scales are powers of two.
 //
 // The arrays are matrices, or stacks of them. With A::WHOLE, the rows are multiples of 8 long.
 #include "fp8.cuh"
 #include "reduce.cuh"
 
-// Up to 8 rows of 8 values. What they share is found once, or it would take a third of a cast.
+// Up to 8 rows of 8 values. What their addresses share is found once.
 template <class Matrix, bool WHOLE>
 struct OwnRows {
   using Item = typename Matrix::Item;
@@ -66,7 +65,7 @@ struct Patches {
     if constexpr (A::DOUBLE) Mailbox::open(inbox(0).box, inbox(1).box, inbox(2).box, inbox(3).box, inbox(4).box);
   }
 
-  // The threads that `send` put a word into a slot of the block `to`. Gives this block's `count`.
+  // A thread that `sends` puts a word into a slot of the block `to`. Gives the `count` sent to this one.
   DEVICE const u32* exchange(bool sends, u32 word, int to, int slot, int count) {
     if (exchanges == 0) cluster_wait();
     Inbox& own = inbox(exchanges++);

@@ -49,7 +49,7 @@ def add_generate(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("prompt")
     add("--chat", action="store_true", help="use the model's chat template")
-    add("--fp8", action="store_true", help="keep the layers' weights in FP8")
+    add("--fp8", action="store_true", help="read the weights in FP8")
     add("--fp8-cache", action="store_true", help="keep keys and values in FP8")
     add("--max-new-tokens", type=int, default=128)
     add(

@@ -68,7 +68,8 @@ class Decoder:
     Args:
         weights: NumPy or `xp` arrays, by their names in the checkpoint.
         xp: The module cupy or numpy.
-        fp8: Whether the layers' weights are rounded to FP8. Those stored so stay so in any case.
+        fp8: Whether the layers' weights are rounded to FP8, and the head for all but the likely
+            tokens. Weights stored so stay so in any case.
         fp8_cache: Whether keys and values are kept in FP8.
 
     Attributes:

@@ -44,6 +44,7 @@ def gradients(
         arguments[prefix + "scales"] = tuple(each.scales for each in targets) or None
     arguments |= {"WIDE": bool(wide), "STRAIGHT": sides[0], "FLIPPED": sides[1], "WHOLE": True}
     kernel = _kernel("gated_gradients_to_codes")
+    arguments["span"] = fp8.DOUBLE if any(sides) else fp8.SIDE  # with no cast, no cluster
     fp8.launch_tiles(
         p, kernel, dh, 2 + sides[1], occupancy=2, GATE=gating, POWERS=True, **arguments
     )
