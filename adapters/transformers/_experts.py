@@ -23,6 +23,7 @@ from ._probes import Operators, Probe, Submodules, first_form, numbers, require_
 
 _STOCK = (None, "auto", "eager", "grouped_mm", "batched_mm")
 _WEIGHTS, _BIASES = ("gate_up_proj", "down_proj"), ("gate_up_proj_bias", "down_proj_bias")
+_IN_OP = ("w_gate", "w_down", "gate_bias", "down_bias")
 _TOKENS = 256  # any count has the same kernels
 
 
@@ -43,9 +44,7 @@ class Experts(NamedTuple):
 
     def parameters(self, experts: Any) -> dict[str, Any]:
         """By their names in `moe`."""
-        names = zip(
-            ("w_gate", "w_down", "gate_bias", "down_bias"), _WEIGHTS + _BIASES * self.biased
-        )
+        names = zip(_IN_OP, _WEIGHTS + _BIASES * self.biased)
         return {own: getattr(experts, name) for own, name in names}
 
 
@@ -78,7 +77,7 @@ def _mix(
     options = form.options(bool(fusion and fusion.fp8))
     if fusion and may_chain(x):
         if fusion.keeps_casts:
-            for own, name in zip(("w_gate", "w_down"), _WEIGHTS, strict=True):
+            for own, name in zip(_IN_OP, _WEIGHTS):
                 named[own + KEPT] = casts_of(experts, name)
             return run_keeping_casts(Moe, Moe.options(**options), named).to(given.dtype)
         if needs := needs_of(Moe, named):

@@ -77,7 +77,9 @@ class _Job(Benchmark):
             trainee.compile()
 
     def measure(self) -> Result:
+        held = torch.cuda.memory_allocated() / 2**30  # by other benchmarks in this process
         runs = {name: trainee.train() for name, trainee in self._trainees().items()}
+        runs = {name: run | {"GiB": run["GiB"] - held} for name, run in runs.items()}
         pairs = zip(runs[OURS]["losses"], runs[WITHOUT_FP8]["losses"], strict=True)
         if not all(abs(a / b - 1) <= 5e-3 for a, b in pairs):
             raise ArithmeticError(f"the losses differ: {[r['losses'] for r in runs.values()]}")

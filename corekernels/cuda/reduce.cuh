@@ -55,6 +55,15 @@ struct Sums {
   }
 };
 
+// The largest value, at its first column.
+struct Highest {
+  float value;
+  u32 column;
+  DEVICE Highest operator+(Highest other) const {
+    return other.value > value || (other.value == value && other.column < column) ? other : *this;
+  }
+};
+
 // log(sum(exp(z))) as peak + log(sum), kept apart so that large values lose nothing.
 struct LogSum {
   float peak, sum;

@@ -201,7 +201,12 @@ CASES = [
     trained(layer("biased", (20,), 24, 40, dtypes=(F16,)), rank=70),
     trained(layer("float32", (20,), 24, 136, dtypes=(F32,))),
     trained(layer("odd", (3,), 5, 77)).laid_out("transposed", "x", "weight"),
-    layered(adapted(mlp("adapted", (140,), 72, 272), gate=4, up=8, down=4)),
+    summed_exactly(
+        layered(adapted(mlp("adapted", (140,), 72, 272), gate=4, up=8, down=4)),
+        x=1 / 4,
+        gate_weight=1 / 32,
+        up_weight=1 / 32,
+    ),
     # The formula casts the halves of w_gate apart, so they are whole blocks.
     summed_exactly(
         layered(moe.fused(moe.mixture("tiles", (150,), 3, 2, 264, 256))), x=1 / 4, w_gate=1 / 64

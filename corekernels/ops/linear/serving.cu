@@ -143,13 +143,14 @@ struct Serving {
   struct Taken { Words<4> vectors[4]; };
   struct Lefts { Words<4> of[PRODUCTS]; };
   u32 in_piece = lane / 4 * sizeof(shared.pieces[0][0]) + 2 * RUN * warp + lane % 4 * 16;
+  int refills = tiles * ((RUNS * RUN + PIECE - 1) / PIECE) - A::STAGES;
 
   DEVICE Taken take() {
     Taken taken;
     wait_phase(shared.ring.full[stage], parity);
     UNROLL for (int i = 0; i < 4; ++i)
       taken.vectors[i] = *reinterpret_cast<const Words<4>*>(&shared.pieces[stage][0][0] + in_piece + 64 * i);
-    arrive_as_warp(shared.ring.empty[stage]);
+    if (refills-- > 0) arrive(shared.ring.empty[stage]);  // by each lane, or racecheck objects
     advance();
     return taken;
   }
@@ -247,7 +248,7 @@ KERNEL(serving_linear) {
   static_assert(A::THREADS == WORKERS + 32);
   static_assert(sizeof(typename S::Shared) <= A::FIXED_BYTES && sizeof(typename S::Results) == A::TILE_BYTES);
   S block{a};
-  if (threadIdx.x == 0) block.shared.ring.init(1, WARPS), fence_shared();
+  if (threadIdx.x == 0) block.shared.ring.init(1, WORKERS), fence_shared();
   __syncthreads();
   start_next_kernel();
   if (block.warp < WARPS) block.work();

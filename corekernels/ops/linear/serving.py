@@ -107,10 +107,9 @@ def _stream(p: Plan, t: Arrays, op: ServingLinear, coded: dict[str, Any] | None)
     each = min(ceil_div(outs // _TILE, p.device.multiprocessors), most)
     fixed = 2 * (ins + 32) * (height + bool(t.norm)) + _SIGNAL_BYTES
     tile_bytes = 4 * _TILE * (_WARPS * height + bool(coded) * (ins // _RUN) + 1)
+    rest = fixed + each * sides * tile_bytes
     for shared in (half_of(p.device), p.device.max_shared):
-        if (
-            stages := (shared - fixed - each * sides * tile_bytes) // _STAGE_BYTES
-        ) >= _FEWEST_STAGES:
+        if (stages := (shared - rest) // _STAGE_BYTES) >= _FEWEST_STAGES:
             break
     else:
         return False

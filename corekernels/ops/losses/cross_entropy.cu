@@ -68,14 +68,6 @@ KERNEL(cross_entropy_norms) {
   if constexpr (PRESENT(a.unscale)) *a.unscale.data = 1.0f / prescale;
 }
 
-struct Best {
-  float value;
-  u32 column;
-  DEVICE Best operator+(Best other) const {
-    return other.value > value || (other.value == value && other.column < column) ? other : *this;
-  }
-};
-
 // With LOSS it finds each row's statistics and terms, and otherwise reads the statistics. It
 // writes `dlogits`, which may be `logits`, if that is present. The logits are a window that starts
 // at (first_row, first_class) of the batch's, whose rows are in `order` if that is present.
@@ -104,7 +96,7 @@ KERNEL(cross_entropy) {
     if constexpr (A::LOSS) {
       const float z_y = valid ? z_of(to_float(x.row[y * x.step]), value_or(a.bias, y, 0.0f)) : 0.0f;
       float weighted = 0.0f;
-      Best best{-infinity(), 0};
+      Highest best{-infinity(), 0};
       const LogSum all = row.reduce(row.own_log_sum(
           [&](float x, float bias, float, i64) { return z_of(x, bias); },
           [&](float z, float, float, float w, i64 column) {

@@ -22,7 +22,7 @@ KERNEL(head_shard_forward) {
   auto bias = row.read(a.bias);
   auto weight = row.read(a.smoothing_weight);
   float weighted = 0.0f;
-  Best best{-infinity(), 0};
+  Highest best{-infinity(), 0};
   const LogSum all = row.reduce(row.own_log_sum(
       [&](float logit, float bias, float, i64) { return shard_z(a, logit, bias); },
       [&](float z, float, float, float w, i64 column) {
