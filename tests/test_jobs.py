@@ -1,17 +1,22 @@
 """The whole jobs' batches and scores, and when a stored result goes stale."""
 
 import itertools
+import os
 import shutil
+import sys
 from dataclasses import replace
+from types import SimpleNamespace
+from unittest import mock
 
 import numpy as np
 import pytest
+import torch
 
 import corekernels as ck
 from bench import fingerprint
 from bench.benchmark import OURS
 from bench.jobs import job as jobs
-from bench.jobs.contenders import COMPILED, LIGER, STOCK
+from bench.jobs.contenders import COMPILED, LIGER, STOCK, UNSLOTH, Stock, Unsloth
 from bench.jobs.trainee import Trainee, kind_of
 from bench.jobs.workloads import ragged
 from bench.suites import BENCHMARKS
@@ -34,10 +39,31 @@ def test_padded_batches_change_width_and_are_62_percent_real():
     )
 
 
+SIZES = {"num_hidden_layers": 1, "hidden_size": 32, "intermediate_size": 64, "vocab_size": 50}
+SIZES |= {"num_attention_heads": 2, "num_key_value_heads": 1, "head_dim": 16}
+
+
+def test_unsloth_starts_from_the_stock_models_weights_and_factors(monkeypatch):
+    peft, transformers = map(pytest.importorskip, ("peft", "transformers"))
+
+    def with_other_factors(model, rank, lora_alpha, **_):
+        torch.manual_seed(5)
+        config = peft.LoraConfig(r=rank, lora_alpha=lora_alpha, target_modules="all-linear")
+        return peft.get_peft_model(model, config)
+
+    def load(folder, dtype, **_):
+        return transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=dtype), None
+
+    loader = SimpleNamespace(from_pretrained=load, get_peft_model=with_other_factors)
+    monkeypatch.setitem(sys.modules, "unsloth", SimpleNamespace(FastLanguageModel=loader))
+    workload = replace(BENCHMARKS["small_lora"].workload, sizes=SIZES)
+    with mock.patch.dict(os.environ):
+        models = [kind(workload).build(workload, "cpu")[1] for kind in (Unsloth, Stock)]
+    torch.testing.assert_close(*(model.state_dict() for model in models), rtol=0, atol=0)
+
+
 def test_ours_and_the_stock_model_train_on_the_same_weights_and_batches():
-    sizes = {"num_hidden_layers": 1, "hidden_size": 32, "intermediate_size": 64, "vocab_size": 50}
-    sizes |= {"num_attention_heads": 2, "num_key_value_heads": 1, "head_dim": 16}
-    workload = replace(BENCHMARKS["padded"].workload, sizes=sizes, lengths=ragged(3, 8, 12, 0.8))
+    workload = replace(BENCHMARKS["padded"].workload, sizes=SIZES, lengths=ragged(3, 8, 12, 0.8))
     ours, stock = (Trainee(workload, name, "cpu").train() for name in (OURS, STOCK))
     np.testing.assert_allclose(ours["losses"], stock["losses"], rtol=jobs.LOSS_TOLERANCE)
     assert len(ours["losses"]) == 11 and ours["operations"] == stock["operations"] > 0
@@ -47,6 +73,13 @@ def run(ms, loss=2.0):
     kernels = {"nvjet_tst": ms / 2, "cudnn_generated_sdpa": ms / 8, "ck_rms_norm": ms / 8}
     sizes = {"tokens": 1000, "operations": 989.4e9, "GiB": ms / 10, "seconds": 1}
     return {"ms": ms, "losses": [2.0, loss], "gradient norm": 1, "kernels": kernels, **sizes}
+
+
+def test_unsloth_has_a_goal_of_its_own_and_is_no_baseline():
+    runs = {OURS: run(100), LIGER: run(200), UNSLOTH: run(125)}
+    goals = BENCHMARKS["lora"].score(runs, {}, "NVIDIA H200").goals
+    found = {goal["what"]: goal["value"] for goal in goals}
+    assert (found["time vs Liger"], found["vs Unsloth"]) == (0.5, 0.8)
 
 
 def test_a_job_is_scored_against_the_fastest_peer_that_agrees_with_the_stock_model():

@@ -105,12 +105,17 @@ class Unsloth(Stock):
         plain = {"use_gradient_checkpointing": False}
         with tempfile.TemporaryDirectory() as folder:
             with torch.device(device):
-                workload.model().save_pretrained(folder)
+                stock = workload.model()
+            stock.save_pretrained(folder)
             tokenizer.save_pretrained(folder)
+            named = workload.with_adapters(stock).named_parameters()
+            factors = {name: each for name, each in named if each.requires_grad}
+            del stock
             base, _ = self._loader.from_pretrained(
                 folder, dtype=torch.bfloat16, load_in_4bit=False, fix_tokenizer=False, **plain
             )
         model = self._loader.get_peft_model(base, workload.lora_rank, lora_alpha=8, **plain)
+        model.load_state_dict(factors, strict=False)  # those that the other contenders draw
         return base, model.train()
 
 
