@@ -35,7 +35,7 @@ def _missed(stored: Stored) -> list[dict[str, Any]]:
 
 
 def _goal(goal: Mapping[str, Any]) -> str:
-    """With all its digits, or a narrow miss would read as equal."""
+    """With five digits, or a narrow miss would read as equal."""
     return f"{goal['what']} {goal['value']:.5g} (goal {goal['limit']:.4g})"
 
 

@@ -10,7 +10,7 @@
 //        The stream stands still for each instruction after the wait. So the width is compiled in,
 //        and addresses are found before. Watching x in place of the wait is no faster.
 #include "fp8.cuh"
-#include "gates.cuh"
+#include "gating.cuh"
 #include "pipeline.cuh"
 #include "reduce.cuh"
 
@@ -86,10 +86,7 @@ struct Serving {
   DEVICE P x_at(int row, int at) const { return P::load(shared.x[row] + own + at); }
 
   DEVICE P gained(P x, int at) const {
-    if constexpr (NORMED) {
-      const P gains = x_at(HEIGHT, at);
-      UNROLL for (int w = 0; w < 4; ++w) x.word[w] = multiply_pairs(T{}, x.word[w], gains.word[w]);
-    }
+    if constexpr (NORMED) x = times(x, x_at(HEIGHT, at));
     return x;
   }
 
@@ -124,14 +121,14 @@ struct Serving {
     const float factor = __uint_as_float((267 - exponent) << 23);  // the peak becomes 2^13 or so
     if (RESCALED && lane == 0) shared.factors[row][warp] = __uint_as_float((exponent - 13) << 23);
     each_vector([&](int at) {
-      const P x = NORMED ? gained(times<T>(x_at(row, at), rstd), at) : x_at(row, at);
-      if constexpr (RESCALED) times<half>(x, factor).store(reinterpret_cast<half*>(shared.x[row] + own + at));
+      const P x = NORMED ? gained(multiplied<T>(x_at(row, at), rstd), at) : x_at(row, at);
+      if constexpr (RESCALED) multiplied<half>(x, factor).store(reinterpret_cast<half*>(shared.x[row] + own + at));
       else x.store(shared.x[row] + own + at);
     });
   }
 
   template <class U>
-  static DEVICE Pack<U, 8> times(const P& x, float factor) {
+  static DEVICE Pack<U, 8> multiplied(const P& x, float factor) {
     float y[8];
     UNROLL for (int j = 0; j < 8; ++j) y[j] = x[j] * factor;
     return Pack<U, 8>::of(y);

@@ -39,7 +39,8 @@ operands spare the product half of its float32 additions, and 6% of its time."""
 Block = tuple[int, ...] | None
 """The rows and columns that share a scale. None is a whole row."""
 
-_THREADS, _MOST_FOR_A_WARP, _HEADER_BYTES = 256, 2048, 4096
+_THREADS, _MOST_FOR_A_WARP = 256, 2048
+_HEADER_BYTES = 4096  # HEADER in cuda/fp8_tiles.cuh
 _LARGEST, _LEAST_SCALE, _NAN = np.float32(448), np.float32(2.0**-80), 0x7F
 
 
