@@ -35,7 +35,7 @@ def _findings(device: int) -> Iterator[tuple[str, object]]:
     cupy = toolchain.load_cupy()
     yield "CuPy", cupy.__version__
     yield "NVRTC", "{}.{}".format(*toolchain.nvrtc_version())
-    driver.driver("cuInit", 0)
+    driver.checked(toolchain.bindings().cuInit, 0)
     for index in range(cupy.cuda.runtime.getDeviceCount()):
         gpu = cupy.cuda.runtime.getDeviceProperties(index)
         capability, gib = f"{gpu['major']}.{gpu['minor']}", gpu["totalGlobalMem"] / 2**30

@@ -12,10 +12,10 @@ from torch.autograd import forward_ad
 import corekernels.adapters.torch as ck
 from corekernels.adapters.torch import _dispatch, _eager
 from corekernels.runtime import execute
-from corekernels.runtime.driver import driver
 from corekernels.runtime.gradients import RUNNERS
 from corekernels.runtime.op import OPS
 from corekernels.runtime.shortcuts import shortcut
+from corekernels.runtime.toolchain import driver_library
 from tests.emulator import BACKEND
 from tests.targets import NEEDS_X86, TARGETS
 from tests.test_torch import Recorder
@@ -219,13 +219,14 @@ def test_a_repeated_call_keeps_to_its_own_context_while_another_is_current():
     x, out = torch.randn(4, 256, device="cuda"), torch.zeros(4, 128, device="cuda")
     expected, late, other = ck.silu_and_mul(x), torch.zeros_like(x), ctypes.c_void_p()
     ck.silu_and_mul(late, out=out)
-    driver("cuCtxCreate_v2", ctypes.byref(other), 0, torch.cuda.current_device())
+    driver = driver_library()
+    assert not driver.cuCtxCreate_v2(ctypes.byref(other), 0, torch.cuda.current_device())
     try:
-        driver("cuCtxPopCurrent_v2", ctypes.byref(other))
+        assert not driver.cuCtxPopCurrent_v2(ctypes.byref(other))
         torch.cuda._sleep(200_000_000)
         late.copy_(x)
-        driver("cuCtxPushCurrent_v2", other)
+        assert not driver.cuCtxPushCurrent_v2(other)
         ck.silu_and_mul(late, out=out)
     finally:
-        driver("cuCtxDestroy_v2", other)
+        driver.cuCtxDestroy_v2(other)
     assert torch.equal(out, expected)

@@ -1,7 +1,8 @@
 """A real GPU. CuPy compiles and loads kernels; launches go straight to the driver.
 
 A launch through `RawKernel` costs the host twice as much, and offers neither clusters nor
-programmatic dependent launch.
+programmatic dependent launch. What runs at each call goes through ctypes, with structs that are
+packed ahead. All else goes through `cuda.bindings`.
 """
 
 from __future__ import annotations
@@ -12,7 +13,7 @@ import struct
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
-from ctypes import byref, c_char_p, c_int, c_size_t, c_void_p
+from ctypes import byref, c_char_p, c_int, c_void_p
 from typing import Any
 
 import numpy as np
@@ -23,83 +24,88 @@ from .lock import LOCK
 from .plan import Binder, Device, Launch, Launcher, Multiplier, Product
 from .source import Variant
 from .tensor_map import MAP_ALIGNMENT, MAP_BYTES, TensorMap
-from .toolchain import SetupError, driver_library, load_cupy, load_kernel
+from .toolchain import (
+    OLDEST_DRIVER,
+    SetupError,
+    bindings,
+    driver_library,
+    driver_version,
+    load_cupy,
+    load_kernel,
+)
 
-# Values and layouts from cuda.h.
-_MULTIPROCESSORS, _MAJOR, _MINOR, _MAX_SHARED = 16, 75, 76, 97
-_MEMORY_KILOHERTZ, _MEMORY_BITS = 36, 37
-_FUNCTION_MAX_SHARED, _FUNCTION_LARGE_CLUSTERS = 8, 14
-_LAUNCH_CLUSTER, _LAUNCH_OVERLAP = 4, 6
-_PORTABLE_AND_MAPPED, _CAPTURE_RELAXED = 3, 2
 _MAP_TYPES = {1: 0, 2: 1, 4: 2}  # unsigned integers, by size
 _MAP_OPTIONS = (0, 3, 2, 0)  # not interleaved, 128-byte swizzle, 128-byte L2 reads, zeros outside
-_NO_DEVICE = 100
 _WHOLE_CARD = 114  # multiprocessors of an H100 PCIe
-_ATTRIBUTE = struct.Struct("I4x3I52x")
+_ATTRIBUTE = struct.Struct("I4x3I52x")  # CUlaunchAttribute
 _CONFIG = struct.Struct("I28sQ16s")  # blocks, the other sizes, stream, attributes
 _MapRoom = ctypes.c_char * (MAP_BYTES + MAP_ALIGNMENT)
 
 
-def driver(function: str, *arguments: Any) -> None:
-    """Call a driver function and raise if it fails."""
-    if status := getattr(driver_library(), function)(*arguments):
-        _fail(function, status)
+def checked(function: Callable[..., Any], *arguments: Any) -> Any:
+    """Call a function of `bindings()`, and return its result or raise."""
+    status, *results = function(*arguments)
+    if status:
+        _fail(function.__name__, status)
+    return results[0] if results else None
 
 
 def no_gpu() -> bool:
     """Whether the driver works and finds no device."""
-    return bool(driver_library().cuInit(0) == _NO_DEVICE)
+    if driver_version()[0] < OLDEST_DRIVER:
+        return False
+    cu = bindings()
+    return bool(cu.cuInit(0)[0] == cu.CUresult.CUDA_ERROR_NO_DEVICE)
 
 
 def _fail(what: str, status: int) -> None:
-    text = c_char_p()
-    driver_library().cuGetErrorString(status, byref(text))
-    raise RuntimeError(f"corekernels: {what} failed: {(text.value or b'').decode()} ({status})")
-
-
-def _query(kind: Any, function: str, *arguments: Any) -> int:
-    value = kind()
-    driver(function, byref(value), *arguments)
-    return value.value or 0
-
-
-def capturing(stream: int) -> bool:
-    status = c_int()
-    driver("cuStreamIsCapturing", c_void_p(stream), byref(status))
-    return bool(status.value)
+    text, number = c_char_p(), int(status)  # a newer driver's may be one that the bindings refuse
+    driver_library().cuGetErrorString(number, byref(text))
+    raise RuntimeError(f"corekernels: {what} failed: {(text.value or b'').decode()} ({number})")
 
 
 def capture_id(stream: int) -> int | None:
     """A number for the capture that a stream is in, if it is in one."""
-    status, number = c_int(), ctypes.c_uint64()
-    driver("cuStreamGetCaptureInfo_v2", c_void_p(stream), byref(status), byref(number), *[None] * 3)
-    return number.value if status.value else None
+    state, number = c_int(), ctypes.c_uint64()
+    ask = driver_library().cuStreamGetCaptureInfo_v2
+    if status := ask(c_void_p(stream), byref(state), byref(number), None, None, None):
+        _fail("cuStreamGetCaptureInfo", status)
+    return number.value if state.value else None
+
+
+def capturing(stream: int) -> bool:
+    return capture_id(stream) is not None
 
 
 class CudaDevice(Device):
     def __init__(self, index: int) -> None:
         load_cupy()
-        driver("cuInit", 0)
-        handle = _query(c_int, "cuDeviceGet", index)
-        attribute = functools.partial(_query, c_int, "cuDeviceGetAttribute")
-        major, minor, self.multiprocessors, self.max_shared = (
-            attribute(name, handle) for name in (_MAJOR, _MINOR, _MULTIPROCESSORS, _MAX_SHARED)
-        )
-        transfers = 2e3 * attribute(_MEMORY_KILOHERTZ, handle)
-        self.bandwidth = transfers * attribute(_MEMORY_BITS, handle) / 8
+        self._cu = cu = bindings()
+        checked(cu.cuInit, 0)
+        handle = checked(cu.cuDeviceGet, index)
+
+        def attribute(name: str) -> int:
+            which = getattr(cu.CUdevice_attribute, f"CU_DEVICE_ATTRIBUTE_{name}")
+            return checked(cu.cuDeviceGetAttribute, which, handle)
+
+        major, minor = attribute("COMPUTE_CAPABILITY_MAJOR"), attribute("COMPUTE_CAPABILITY_MINOR")
+        self.multiprocessors = attribute("MULTIPROCESSOR_COUNT")
+        self.max_shared = attribute("MAX_SHARED_MEMORY_PER_BLOCK_OPTIN")
+        transfers = 2e3 * attribute("MEMORY_CLOCK_RATE")  # which is in kHz
+        self.bandwidth = transfers * attribute("GLOBAL_MEMORY_BUS_WIDTH") / 8
         self.arch = 10 * major + minor
         if self.arch < 80:
             raise SetupError(
                 f"corekernels: cuda:{index} has compute capability {major}.{minor}; "
                 "the kernels need 8.0 (Ampere) or newer."
             )
-        self._context = _query(c_void_p, "cuDevicePrimaryCtxRetain", handle)
+        self._context = int(checked(cu.cuDevicePrimaryCtxRetain, handle))
         self._get_context = driver_library().cuCtxGetCurrent
         self._functions: dict[Variant, Any] = {}
         with self._setting_up():
-            size = c_size_t(8 * FLAG_WORDS)
-            host = _query(c_void_p, "cuMemHostAlloc", size, _PORTABLE_AND_MAPPED)
-            mapped = _query(c_void_p, "cuMemHostGetDevicePointer_v2", c_void_p(host), 0)
+            flags = cu.CU_MEMHOSTALLOC_PORTABLE | cu.CU_MEMHOSTALLOC_DEVICEMAP
+            host = checked(cu.cuMemHostAlloc, 8 * FLAG_WORDS, flags)
+            mapped = int(checked(cu.cuMemHostGetDevicePointer, host, 0))
         words = np.ctypeslib.as_array((ctypes.c_int64 * FLAG_WORDS).from_address(host))
         self.errors = ErrorFlags(words, mapped, self._synchronize)
 
@@ -108,11 +114,11 @@ class CudaDevice(Device):
         self._get_context(byref(current))
         if current.value == self._context:
             return False
-        driver("cuCtxPushCurrent_v2", c_void_p(self._context))
+        checked(self._cu.cuCtxPushCurrent, self._context)
         return True
 
     def leave(self) -> None:
-        _query(c_void_p, "cuCtxPopCurrent_v2")
+        checked(self._cu.cuCtxPopCurrent)
 
     @property
     def max_cluster(self) -> int:
@@ -125,30 +131,32 @@ class CudaDevice(Device):
     @contextmanager
     def _setting_up(self) -> Iterator[None]:
         """Be on this device, and free to load and allocate even while a graph is captured."""
-        switched, mode = self.enter(), c_int(_CAPTURE_RELAXED)
-        driver("cuThreadExchangeStreamCaptureMode", byref(mode))
+        cu, switched = self._cu, self.enter()
+        exchange = functools.partial(checked, cu.cuThreadExchangeStreamCaptureMode)
+        earlier = exchange(cu.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_RELAXED)
         try:
             yield
         finally:
-            driver("cuThreadExchangeStreamCaptureMode", byref(mode))
+            exchange(earlier)
             if switched:
                 self.leave()
 
     def _synchronize(self) -> None:
         with self._setting_up():
-            driver("cuCtxSynchronize")
+            checked(self._cu.cuCtxSynchronize)
 
-    def _function(self, launch: Launch) -> c_void_p:
-        variant = launch.variant
+    def _function(self, launch: Launch) -> int:
+        cu, variant = self._cu, launch.variant
         if variant not in self._functions:
+            names = cu.CUfunction_attribute
             with self._setting_up():
                 kernel = load_kernel(variant.source(), variant.symbol, self.arch)
-                function = c_void_p(kernel.ptr)
-                driver("cuFuncSetAttribute", function, _FUNCTION_MAX_SHARED, self.max_shared)
+                allow = functools.partial(checked, cu.cuFuncSetAttribute, kernel.ptr)
+                allow(names.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES, self.max_shared)
                 if self.max_cluster > 8:
-                    driver("cuFuncSetAttribute", function, _FUNCTION_LARGE_CLUSTERS, 1)
+                    allow(names.CU_FUNC_ATTRIBUTE_NON_PORTABLE_CLUSTER_SIZE_ALLOWED, 1)
             self._functions.setdefault(variant, kernel)
-        return c_void_p(self._functions[variant].ptr)
+        return self._functions[variant].ptr
 
     def has_compiled(self, variant: Variant) -> bool:
         return variant in self._functions
@@ -162,27 +170,27 @@ class CudaDevice(Device):
 
     def _config(self, launch: Launch) -> tuple[bytes, bytes]:
         """The parts of the launch's CUlaunchConfig after its blocks and after its stream."""
-        wanted = []
+        wanted, ids = [], self._cu.CUlaunchAttributeID
         if launch.cluster > 1:
-            wanted.append(_ATTRIBUTE.pack(_LAUNCH_CLUSTER, launch.cluster, 1, 1))
+            cluster = ids.CU_LAUNCH_ATTRIBUTE_CLUSTER_DIMENSION
+            wanted.append(_ATTRIBUTE.pack(cluster, launch.cluster, 1, 1))
         if launch.overlap and self.arch >= 90:
-            wanted.append(_ATTRIBUTE.pack(_LAUNCH_OVERLAP, 1, 0, 0))
+            overlap = ids.CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION
+            wanted.append(_ATTRIBUTE.pack(overlap, 1, 0, 0))
         head = struct.pack("6I4x", 1, 1, launch.threads, 1, 1, launch.shared)
         tail = struct.pack("QI4x", ctypes.addressof(_pinned(b"".join(wanted))), len(wanted))
         return head, tail
 
     def resident_blocks(self, launch: Launch) -> int:
-        function = self._function(launch)
+        cu, function = self._cu, self._function(launch)
         with self._setting_up():
             if launch.cluster > 1:
                 head, tail = self._config(launch)
-                config = _CONFIG.pack(launch.cluster, head, 0, tail)
-                return launch.cluster * _query(
-                    c_int, "cuOccupancyMaxActiveClusters", function, config
-                )
-            query = "cuOccupancyMaxActiveBlocksPerMultiprocessor"
-            each = _query(c_int, query, function, launch.threads, c_size_t(launch.shared))
-            return each * self.multiprocessors
+                packed = ctypes.create_string_buffer(_CONFIG.pack(launch.cluster, head, 0, tail))
+                config = cu.CUlaunchConfig(ctypes.addressof(packed))
+                return launch.cluster * checked(cu.cuOccupancyMaxActiveClusters, function, config)
+            query = cu.cuOccupancyMaxActiveBlocksPerMultiprocessor
+            return self.multiprocessors * checked(query, function, launch.threads, launch.shared)
 
     def map_encoder(self, tensor_map: TensorMap) -> Callable[[int], bytes]:
         view, rank = tensor_map.view, tensor_map.view.ndim
@@ -205,7 +213,7 @@ class CudaDevice(Device):
         return encode
 
     def launcher(self, launch: Launch) -> Launcher:
-        function, (head, tail) = self._function(launch), self._config(launch)
+        function, (head, tail) = c_void_p.from_param(self._function(launch)), self._config(launch)
         start, config = driver_library().cuLaunchKernelEx, _CONFIG.pack
         what = f"launching {launch.variant.kernel.name}"
 
@@ -226,7 +234,7 @@ class CudaDevice(Device):
 
     def binder(self, launch: Launch) -> Binder | None:
         function, (head, tail) = self._function(launch), self._config(launch)
-        start, handle = driver_library().cuLaunchKernelEx, c_void_p.from_param(function.value)
+        start, handle = driver_library().cuLaunchKernelEx, c_void_p.from_param(function)
         return lambda blocks, arguments, stream: functools.partial(
             start,
             _CONFIG.pack(blocks, head, stream, tail),

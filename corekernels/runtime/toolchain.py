@@ -15,7 +15,7 @@ from importlib import metadata
 from pathlib import Path
 from typing import Any
 
-OLDEST_NVRTC = (12, 1)
+OLDEST_DRIVER, OLDEST_NVRTC = 12, (12, 1)
 _SPECIFIC = (90, 100)
 """The cards whose own instructions our kernels use, which takes the "a" target."""
 
@@ -37,8 +37,14 @@ def driver_library() -> ctypes.CDLL:
         ) from error
 
 
+def bindings() -> Any:
+    """NVIDIA's module for the driver. It takes 0.1 s to import, so only a GPU's user does."""
+    driver_library()
+    return importlib.import_module("cuda.bindings.driver")
+
+
 def driver_version() -> tuple[int, int]:
-    """The newest CUDA that the driver supports."""
+    """The newest CUDA that the driver supports. `bindings` can't ask one that is too old."""
     version = ctypes.c_int()
     driver_library().cuDriverGetVersion(ctypes.byref(version))
     return version.value // 1000, version.value % 1000 // 10
@@ -78,7 +84,7 @@ def _private_folder() -> Path:
 def load_cupy() -> Any:
     """Import CuPy, after checking that it can compile for this driver."""
     newest = driver_version()[0]
-    if newest < 12:
+    if newest < OLDEST_DRIVER:
         raise SetupError(f"corekernels: the driver supports CUDA {newest}; update it to 12 or 13.")
     builds = cupy_builds()
 
