@@ -160,6 +160,9 @@ struct OverSlots {
 
 // The same on Hopper, where both operands are padded. A job has few steps, so copies by threads
 // would cost more than `moe_gather` does.
+//
+// A router gives some experts ten times their share. So the longest sums go first, and are dealt
+// to the clusters back and forth.
 template <class Whole, class A>
 struct OverPadded : Whole {
   using Whole::Whole;
@@ -167,9 +170,10 @@ struct OverPadded : Whole {
   DEVICE Job job(u32 number) const {
     const A& a = this->a;
     const u32 each = this->down * u32(a.across), experts = a.out.shape[0];
+    if (const u32 clusters = gridDim.x / 2; number / clusters % 2) number += clusters - 1 - number % clusters * 2;
     if (number >= experts * each) return {};
     Job job = Whole::job(number % each);
-    const Run run = Run::of(a, job.part = number / each);
+    const Run run = Run::of(a, job.part = *a.ranked.at(number / each));
     job.steps = larger(tiles(run.count, A::STEP), 1), job.first_step = run.count ? run.padded / A::STEP : 0;
     return job;
   }

@@ -54,7 +54,7 @@ class _WeightGradients:
         if self.room and (self.fp8 or suits(p, self.room, rows)):
             pair = self.gather(tokens), rows.read_only()
             left, right = pair if tokens_left else pair[::-1]
-            arguments |= {"results": out.shape[0], "STEP": self.step}
+            arguments |= {"results": out.shape[0], "STEP": self.step, "ranked": self.groups.ranked}
             if self.fp8:  # a wider span would reach into the next expert's rows
                 lefts = [coded(p, left.T, span=SIDE)]
                 rights = [coded(p, right, right=True, span=SIDE)]

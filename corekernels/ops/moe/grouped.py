@@ -42,6 +42,7 @@ class Groups(NamedTuple):
     order: View
     tiles: View
     runs: View
+    ranked: View | None
     placed: View
     claims: Iterator[View]
     height: int
@@ -65,6 +66,7 @@ def group(p: Plan, ids: View, experts: int, *, tiled: bool, stable: bool) -> Gro
     order = p.empty((slots,), "int32")
     tiles = p.empty((used + (slots - used) // height, 4), "int32")
     runs, placed = p.empty((experts, 4), "int32"), p.empty((1,), "int32")
+    ranked = p.empty((experts,), "int32") if stable else None
     claims = p.empty((_MOST_PRODUCTS, 4), "int32")
     share = max(_GROUP_SHARE, ceil_div(slots, _GROUP_BLOCKS))
     p.launch(
@@ -76,6 +78,7 @@ def group(p: Plan, ids: View, experts: int, *, tiled: bool, stable: bool) -> Gro
         order=order,
         tiles=tiles,
         runs=runs,
+        ranked=ranked,
         placed=placed,
         claims=claims[:, 0],
         STABLE=stable,
@@ -85,7 +88,9 @@ def group(p: Plan, ids: View, experts: int, *, tiled: bool, stable: bool) -> Gro
     )
     counters = (claims[at] for at in range(_MOST_PRODUCTS))
     order, tiles, runs, placed = (view.read_only() for view in (order, tiles, runs, placed))
-    return Groups(order, tiles, runs, placed, counters, height, top_k)
+    return Groups(
+        order, tiles, runs, ranked and ranked.read_only(), placed, counters, height, top_k
+    )
 
 
 def _form(p: Plan, jobs: int, *boxed: View) -> tuple[str, int, dict[str, Any]]:

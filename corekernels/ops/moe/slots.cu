@@ -26,7 +26,8 @@ DEVICE Counts sum_before(Counts own, Counts* of_warps, Counts& all) {
 // Sorts the slots by expert into `order`, and cuts each expert's run into tiles of at most `height`
 // slots: rows (expert, start in `order`, count, padded start) of `tiles`, followed by rows of
 // zeros. `runs` gets (start, count, padded start) of each expert, and `placed` the number of slots
-// whose id is in range. It also clears `claims`, from which persistent blocks take their jobs.
+// whose id is in range. `ranked` gets the experts from the longest run to the shortest. It also
+// clears `claims`, from which persistent blocks take their jobs.
 //
 // Atomics decide the order within a run, unless it must be STABLE for sums over the slots.
 //
@@ -56,6 +57,15 @@ KERNEL(moe_group) {
     atomicAdd((slot < own_first ? earlier : later) + e, 1);
   });
   __syncthreads();
+
+  if constexpr (PRESENT(a.ranked))
+    for (int e = 32 * blockIdx.x + threadIdx.x / 32; e < experts; e += 32 * gridDim.x) {
+      int ahead = 0;
+      for (int other = threadIdx.x % 32; other < experts; other += 32)
+        ahead += earlier[other] + later[other] + (other < e) > earlier[e] + later[e];
+      ahead = warp_reduce(ahead);
+      if (threadIdx.x % 32 == 0) *a.ranked.at(ahead) = e;
+    }
 
   const int each = (experts + A::THREADS - 1) / A::THREADS;
   const int first = threadIdx.x * each, last = smaller(first + each, experts);
