@@ -18,17 +18,17 @@ from ._binding import inserted_by, wrapped
 from ._blocks import is_one_block
 from ._delta_net import OFFSETS
 from ._methods import STATE
+from ._snapshot import CONTAINERS
 from ._watch import original, package_of, unmet
 
 Flags = npt.NDArray[np.bool_]
 
 _TOKEN_WISE = (nn.Linear, nn.Identity, nn.Dropout, nn.SiLU, nn.GELU)
-_CONTAINERS = (nn.ModuleList, nn.ModuleDict, nn.ParameterDict)
 _TOKEN_WISE_HOMES = ("transformers.activations", "peft.tuners.lora.", "bitsandbytes.nn.modules")
 
 
 def _token_wise(kind: Any) -> bool:
-    if kind in _CONTAINERS:
+    if kind in CONTAINERS:
         return True
     if kind in _TOKEN_WISE:
         return original(kind.forward)

@@ -6,12 +6,16 @@ import re
 from collections.abc import Iterable
 from typing import Any
 
+from torch import nn
+
 from corekernels.adapters.torch._internals import children_of, global_hooks
 
 from ._methods import STATE
 from ._watch import Watch, changed, unmet
 
 _IRRELEVANT = re.compile(r"_parameters|_buffers|.*state_dict.*|.*hooks_(with_kwargs|always_called)")
+CONTAINERS = (nn.ModuleList, nn.ModuleDict, nn.ParameterDict)
+"""These are never called, so only their children matter. Over half of PEFT's modules are such."""
 
 
 class Snapshot:
@@ -22,9 +26,11 @@ class Snapshot:
 
     def __init__(self, layer: Any, watch: Iterable[Any]) -> None:
         self._children, self.modules = children_of(layer), list(layer.modules())[1:]
+        self._containers = [module for module in self.modules if type(module) in CONTAINERS]
+        self._contents = [dict(children_of(module)) for module in self._containers]
         live: list[Any] = [children_of(layer)]
         watched = list(watch)
-        for module in self.modules:
+        for module in (module for module in self.modules if type(module) not in CONTAINERS):
             attributes = vars(module)
             own = (item for name, item in attributes.items() if not _IRRELEVANT.fullmatch(name))
             live += [attributes, *(item for item in own if isinstance(item, (dict, list)))]
@@ -53,5 +59,6 @@ class Snapshot:
         except (RuntimeError, ValueError):  # an array has been replaced, and was compared
             return False
         same = same and not any(self._empty) and self._kinds == list(map(type, self.modules))
+        same = same and self._contents == list(map(children_of, self._containers))
         same = same and all(unmet(module, own) == was for module, own, was in self._settings)
         return same and self._hooked == global_hooks() and not changed(self._watch)
