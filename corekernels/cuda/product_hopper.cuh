@@ -14,6 +14,12 @@
 
 constexpr int TERMS = 64, HALF = TILE_ROWS / 2;
 
+// A product sets its barriers up while the kernel before it ends. Its file may have other kernels.
+template <class A, class = void> constexpr bool IS_PRODUCT = false;
+template <class A> constexpr bool IS_PRODUCT<A, decltype(void(A::HOPPER_PRODUCT))> = true;
+#undef WAITS_ITSELF
+#define WAITS_ITSELF IS_PRODUCT<Args>
+
 // The base of an epilogue on rounded sums, which costs the tensor cores no time. Each finishing
 // thread makes Epilogue(a, job) before the job. LANES lanes then share each row of the tile:
 //
@@ -106,7 +112,7 @@ struct HopperProduct {
 
   static DEVICE void run(const A& a) {
     static_assert(sizeof(HopperProduct) <= A::SHARED, "the launch must give this much memory");
-    static_assert(A::THREADS == 384, "one warpgroup loads and two multiply");
+    static_assert(IS_PRODUCT<A> && A::THREADS == 384, "one warpgroup loads and two multiply");
     static_assert(!(STAGED && S::GATHERED), "gathering takes the spare warps");
     static_assert(!(STAGED && HAS_SCALES<S>), "staging takes the registers for a step's sums");
     auto& s = *shared_memory<HopperProduct>();
@@ -115,8 +121,12 @@ struct HopperProduct {
       s.announced.init(1, 32 * (8 + SPARE * STAGED + 4 * S::GATHERED));
       init_barrier(s.vacant, SPARE), init_barrier(s.filled, 8);
     }
+    if (threadIdx.x / 2 == 16) prefetch_map(reinterpret_cast<const TensorMap*>(&a)[threadIdx.x % 2]);
+    load_arguments(a);
     fence_shared();
-    meet();
+    if constexpr (S::CLUSTER > 1) cluster_arrive(), cluster_wait();
+    else __syncthreads();
+    wait_for_previous_kernel(), start_next_kernel();
     const int warp = warp_index();
     if (warp >= 4) {
       raise_registers<(504 - FIRST_REGISTERS) / 2>();
@@ -126,14 +136,7 @@ struct HopperProduct {
       lower_registers<FIRST_REGISTERS>();
       if (STAGED && warp > 0) s.finish_jobs(a, (warp - 1) & 3);
       else if (S::GATHERED || threadIdx.x == 0) s.produce(a);
-      __syncwarp();
     }
-    if constexpr (S::CLUSTER > 1) meet();  // the other block still signals this one's barriers
-  }
-
-  static DEVICE void meet() {
-    if constexpr (S::CLUSTER > 1) cluster_arrive(), cluster_wait();
-    else __syncthreads();
   }
 
   // A warp gets the block's job of this count.
@@ -149,7 +152,8 @@ struct HopperProduct {
   DEVICE void produce(const A& a) {
     const S schedule(a);
     const u32 takers = gridDim.x / S::CLUSTER;
-    for (u32 count = 0, turn = 0, next = blockIdx.x / S::CLUSTER;; ++count) {
+    u32 turn = 0;
+    for (u32 count = 0, next = blockIdx.x / S::CLUSTER;; ++count) {
       Job job;
       if (threadIdx.x == 0) {
         job = schedule.job(next);
@@ -174,6 +178,8 @@ struct HopperProduct {
       }
     }
     if constexpr (S::GATHERED) commit_copies(), wait_copies<0>();
+    if constexpr (S::CLUSTER > 1)  // the block must outlast the other one's signals
+      for (int i = 0; i < STAGES; ++i) ring.acquire(turn + i);
   }
 
   DEVICE void release(u32 turn) {

@@ -91,6 +91,8 @@ DEVICE void load_box(void* to, const TensorMap& map, Barrier& barrier, Index... 
   CK_BOX(5, "%7, %6, %5, %4, %3")
 }
 
+DEVICE void prefetch_map(const TensorMap& map) { asm volatile("prefetch.tensormap [%0];" ::"l"(&map)); }
+
 // Asks L2 for such a box of an array with four axes.
 DEVICE void prefetch_box(const TensorMap& map, int i, int j, int k, int l) {
   asm volatile("cp.async.bulk.prefetch.tensor.4d.L2.global [%0, {%4, %3, %2, %1}];" ::"l"(&map), "r"(i),

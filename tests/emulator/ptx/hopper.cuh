@@ -59,6 +59,7 @@ void load_box(void* to, const TensorMap& map, Barrier& barrier, Index... index) 
   barrier.update(0, -128 * rows);
 }
 
+inline void prefetch_map(const TensorMap&) {}
 inline void prefetch_box(const TensorMap&, int, int, int, int) {}
 
 inline void load_box_for_pair(void* to, const TensorMap& map, Barrier& barrier, int row, int column) {
