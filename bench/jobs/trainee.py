@@ -21,7 +21,7 @@ _STEPS = WARM + TIMED + 2 * PROFILED
 _KINDS = {
     "optimizer": r"adam|multi_tensor_apply",
     "attention": r"attention|sdpa|flash|fmha|flex|cudnn::fusion|delta|chunk_|wy_repr|w_u_fwd",
-    "products": r"nvjet|gemm|cutlass|cublas|splitk|product|gate_and_up|project_and|exponentials_of"
+    "products": r"nvjet|gemm|cutlass|cublas|splitk|product|gate_and_up|project_and|of_live_rows"
     r"|moe_prefill|moe_weight",
     "rest": "",
 }

@@ -115,7 +115,17 @@ class LiveRows:
     def dx(self, rows: slice, gradient: View, factors: View | None, dx: View) -> None:
         """Write the rows of `dx` that the chunk stands for, each times its factor if given."""
         sums = self._dx_sums
-        self._store(_DX, rows, gradient, self._weight, sums)
+        product.launch_product(
+            self._p,
+            _kernel("dx_of_live_rows"),
+            [gradient],
+            [self._weight],
+            staged=False,
+            rows=sums.shape[0],
+            swapped=True,
+            sums=sums,
+            **self._schedule(_DX, rows),
+        )
         arrays = {
             "dx": dx,
             "order": self.order,

@@ -7,11 +7,12 @@ from typing import Any, NamedTuple
 
 from corekernels.ops.linear.skinny import BAND, MAX_ROWS, skinny_launch
 from corekernels.ops.shared.copy import aligned, copy, padded
-from corekernels.ops.shared.fp8 import DOUBLE, Coded, cast_weight
+from corekernels.ops.shared.fp8 import Coded, cast_weight
 from corekernels.ops.shared.product import (
     TERMS,
     TILE_COLUMNS,
     TILE_ROWS,
+    all_double,
     hopper_form,
     pair_dtype,
     portable_form,
@@ -121,7 +122,7 @@ def product(
     if isinstance(x, Coded) and isinstance(w, Coded):
         scaled, pairs = "_fp8", pair_dtype(x)
         arguments |= {"x_scales": x.scales.read_only(), "w_scales": w.scales.read_only()}
-        arguments["DOUBLE"] = x.span == w.span == DOUBLE
+        arguments["DOUBLE"] = all_double(x, w)
         x, w = (each.codes.viewed_as(pairs).read_only() for each in (x, w))
     assert isinstance(x, View) and isinstance(w, View)
     matrices, tiles = 1 if up is None else 2, groups.tiles.shape[0]

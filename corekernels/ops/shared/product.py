@@ -37,7 +37,8 @@ class Term(NamedTuple):
 def hopper_form(dtype: str, staged: bool) -> tuple[int, dict[str, Any]]:
     """The threads and the keywords of a launch of `HopperProduct`, which checks the sizes."""
     shared = _STAGES * _STAGE_BYTES + TILE_ROWS * TILE_COLUMNS * staged + 2048
-    return 384, {"shared": shared, "SHARED": shared, "STAGES": _STAGES, "T": dtype}
+    constants = {"HOPPER_PRODUCT": True, "SHARED": shared, "STAGES": _STAGES, "T": dtype}
+    return 384, {"shared": shared, **constants}
 
 
 def portable_form(p: Plan, dtype: str) -> tuple[int, dict[str, Any]]:
@@ -72,6 +73,7 @@ def launch_product(
     join: Join = "side by side",
     staged: bool = True,
     rows: int | None = None,
+    swapped: bool = False,
     term: Term | None = None,
     results: int = 1,
     **arguments: Any,
@@ -82,6 +84,7 @@ def launch_product(
         join: What several operands mean, as product_dense.cuh describes.
         staged: Whether the kernel's epilogue is `Staged`.
         rows: Those of the result, if it has room for more than the left operand's.
+        swapped: Whether the schedule is `Swapped`, for one pair of operands.
         results: The most jobs that the schedule makes of each tile: 2 for `Halving`.
     """
     rows = lefts[0].shape[0] if rows is None else rows
@@ -98,6 +101,8 @@ def launch_product(
     if term:
         lefts, rights = [*lefts, term.left], [*rights, *term.rights]
         arguments["tail"], steps = steps[0], [*steps, ceil_div(term.left.shape[1], TERMS)]
+    if swapped:
+        lefts, rights = [rights[0].T], [lefts[0].T]
     flip_left = not all(left.aligned for left in lefts)
     flip_right = not all(right.T.aligned for right in rights)
     threads, form = hopper_form(lefts[0].dtype, staged)
@@ -172,7 +177,7 @@ def launch_fp8_product(
 
     A `term` stays in 16 bits, and a 16-bit result has its dtype.
     """
-    dtype = pair_dtype(lefts[0])
+    dtype, arguments = pair_dtype(lefts[0]), {"results": 2} | arguments
     if term:
         term = Term(aligned(p, term.left), [aligned(p, each.T).T for each in term.rights])
     launch_product(
@@ -186,9 +191,14 @@ def launch_fp8_product(
         left_scales=tuple(left.scales.read_only() for left in lefts),
         right_scales=tuple(right.scales.read_only() for right in rights),
         CODED=len(lefts),
-        DOUBLE=all(each.span == DOUBLE for each in (*lefts, *rights)),
-        **{"results": 2} | arguments,
+        DOUBLE=all_double(*lefts, *rights),
+        **arguments,
     )
+
+
+def all_double(*operands: Coded) -> bool:
+    """Whether each two steps of their product share their scales."""
+    return all(each.span == DOUBLE for each in operands)
 
 
 def pair_dtype(x: Coded) -> str:
