@@ -110,8 +110,10 @@ class _Perplexity(Benchmark):
         ids = AutoTokenizer.from_pretrained(_MODEL)("".join(topics.values())).input_ids
         windows = torch.tensor(ids, device=model.device).unfold(0, _WINDOW, len(ids) // _WINDOWS)
 
-        def perplexity(head: Callable[[Tensor], Tensor]) -> float:
-            states = (model.model(row[None]).last_hidden_state[0, :-1] for row in windows)
+        def last_states() -> list[Tensor]:
+            return [model.model(row[None]).last_hidden_state[0, :-1] for row in windows]
+
+        def perplexity(head: Callable[[Tensor], Tensor], states: list[Tensor]) -> float:
             losses = map(F.cross_entropy, map(head, states), windows[:, 1:])
             return math.exp(torch.stack(list(losses)).mean())
 
@@ -119,12 +121,13 @@ class _Perplexity(Benchmark):
             _rescore_favourites(x, model.lm_head.weight, logits := x @ rough.T)
             return logits
 
-        found, rough = {"as published": perplexity(model.lm_head)}, _rounded(model.lm_head.weight)
+        found = {"as published": perplexity(model.lm_head, last_states())}
+        rough = _rounded(model.lm_head.weight)
         for name, weight in model.state_dict().items():
             if name.endswith("_proj.weight"):
                 weight.copy_(_rounded(weight))
-        found["with the head as it was"] = perplexity(model.lm_head)
-        result = Result({"perplexity": {OURS: perplexity(rough_head), **found}})
+        found["with the head as it was"] = perplexity(model.lm_head, states := last_states())
+        result = Result({"perplexity": {OURS: perplexity(rough_head, states), **found}})
         result.against("perplexity", "as published", 1.01)
         return result
 

@@ -4,18 +4,13 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
 
-from corekernels.ops.shared.rows import launch_rows
 from corekernels.runtime.backend import call
 from corekernels.runtime.op import Arrays, Op, Outputs
 from corekernels.runtime.plan import Plan
-from corekernels.runtime.source import kernels
 from corekernels.runtime.views import Array
 
 from .rms_norm import RmsNorm
-
-_kernel = kernels(__file__, "rms_norm.cu")
 
 
 @dataclass(frozen=True)
@@ -31,25 +26,15 @@ class RmsNormReplay(Op):
     def check(self, t: Arrays) -> Outputs:
         return {"y": t.dy, "dx": t.s, "dweight": t.weight}
 
+    @property
+    def _norm(self) -> RmsNorm:
+        return RmsNorm(0.0, self.offset, self.round_before_weight)  # eps is in rstd already
+
     def forward(self, p: Plan, t: Arrays) -> None:
-        arrays: Any = {name: getattr(t, name) for name in ("s", "dy", "ds", "y", "dx")}
-        launch_rows(
-            p,
-            _kernel("rms_norm_backward"),
-            t.s,
-            parameters={"weight": t.weight},
-            totals={"dweight": t.dweight},
-            rstd=t.rstd.merged(),
-            dresidual=None,
-            offset=self.offset,
-            inverse_cols=1 / max(t.s.shape[-1], 1),
-            ROUND_FIRST=self.round_before_weight,
-            **arrays,
-        )
+        self._norm.backward(p, Arrays(x=t.s, **vars(t)))
 
     def forward_numpy(self, t: Arrays) -> None:
-        norm = RmsNorm(0.0, self.offset, self.round_before_weight)  # eps is in rstd already
-        norm.backward_numpy(Arrays(x=t.s, **vars(t)))
+        self._norm.backward_numpy(Arrays(x=t.s, **vars(t)))
 
 
 def _rms_norm_replay(
