@@ -120,10 +120,12 @@ def test_switching_merging_and_unmerging():
     assert set(patch(models[0]).left["LoRA"].values()) == {"several adapters are active"}
 
 
-def test_a_scale_or_a_hook_that_comes_after_a_step():
+def test_a_scale_a_module_or_a_hook_that_comes_after_a_step():
     models = lora_twins()
     for change in (
         lambda layer: layer.scaling.update(default=0.1),
+        lambda layer: layer.lora_dropout.update({"default": torch.nn.Dropout(1)}),
+        lambda layer: layer.lora_dropout.update({"default": torch.nn.Identity()}),
         lambda layer: layer.lora_A["default"].register_forward_hook(lambda _, __, y: y.flip(-1)),
     ):
         before = step(models[0], batch())["loss"]

@@ -9,9 +9,20 @@ import torch
 import corekernels as ck
 from corekernels.adapters.torch import nn
 from corekernels.runtime.views import numpy_dtype
-from tests.cases.moe import CASES, DECODE, mixture, moe, moe_route
-from tests.harness import BF16, F32, STEP, assert_close, assert_same_bits, exact, rounder
-from tests.targets import TARGETS
+from tests.cases.moe import CASES, DECODE, fused, mixture, moe, moe_route
+from tests.emulator import Emulator
+from tests.harness import (
+    BF16,
+    F32,
+    STEP,
+    assert_close,
+    assert_same_bits,
+    check_against_formula,
+    exact,
+    rounder,
+)
+from tests.harness import run as run_case
+from tests.targets import NEEDS_X86, TARGETS
 
 PREFILL = next(case for case in CASES if case.name == "prefill-several-grouping-blocks")
 both_paths = pytest.mark.parametrize("case", [DECODE, PREFILL], ids=str)
@@ -161,6 +172,17 @@ def test_the_last_token_is_right_with_more_than_2_to_the_31_partial_results():
     experts = (layer.w_gate, layer.w_up, layer.w_down)
     last = ck.moe(x[-64:], weights[-64:], ids[-64:], *experts)
     assert torch.equal(ck.moe(x, weights, ids, *experts)[-64:], last)
+
+
+@NEEDS_X86
+@pytest.mark.parametrize("multiprocessors", [6, 8])
+def test_uneven_experts_all_get_their_gradients(multiprocessors, monkeypatch, forget_programs):
+    """The clusters take several rounds of them, and a last one that is not full."""
+    monkeypatch.setattr(Emulator, "multiprocessors", multiprocessors)
+    case = fused(mixture("uneven", (70,), 2, 14, 16, 8))
+    values = case.values(BF16)
+    values["expert_ids"] = np.maximum(values["expert_ids"] * 2 - 13, 0)  # ties, and empty ones
+    check_against_formula(case, BF16, values, *run_case(case, values, TARGETS["emulator"]))
 
 
 def test_experts_stored_backwards_take_the_portable_kernel_and_agree(target):

@@ -72,6 +72,14 @@ def _unfused_mlp(x: Tensor, gate_weight: Tensor, up_weight: Tensor, down_weight:
     return torch.autograd.grad(y, leaves, x)
 
 
+def _nine_products(x: Tensor, gate_weight: Tensor, up_weight: Tensor, down_weight: Tensor) -> Any:
+    """What `_unfused_mlp` gives cuBLAS, with nothing between the products."""
+    stacked = _stacked(gate_weight, up_weight)
+    both = x @ stacked.T
+    h = both[:, : len(gate_weight)]
+    return h @ down_weight.T, x @ down_weight, x.T @ h, both @ stacked, both.T @ x
+
+
 def _tables(tokens: int, width: int) -> Tensors:
     angles = torch.randn(tokens, width // 2).repeat(1, 2)
     return {"cos": angles.cos().bfloat16(), "sin": angles.sin().bfloat16()}
@@ -122,7 +130,7 @@ BENCHMARKS = [
         shape="8192 x 2048 x 8192",
         inputs=_mlp_inputs,
         formula=_mlp,
-        baselines={"cuBLAS with ours": _unfused_mlp},
+        baselines={"cuBLAS with ours": _unfused_mlp, "nine products": _nine_products},
         limits={"cuBLAS with ours": 0.93},
         calls=50,
         hot=True,

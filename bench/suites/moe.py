@@ -59,8 +59,17 @@ def _grouped(x: Tensor, routing_weights: Tensor, expert_ids: Tensor, **w: Tensor
     return (routing_weights[:, None] @ parts[places.view_as(expert_ids)])[:, 0]
 
 
-def _fused_inputs() -> Tensors:
+@functools.cache
+def _uneven_ids() -> Tensor:
+    """As in the later layers of the job `moe`, half of the experts get under 150 tokens."""
+    scores = torch.randn(8193, _EXPERTS, generator=torch.Generator().manual_seed(0), device="cpu")
+    return (scores[1:] + 0.9 * scores[0]).topk(_TOP_K).indices.int()
+
+
+def _fused_inputs(uneven: bool) -> Tensors:
     tensors = _inputs(8192)
+    if uneven:
+        tensors["expert_ids"] = _uneven_ids().to(tensors["x"].device)
     return tensors | {"w_gate": torch.cat([tensors["w_gate"], tensors.pop("w_up")], 1)}
 
 
@@ -95,6 +104,24 @@ def _moe(name: str, tokens: int, **more: Any) -> OpBenchmark:
     )
 
 
+def _training(name: str, limits: dict[str, float], uneven: bool = False) -> OpBenchmark:
+    shape = f"8192 tokens, top {_TOP_K} of {_EXPERTS} experts, {_HIDDEN} x {_INNER}"
+    return OpBenchmark(
+        name=name,
+        op="moe",
+        section="Bound by arithmetic",
+        shape=shape + ", unevenly routed" * uneven,
+        inputs=functools.partial(_fused_inputs, uneven),
+        options={"w_up": None},
+        formula=_unfused,
+        formula_peers=(),
+        peers={_GROUPED: _grouped, "SonicMoE": _sonic},
+        limits=limits,
+        beat_peers=False,
+        calls=4,
+    )
+
+
 BENCHMARKS = [
     _moe(
         "moe_decode",
@@ -103,18 +130,6 @@ BENCHMARKS = [
         limits={"copy": 1.25},
     ),
     _moe("moe_prefill", 4096, section="Bound by arithmetic", limits={_GROUPED: 0.6}),
-    OpBenchmark(
-        name="moe_training",
-        op="moe",
-        section="Bound by arithmetic",
-        shape=f"8192 tokens, top {_TOP_K} of {_EXPERTS} experts, {_HIDDEN} x {_INNER}",
-        inputs=_fused_inputs,
-        options={"w_up": None},
-        formula=_unfused,
-        formula_peers=(),
-        peers={_GROUPED: _grouped, "SonicMoE": _sonic},
-        limits={_GROUPED: 0.55, "SonicMoE": 1.0},
-        beat_peers=False,
-        calls=4,
-    ),
+    _training("moe_training", {_GROUPED: 0.55, "SonicMoE": 1.0}),
+    _training("moe_training_uneven", {"SonicMoE": 1.0}, uneven=True),
 ]
