@@ -87,7 +87,7 @@ def test_the_loss(trained, monkeypatch):
     model = models.build("mistral").to(torch.bfloat16)
     model.lm_head.requires_grad_(trained)
     ahead, forward, _ = loaded(model, monkeypatch, rows=60)
-    assert "product_of_live_rows" in names(forward)
+    assert "dx_of_live_rows" in names(forward)
     assert of(forward, "losses") == of(ahead, "losses")
 
 
