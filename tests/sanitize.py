@@ -21,6 +21,7 @@ from tests.harness import run, small_card
 from tests.targets import TARGETS
 
 TOOLS = ("memcheck", "racecheck", "initcheck", "synccheck")
+FINISHED = "all cases have run"
 
 
 def plain_product(device, product):
@@ -63,6 +64,7 @@ def run_cases(ops, part, parts):
             lambda shape, dtype: TARGETS["cupy"].put(np.zeros(shape, numpy_dtype(dtype)))
         )
     cupy.cuda.Device().synchronize()
+    print(FINISHED, flush=True)
 
 
 def first_reports(lines):
@@ -73,6 +75,12 @@ def first_reports(lines):
             sections.append([])
         sections[-1].append(line)
     return [line for section in sections if len(section) > 1 for line in section[:40]]
+
+
+def only_lookups_failed(lines):
+    """cuda.bindings asks the driver for all functions that it knows, and may know newer ones."""
+    lookups = sum("Program hit" in line and "to cuGetProcAddress" in line for line in lines)
+    return lookups > 0 and f"========= ERROR SUMMARY: {lookups} error{'s' * (lookups > 1)}" in lines
 
 
 def sanitize(tool, ops, part, parts):
@@ -91,10 +99,11 @@ def sanitize(tool, ops, part, parts):
     done = subprocess.run([*command, *program], text=True, capture_output=True)
     lines = (done.stdout + done.stderr).splitlines()
     cases = sum(line.startswith("case ") for line in lines)
-    print(f"{tool} {part + 1}/{parts}: {cases} cases, {'FAILED' if done.returncode else 'clean'}")
-    if done.returncode:
+    failed = done.returncode and not (FINISHED in lines and only_lookups_failed(lines))
+    print(f"{tool} {part + 1}/{parts}: {cases} cases, {'FAILED' if failed else 'clean'}")
+    if failed:
         print(*first_reports(lines), sep="\n")
-    return done.returncode
+    return failed
 
 
 def main():
