@@ -12,12 +12,13 @@ from corekernels.ops.shared import product
 from corekernels.ops.shared.product import SQUARE, TERMS, TILE_COLUMNS
 from corekernels.runtime.plan import Plan
 from corekernels.runtime.source import kernels
-from corekernels.runtime.views import View, ceil_div, round_up
+from corekernels.runtime.views import View, ceil_div, larger, round_up
 
 _kernel = kernels(__file__, "live_rows.cu")
 _exponentials = kernels(__file__, "exponentials.cu")
 
 _LOGITS, _DX, _DWEIGHT = range(3)  # as in live_rows.cuh
+_SHARES_BYTES, _MOST_SHARED_ROWS = 32 << 20, 16384
 
 
 class LiveRows:
@@ -110,7 +111,10 @@ class LiveRows:
 
     @functools.cached_property
     def _dx_sums(self) -> View:
-        return self._p.empty((2 * round_up(self._height, SQUARE), self._x.shape[1]), "float32")
+        """Room for shares of the sums: two, or more of a narrow model's few squares."""
+        rows, hidden = round_up(self._height, SQUARE), self._x.shape[1]
+        more = _SHARES_BYTES // (4 * hidden * SQUARE) * SQUARE
+        return self._p.empty((larger(2 * rows, min(more, _MOST_SHARED_ROWS)), hidden), "float32")
 
     def dx(self, rows: slice, gradient: View, factors: View | None, dx: View) -> None:
         """Write the rows of `dx` that the chunk stands for, each times its factor if given."""
