@@ -8,7 +8,7 @@ from types import SimpleNamespace
 import pytest
 
 import corekernels as ck
-from corekernels.runtime import toolchain
+from corekernels.runtime import driver, toolchain
 
 
 def missing(*_):
@@ -16,7 +16,7 @@ def missing(*_):
 
 
 @pytest.mark.parametrize(
-    ("driver", "builds", "message"),
+    ("newest", "builds", "message"),
     [
         (11, [12], "supports CUDA 11; update it"),
         (13, [], r"need CuPy.* pip install 'cupy-cuda13x\[ctk\]'"),
@@ -25,8 +25,8 @@ def missing(*_):
         (13, [12], "CUDA 12 but found no NVRTC 12; the driver supports CUDA 13.*cupy-cuda13x"),
     ],
 )
-def test_the_error_names_the_versions_and_the_package(monkeypatch, driver, builds, message):
-    monkeypatch.setattr(toolchain, "driver_version", lambda: (driver, 0))
+def test_the_error_names_the_versions_and_the_package(monkeypatch, newest, builds, message):
+    monkeypatch.setattr(toolchain, "driver_version", lambda: (newest, 0))
     monkeypatch.setattr(toolchain, "cupy_builds", lambda: builds)
     monkeypatch.setattr(toolchain, "nvrtc_version", missing)
     monkeypatch.setitem(sys.modules, "cupy", sys if builds else None)
@@ -88,6 +88,12 @@ def test_a_card_newer_than_nvrtc_gets_its_familys_code_or_advice(monkeypatch):
     assert toolchain.target(121) == "120"
     with pytest.raises(ck.SetupError, match=r"NVRTC 12\.8 .* 10\.3.* nvidia-cuda-nvrtc-cu12"):
         toolchain.target(103)
+
+
+def test_a_driver_too_old_for_the_bindings_is_left_to_the_advice(monkeypatch):
+    monkeypatch.setattr(driver, "driver_version", lambda: (11, 8))
+    monkeypatch.setattr(driver, "bindings", missing)
+    assert not driver.no_gpu()
 
 
 def test_no_driver(monkeypatch):
