@@ -15,7 +15,7 @@ from ._watch import Watch, changed, unmet
 
 _IRRELEVANT = re.compile(r"_parameters|_buffers|.*state_dict.*|.*hooks_(with_kwargs|always_called)")
 CONTAINERS = (nn.ModuleList, nn.ModuleDict, nn.ParameterDict)
-"""These are never called, so only their children matter. Over half of PEFT's modules are such."""
+"""These are never called, so only their children matter. They are half of a LoRA layer."""
 
 
 class Snapshot:

@@ -121,6 +121,7 @@ struct HopperProduct {
       s.announced.init(1, 32 * (8 + SPARE * STAGED + 4 * S::GATHERED));
       init_barrier(s.vacant, SPARE), init_barrier(s.filled, 8);
     }
+    // The arguments start with their tensor maps, of which there are at least two.
     if (threadIdx.x / 2 == 16) prefetch_map(reinterpret_cast<const TensorMap*>(&a)[threadIdx.x % 2]);
     load_arguments(a);
     fence_shared();

@@ -52,9 +52,9 @@ KERNEL(scatter_live_rows) {
   }
 }
 
-// Finds each square as its transpose, with the weight on the left. A tensor core keeps its left
-// values while the right ones pass, and draws less power if those keep their sign, as nearly all of
-// the logits' gradient do. That makes the product 2% faster.
+// Finds each square as its transpose, with the weight on the left. Nearly all of the logits'
+// gradient has one sign, and at the card's power limit a product is 2% faster with such an operand
+// on the right.
 template <class A>
 struct Swapped : Live<A> {
   using Live<A>::Live;
