@@ -73,7 +73,7 @@ def _unfused_mlp(x: Tensor, gate_weight: Tensor, up_weight: Tensor, down_weight:
 
 
 def _nine_products(x: Tensor, gate_weight: Tensor, up_weight: Tensor, down_weight: Tensor) -> Any:
-    """What `_unfused_mlp` gives cuBLAS, with nothing between the products."""
+    """Those of `_unfused_mlp`, with nothing between them: gate and up stand in for the rest."""
     stacked = _stacked(gate_weight, up_weight)
     both = x @ stacked.T
     h = both[:, : len(gate_weight)]

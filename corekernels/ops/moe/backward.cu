@@ -161,7 +161,7 @@ struct OverSlots {
 // The same on Hopper, where both operands are padded. A job has few steps, so copies by threads
 // would cost more than `moe_gather` does.
 //
-// A router gives some experts ten times their share. So the longest sums go first, and are dealt
+// A router gives some experts many times their share. So the longest sums go first, and are dealt
 // to the clusters back and forth.
 template <class Whole, class A>
 struct OverPadded : Whole {
