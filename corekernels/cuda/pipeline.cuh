@@ -95,6 +95,10 @@ struct Pipeline {
     if (threadIdx.x % 32 == 0) arrive(empty[turn % STAGES]);
   }
 
+  // For a buffer that lanes have loaded from, and have not yet used the values of. An arrival can
+  // overtake loads that wait behind stores to global memory, and so can the next box copy.
+  DEVICE void release_after_reads(u32 turn) { fence_shared(), __syncwarp(), release(turn); }
+
   // The same as 32 arrivals, for what threads both write and read. A lane's arrival orders only its
   // own reads, and racecheck does not follow them through __syncwarp().
   DEVICE void release_by_lanes(u32 turn) { arrive(empty[turn % STAGES]); }

@@ -145,7 +145,7 @@ struct Consumer {
         x = masked(score_of(a, x), mask[j]);
       }
     }
-    buffers.mask_ring.release(turn);
+    buffers.mask_ring.release_after_reads(turn);
   }
 
   DEVICE void start_mixing() {

@@ -147,7 +147,8 @@ struct Serving {
     wait_phase(shared.ring.full[stage], parity);
     UNROLL for (int i = 0; i < 4; ++i)
       taken.vectors[i] = *reinterpret_cast<const Words<4>*>(&shared.pieces[stage][0][0] + in_piece + 64 * i);
-    if (refills-- > 0) arrive(shared.ring.empty[stage]);  // by each lane, or racecheck objects
+    // `release_after_reads`, but by each lane, or racecheck objects.
+    if (refills-- > 0) fence_shared(), arrive(shared.ring.empty[stage]);
     advance();
     return taken;
   }
