@@ -24,6 +24,7 @@ from unittest import mock
 import numpy as np
 
 from corekernels.adapters.torch import _dispatch
+from corekernels.ops.moe.deferred import DeferredAdamW, DeferringBackward, Gradient
 from corekernels.ops.shared.chain import Chain, Step, chain
 from corekernels.ops.shared.fp8 import KEPT, keeping_casts
 from corekernels.runtime import execute
@@ -39,6 +40,7 @@ from corekernels.runtime.views import Spec, View
 
 _HOPPER = 90
 _EXECUTES = 4  # ELF's SHF_EXECINSTR
+_PRIVATE = {op.__name__: op for op in (DeferringBackward, Gradient, DeferredAdamW)}
 
 
 def _describe(
@@ -49,7 +51,7 @@ def _describe(
     given = zip(names, views, strict=False)
     arrays = {name: [v.dtype, v.shape, v.strides, v.phase] for name, v in given if v}
     named = vars(stage.op.with_options(options))
-    op: Any = stage.op.name
+    op: Any = stage.op.__name__ if stage.op in _PRIVATE.values() else stage.op.name
     if issubclass(stage.op, Chain):
         op = [[[s.op.name, vars(s.op), *s[1:]] for s in stage.op.steps], stage.op.results]
     return json.dumps([op, stage.backward, arch, arrays, named, wants])
@@ -102,7 +104,7 @@ def _tuples(value: Any) -> Any:
 def _op(name: Any, options: dict[str, Any], wires: Sequence[Sequence[str]] = ()) -> Op:
     """A chain has its steps and results in place of a name."""
     if isinstance(name, str):
-        kind: Any = OPS[name]
+        kind: Any = (OPS | _PRIVATE)[name]
         kind = keeping_casts(kind) if any(own.endswith(KEPT) for own, _ in wires) else kind
         op: Op = kind(**{option: _tuples(value) for option, value in options.items()})
         return op

@@ -21,7 +21,7 @@ from corekernels.runtime.source import PACKAGE
 from corekernels.runtime.views import dtype_name
 from tests.cases import CASES
 from tests.cases.attention import ONE_PASS
-from tests.cases.optimizers import LIST_CALLS
+from tests.cases.optimizers import HOPPER_LIST_CALLS, LIST_CALLS
 from tests.emulator import Emulator
 from tests.harness import as_tuple, function, strided
 from tests.nvrtc import compile_source
@@ -83,7 +83,9 @@ def case_variants(arch=None):
         for dtype in case.dtypes[::-1]:
             devices.append(device := Recorder(arch or case.arch))
             plan_case(case, dtype, device)
-    for calls in LIST_CALLS.values():
+    for op, calls in LIST_CALLS.items():
+        if op in HOPPER_LIST_CALLS and arch not in (None, 90):
+            continue
         devices.append(device := Recorder(arch or 90))
         calls(functools.partial(Phantom, device))
     for launch in (launch for device in devices for launch in device.launches):

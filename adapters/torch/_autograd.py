@@ -10,7 +10,7 @@ import torch
 
 from corekernels.runtime import gradients
 from corekernels.runtime.execute import program_for
-from corekernels.runtime.op import Op
+from corekernels.runtime.op import Op, Run
 from corekernels.runtime.views import Array, Spec
 
 from . import _eager, _operators
@@ -25,8 +25,8 @@ def _savable(t: Array) -> Array:
 class Differentiation:
     """What to keep of an op's forward, and how to turn that into gradients."""
 
-    def __init__(self, op: type[Op]) -> None:
-        self.op, self.stage = op, op.forward_stage
+    def __init__(self, op: type[Op], eager_backward: Run = _eager.run) -> None:
+        self.op, self.stage, self._eager_backward = op, op.forward_stage, eager_backward
         position = (op.inputs + self.stage.outputs).index
         self.sources = [position(name) for name in op.differentiable]
         self.saved = [position(name) for name in op.saves]
@@ -89,7 +89,7 @@ class Differentiation:
         # With create_graph, go through the backward operator, whose own derivative raises.
         twice = torch.is_grad_enabled()
         direct = ctx.eager and not twice and _eager.may_bypass((*grads, *saved))
-        run = _eager.run if direct else _operators.run
+        run = self._eager_backward if direct else _operators.run
         found = gradients.backward(
             run, op, ctx.options, ctx.wants, grads, saved, () if twice else early, direct
         )

@@ -9,6 +9,7 @@ import torch
 from torch.autograd import forward_ad
 from torch.nn.modules import module as _all_modules
 from torch.utils._python_dispatch import TorchDispatchMode as TorchDispatchMode
+from torch.utils._pytree import tree_map_only
 
 Hook = Callable[..., Any]
 
@@ -28,6 +29,15 @@ current_gpu: Any = getattr(torch._C, "_cuda_getDevice", int)
 count_write = torch._C._increment_version
 
 unwrap_if_dead = torch._C._functorch.unwrap_if_dead
+map_tensors = tree_map_only
+
+
+def wrapper_like(kind: Any, tensor: torch.Tensor) -> Any:
+    """A contiguous instance of a subclass, with this shape, dtype and device but no memory."""
+    with torch._C.DisableTorchFunctionSubclass():
+        return kind._make_wrapper_subclass(
+            kind, tensor.shape, dtype=tensor.dtype, device=tensor.device
+        )
 
 
 def in_forward_mode() -> bool:

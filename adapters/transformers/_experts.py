@@ -10,6 +10,8 @@ import torch
 from torch import Tensor
 
 import corekernels as ck
+from corekernels.adapters.torch._deferred import DEFERRING, defers
+from corekernels.adapters.torch._eager import may_bypass
 from corekernels.adapters.torch._internals import children_of
 from corekernels.ops.moe.experts import Moe
 from corekernels.ops.shared.fp8 import KEPT
@@ -83,6 +85,9 @@ def _mix(
         if needs := needs_of(Moe, named):
             inputs = [named.get(name) for name in Moe.inputs]
             with compile_backward(Moe, Moe.options(**options), needs, inputs):
+                if defers(Moe(**options), named) and may_bypass(inputs):
+                    y = DEFERRING.apply(Moe.options(**options), needs, inputs)[0]
+                    return y.to(given.dtype)
                 return ck.moe(**named, **options).to(given.dtype)
     return ck.moe(**named, **options).to(given.dtype)
 

@@ -55,8 +55,9 @@ class Trainee:
         self._contender.change(base)
         self._optimizer = self._contender.optimizer(trained)
         loss = self._backward(self._batches[0])
+        self._optimizer.step()  # first, since to read a deferred gradient would change its route
         norms = [p.grad.norm(dtype=torch.float32) for p in trained if p.grad is not None]
-        self._update()
+        self._optimizer.zero_grad()
         return self._clock() - started, loss, torch.stack(norms).norm()
 
     def _backward(self, batch: Batch) -> torch.Tensor:
@@ -65,13 +66,10 @@ class Trainee:
         loss.backward()
         return loss.detach()
 
-    def _update(self) -> None:
-        self._optimizer.step()
-        self._optimizer.zero_grad()
-
     def _step(self, batch: Batch) -> torch.Tensor:
         loss = self._backward(batch)
-        self._update()
+        self._optimizer.step()
+        self._optimizer.zero_grad()
         return loss
 
     def _release(self) -> None:

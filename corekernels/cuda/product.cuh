@@ -90,7 +90,7 @@ struct AtOnce {
 // Epilogue(a, job, its first row in the tile) before the job, and calls finish(Strip&, the strip's
 // first column, out) after it. The tensor cores wait meanwhile, so it suits little work.
 struct InRegisters {
-  static constexpr bool STAGED = false;
+  static constexpr bool STAGED = false, STREAMED = false;
 
   // What `out` is for a 16-bit tile on Hopper. A Backlog is written beside the next job's
   // products, in PARTS parts. Anywhere else `out` is an AtOnce.

@@ -28,7 +28,7 @@ template <class A> constexpr bool IS_PRODUCT<A, decltype(void(A::HOPPER_PRODUCT)
 //
 // A warp takes BATCH rows at a time. They interleave if `finish` has no branch: see store_once.
 struct Staged {
-  static constexpr bool STAGED = true;
+  static constexpr bool STAGED = true, STREAMED = false;
   static constexpr int LANES = 32, BATCH = 4;
 
   // With BIASED, bias(a, job, column) is the pair of values to add there before rounding.
@@ -38,6 +38,16 @@ struct Staged {
   struct Row { int index; bool exists; };
   struct Nothing {};
   DEVICE Nothing fetch(Row) const { return {}; }
+};
+
+// The base of an epilogue that is bound by memory, as it also reads a tile of three arrays. Those come
+// through the ring, as four more steps with four rows for each multiplying warp. Each thread makes
+// Epilogue(a, job) before the job, and calls finish(row, column, sums, others) on rounded Packs of 8.
+//
+// `a.streams` has the arrays' tensor maps, with the axes (part, row / 16, row % 16, column / 64, 64).
+struct Streamed {
+  static constexpr bool STAGED = false, STREAMED = true;
+  static constexpr int ARRAYS = 3, ROWS = 4, STEPS = 16 / ROWS;
 };
 
 // One step's operands. A FLIPped one has a row for each term.
@@ -97,14 +107,14 @@ template <class Schedule, class Epilogue, class A>
 struct HopperProduct {
   using S = Schedule;
   using T = typename A::T;
-  static constexpr bool STAGED = Epilogue::STAGED;
+  static constexpr bool STAGED = Epilogue::STAGED, STREAMED = Epilogue::STREAMED;
   static constexpr int STAGES = A::STAGES, JOBS = 4;
   static constexpr int LEAD = 2;   // steps before a job's last copy at which the next is claimed
   static constexpr int SPARE = 3;  // warps that finish a staged tile
   static constexpr int FIRST_REGISTERS = STAGED ? 120 : S::GATHERED ? 72 : HAS_SCALES<S> ? 40 : 56;
 
   Operands<T, S::FLIP_LEFT, S::FLIP_RIGHT> operands[STAGES];
-  Panels<T, STAGED ? HALF : 8, STAGED ? TILE_COLUMNS : 64> staged;
+  Either<STAGED || STREAMED, Panels<T, HALF, TILE_COLUMNS>, Panels<T, 8>> staged;
   Job jobs[JOBS];
   Pipeline<STAGES> ring;
   Pipeline<JOBS> announced;
@@ -132,6 +142,7 @@ struct HopperProduct {
     if (warp >= 4) {
       raise_registers<(504 - FIRST_REGISTERS) / 2>();
       if constexpr (STAGED) s.multiply_and_stage(a, (warp - 4) & 7);
+      else if constexpr (STREAMED) s.multiply_and_stream(a, (warp - 4) & 7);
       else s.multiply_and_finish(a, (warp - 4) & 7);
     } else {
       lower_registers<FIRST_REGISTERS>();
@@ -177,11 +188,22 @@ struct HopperProduct {
         }
         if constexpr (S::GATHERED) gatherer.copy(schedule, job, step, to), arrive_after_copies(full);
       }
+      if constexpr (STREAMED)
+        for (int step = 0; step < Streamed::STEPS; ++step, ++turn) {
+          Barrier& full = ring.acquire(turn);
+          arrive_expecting(full, sizeof(operands[0]));
+          UNROLL for (int i = 0; i < Streamed::ARRAYS; ++i)
+            load_box(streamed(turn)[i].panel, a.streams[i], full, job.part, job.row / 16, Streamed::ROWS * step,
+                     job.column / 64, 0);
+        }
     }
     if constexpr (S::GATHERED) commit_copies(), wait_copies<0>();
     if constexpr (S::CLUSTER > 1)  // the block must outlast the other one's signals
       for (int i = 0; i < STAGES; ++i) ring.acquire(turn + i);
   }
+
+  // A step's arrays for a Streamed epilogue. Each row of the tile takes four rows of a panel.
+  DEVICE auto streamed(u32 turn) { return reinterpret_cast<Panels<T, TILE_ROWS>*>(operands + turn % STAGES); }
 
   DEVICE void release(u32 turn) {
     if constexpr (S::CLUSTER == 1) ring.release(turn);
@@ -298,6 +320,38 @@ struct HopperProduct {
       epilogue.finish(sums, job.column, out);
     }
     out.write();
+  }
+
+  DEVICE void multiply_and_stream(const A& a, int warp) {
+    static_assert(S::CLUSTER == 1 && !S::GATHERED, "one thread fills the ring for its own block");
+    using P = Pack<T, 8>;
+    constexpr int ROWS = Streamed::ROWS;
+    const int lane = threadIdx.x % 32, top = warp / 4 * 64;
+    Strip<32> sums = {};
+    u32 count = 0, turn = 0;
+    for (Job job = take(count); job.steps; job = take(++count)) {
+      const Epilogue epilogue(a, job);
+      if (job.rows > top) add_up<1, 0>(sums, job, top, turn, [](int) {});
+      else pass_over(job, turn);
+      UNROLL for (int half = 0; half < 2; ++half) {
+        UNROLL for (int i = 0; i < 8; ++i)
+          store_matrices(staged.at(8 * warp + lane % 8, 32 * i + lane / 8 * 8),
+                         own_pairs<T>(4 * i, [&](int j, int e) { return sums[j][2 * half + e]; }).word);
+        __syncwarp();
+        _Pragma("unroll 1") for (int first = 0; first < 8; first += ROWS) {
+          P own[ROWS], others[ROWS][Streamed::ARRAYS];
+          ring.wait(turn);
+          UNROLL for (int r = 0; r < ROWS; ++r) {
+            own[r] = P::load(staged.at(8 * warp + first + r, 8 * lane));
+            UNROLL for (int i = 0; i < Streamed::ARRAYS; ++i)
+              others[r][i] = P::load(streamed(turn)[i].at(4 * (ROWS * warp + r) + lane / 8, lane % 8 * 8));
+          }
+          ring.release_after_reads(turn++);
+          UNROLL for (int r = 0; r < ROWS; ++r)
+            epilogue.finish(job.row + 16 * warp + 8 * half + first + r, job.column + 8 * lane, own[r], others[r]);
+        }
+      }
+    }
   }
 
   DEVICE void multiply_and_stage(const A& a, int warp) {

@@ -1,6 +1,11 @@
 """Ops on lists have tests of their own. These calls take them to the compilers and sanitizers."""
 
 import corekernels as ck
+from corekernels.ops.moe.backward import Kept
+from corekernels.ops.moe.deferred import DeferredAdamW, DeferringBackward, operands
+from corekernels.ops.optimizers.adamw import clipping
+from corekernels.runtime.gradients import run_stage
+from corekernels.runtime.lists import call_with_lists
 
 CASES = []
 
@@ -14,5 +19,22 @@ def _adamw(zeros):
         ck.adamw(*lists, 1, max_exp_avg_sqs=maxima, stochastic_rounding=stochastic)
 
 
-LIST_CALLS = {"adamw": _adamw}
+def _deferred_adamw(zeros):
+    """One expert gets all tokens, and the tiles are ragged both ways."""
+    x, ids = zeros((150, 320), "bfloat16"), zeros((150, 2), "int32")
+    lists = [[zeros(s, "bfloat16") for s in ((3, 384, 320), (3, 320, 192))] for _ in range(3)]
+    _, saved = ck.moe_forward(x, zeros((150, 2), "float32"), ids, lists[0][0], None, lists[0][1])
+    found = run_stage(DeferringBackward.forward_stage, (x, *saved._saved), saved._options, ("x",))
+    _, both = zip(*operands(Kept(*found[-len(Kept._fields) :]), transposed=False))
+    same = {"lr": 0.1, "rate1": 0.1, "rate2": 0.1, "eps": 0.1, "weight_decay": 0.1, "step": 1}
+    same |= {"maximize": False, "seed": 0, "amsgrad": (), "groups": None, "places": None}
+    for stochastic in ((), (0,)):
+        options = DeferredAdamW.options(**same, stochastic=stochastic, **clipping(None))
+        call_with_lists(
+            DeferredAdamW, (lists[0], [], *lists[1:], *[None] * 7, *zip(*both)), options
+        )
+
+
+HOPPER_LIST_CALLS = {"deferred_adamw": _deferred_adamw}
+LIST_CALLS = {"adamw": _adamw, **HOPPER_LIST_CALLS}
 """By op, a function that calls it on arrays from `zeros(shape, dtype)`."""

@@ -11,6 +11,7 @@ from torch import Tensor
 from corekernels.ops.optimizers.adamw import clipping
 from corekernels.runtime import checks
 
+from .._deferred import OPTIMIZERS
 from .._internals import never_compiled
 from ._step import MOMENTS, OWN, State, Step, moved, option
 
@@ -30,6 +31,9 @@ class AdamW(torch.optim.AdamW):
         stochastic_rounding: Round bfloat16 weights and second moments up or down at random and
             without bias, so that changes too small for the dtype still add up. Groups may differ.
         seed: Decides that rounding. Ranks that hold copies of a weight need the same one.
+        defer_gradients: Let a patched model's experts leave their weights' gradients as products
+            that the step works out as it applies them. Whatever reads such a `grad` first gets its
+            value, and the results keep their bits. It does nothing with `max_grad_norm`.
 
     Attributes:
         grad_norm: With `max_grad_norm`, the last step's norm before clipping, as a tensor.
@@ -55,6 +59,7 @@ class AdamW(torch.optim.AdamW):
         max_grad_norm: float | None = None,
         stochastic_rounding: bool = False,
         seed: int = 0,
+        defer_gradients: bool = False,
     ) -> None:
         super().__init__(
             params,
@@ -71,18 +76,20 @@ class AdamW(torch.optim.AdamW):
         )
         self._counts: dict[torch.device, Tensor] = {}
         """The steps taken, for each parameter. A state's `step` is a view of its own."""
-        given = zip(OWN, (max_grad_norm, seed, stochastic_rounding), strict=True)
+        given = zip(OWN, (max_grad_norm, seed, stochastic_rounding, defer_gradients), strict=True)
         own = {name: value for name, value in given if value is not OWN[name]}
         self.defaults.update(own)
         for group in self.param_groups:
             group.update(own | group)
         self._check_groups()
+        self._ask_to_defer()
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:
         if isinstance(param_group, dict) and hasattr(self, "_counts"):  # after __init__
             for name in self.param_groups[0].keys() & _SHARED:  # it may be a checkpoint's
                 param_group.setdefault(name, self.param_groups[0][name])
         super().add_param_group(param_group)
+        self._ask_to_defer()
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         """Unpickle, or finish `load_state_dict`. Options that torch's dict lacks stay as set."""
@@ -91,11 +98,20 @@ class AdamW(torch.optim.AdamW):
             group.update({name: old[name] for name in OWN if name in old} | group)
         super().__setstate__(state)
         self._counts = {}
+        self._ask_to_defer()
         for device in {param.device for param in self._params() if self.state.get(param)}:
             self._count(device)
 
     def _params(self) -> Iterator[Tensor]:
         return (param for group in self.param_groups for param in group["params"])
+
+    def _ask_to_defer(self) -> None:
+        for group in self.param_groups:
+            for key in map(id, group["params"]):
+                if option(group, "defer_gradients") and option(group, "max_grad_norm") is None:
+                    OPTIMIZERS[key] = self
+                elif OPTIMIZERS.get(key) is self:
+                    del OPTIMIZERS[key]
 
     def _check_groups(self) -> None:
         first = self.param_groups[0]
@@ -103,7 +119,8 @@ class AdamW(torch.optim.AdamW):
             clipping(option(first, "max_grad_norm"))
             checks.option("seed", option(first, "seed"), "int")
             for group in self.param_groups:
-                checks.option("stochastic_rounding", option(group, "stochastic_rounding"), "bool")
+                for name in ("stochastic_rounding", "defer_gradients"):
+                    checks.option(name, option(group, name), "bool")
                 if group["differentiable"]:
                     raise ValueError("differentiable must be False, as the step has no gradient")
                 for name in _SHARED:

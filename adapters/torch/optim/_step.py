@@ -11,15 +11,20 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from corekernels.ops.moe.backward import Operands
+from corekernels.ops.moe.deferred import DeferredAdamW
 from corekernels.ops.optimizers.adamw import AdamW, clipping
 from corekernels.ops.optimizers.gradient_norm import _squared_norm
 from corekernels.ops.optimizers.settings import COLUMNS, _adamw_settings
 from corekernels.runtime.lists import call_with_lists
+from corekernels.runtime.views import VECTOR_BYTES
 
+from .._deferred import DeferredGradient, held_by, is_capturing, value_of
 from .._dispatch import is_dtensor
+from .._eager import may_bypass
 
 MOMENTS = ("exp_avg", "exp_avg_sq", "max_exp_avg_sq")
-OWN = {"max_grad_norm": None, "seed": 0, "stochastic_rounding": False}
+OWN = {"max_grad_norm": None, "seed": 0, "stochastic_rounding": False, "defer_gradients": False}
 """The options that torch lacks. A group holds only those that were set, so that without any its
 keys are torch's, as `torch.distributed.checkpoint` needs of a checkpoint."""
 _UNUSED = {
@@ -63,6 +68,12 @@ def _plain(name: str, tensor: Any, param: Tensor) -> Tensor:
             f"AdamW: {name} must be float32, float16, bfloat16 or complex64, got {tensor.dtype}"
         )
     return tensor
+
+
+def _is_like(tensor: Tensor, of: Operands) -> bool:
+    """Whether it is laid out as their product would be."""
+    same = (tensor.shape, tensor.dtype, tensor.device) == (of.shape, of.left.dtype, of.left.device)
+    return same and tensor.is_contiguous() and not tensor.data_ptr() % VECTOR_BYTES
 
 
 class Step:
@@ -116,7 +127,7 @@ class Step:
 
     def squared_norm(self, scale: Tensor | None) -> Tensor:
         """Of the whole gradients, of which a rank may have only shards."""
-        grads, scale = self.lists[1], moved(scale, self.device)
+        grads, scale = list(map(value_of, self.lists[1])), moved(scale, self.device)
         if not self.wrappers:
             return _squared_norm(grads, scale)
         from ._shards import whole_squares
@@ -137,12 +148,37 @@ class Step:
                 raise type(error)(f"AdamW: in parameter group {at}, {cause}") from None
         return table
 
+    def _deferred(self, *more: Tensor | None) -> dict[int, Operands]:
+        """The gradients that the update can work out itself. The others get their values."""
+        weights, grads, *moments, maxima = self.lists
+        if DeferredGradient not in map(type, grads):
+            return {}
+        others = [grad for grad in grads if type(grad) is not DeferredGradient]
+        plain = may_bypass([*weights, *others, *moments[0], *moments[1], *maxima, *more])
+        plain &= option(self.groups[0], "max_grad_norm") is None and not is_capturing(weights[0])
+        found = {}
+        for at, of in enumerate(map(held_by, grads)):
+            fits = plain and isinstance(of, Operands) and self.owners[at] not in self.amsgrad
+            if fits and all(_is_like(each[at], of) for each in (weights, *moments)):
+                found[at] = of
+            else:
+                grads[at] = value_of(grads[at])
+        return found
+
     def run(
         self, counts: Tensor, scale: Tensor | None, skip: Tensor | None, squares: Tensor | None
     ) -> Tensor | None:
         """Update the weights, unless `skip`, and return the gradients' norm if it clips."""
+        lists: list[Any]
         groups, (*lists, maxima) = self.groups, self.lists
         scale, skip, squares = (moved(each, self.device) for each in (scale, skip, squares))
+        op, owners, places, deferred = AdamW, self.owners, self.places, self._deferred(scale, skip)
+        if deferred:
+            order = [*(at for at in range(len(places)) if at not in deferred), *deferred]
+            owners, places, *lists = (
+                tuple(x[at] for at in order) for x in (owners, places, *lists)
+            )
+            op, lists[1] = DeferredAdamW, lists[1][: -len(deferred)]
         arrays = (*lists, maxima or None, counts, None, scale, skip, self._settings(), squares)
         stochastic = tuple(at for at, g in enumerate(groups) if option(g, "stochastic_rounding"))
         options = AdamW.options(
@@ -151,10 +187,10 @@ class Step:
             seed=option(groups[0], "seed"),
             amsgrad=self.amsgrad,
             stochastic=stochastic,
-            groups=self.owners,
-            places=self.places,
+            groups=owners,
+            places=places,
         )
-        norm = call_with_lists(AdamW, arrays, options)[0]
+        norm = call_with_lists(op, (*arrays, *zip(*deferred.values())), options)[0]
         if self.wrappers:
             torch.autograd.graph.increment_version(self.wrappers)
         return norm

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import Any
+from typing import Any, NamedTuple
 
 from corekernels.ops.shared.copy import copy, padded
 from corekernels.ops.shared.fp8 import SIDE, coded
@@ -28,6 +28,17 @@ _kernel = kernels(__file__, "backward.cu")
 _WARPS, _GATHERED_ROWS = 4, 8
 
 
+class Kept(NamedTuple):
+    """Where backward leaves the operands of the weights' gradients, if it defers those."""
+
+    x_rows: Any = None
+    dy_rows: Any = None
+    h_rows: Any = None
+    both_rows: Any = None
+    runs: Any = None
+    ranked: Any = None
+
+
 def activate(p: Plan, groups: Groups, gate: View, up: View, h: View, gating: str) -> None:
     arrays: Any = {"gate": gate, "up": up, "h": h, "placed": groups.placed}
     blocks = ceil_div(h.shape[0], _WARPS)
@@ -37,6 +48,31 @@ def activate(p: Plan, groups: Groups, gate: View, up: View, h: View, gating: str
 def clear_unplaced(p: Plan, groups: Groups, kept: View) -> None:
     blocks = p.device.multiprocessors
     p.launch(_kernel("moe_clear_unplaced"), blocks, 512, kept=kept, placed=groups.placed)
+
+
+def _gather(p: Plan, groups: Groups, tokens: View, out: View, step: int) -> None:
+    down = out.shape[0] // (_WARPS * _GATHERED_ROWS)
+    arrays = {"x": tokens, "out": out, "down": down, **groups.arguments}
+    blocks = down * ceil_div(out.shape[1], 256)
+    p.launch(_kernel("moe_gather"), blocks, 32 * _WARPS, ROWS=_GATHERED_ROWS, STEP=step, **arrays)
+
+
+class Operands(NamedTuple):
+    """Those of gradient[e] = left^T right over the expert's padded rows, in 16 bits on Hopper."""
+
+    left: Any
+    right: Any
+    runs: Any
+    ranked: Any
+
+    def multiply(self, p: Plan, out: View) -> None:
+        arguments: Any = {"out": out, "runs": self.runs, "ranked": self.ranked, "STEP": TERMS}
+        kernel, arguments["results"] = _kernel("moe_weight_gradient_hopper"), out.shape[0]
+        launch_product(p, kernel, [self.left.T], [self.right], staged=False, **arguments)
+
+    @property
+    def shape(self) -> tuple[int, int, int]:
+        return self.runs.shape[0], self.left.shape[1], self.right.shape[1]
 
 
 class _WeightGradients:
@@ -54,15 +90,14 @@ class _WeightGradients:
         if self.room and (self.fp8 or suits(p, self.room, rows)):
             pair = self.gather(tokens), rows.read_only()
             left, right = pair if tokens_left else pair[::-1]
-            arguments |= {"results": out.shape[0], "STEP": self.step, "ranked": self.groups.ranked}
             if self.fp8:  # a wider span would reach into the next expert's rows
+                arguments |= {"results": out.shape[0], "STEP": SIDE, "ranked": self.groups.ranked}
                 lefts = [coded(p, left.T, span=SIDE)]
                 rights = [coded(p, right, right=True, span=SIDE)]
                 kernel = _kernel("moe_weight_gradient_fp8")
                 launch_fp8_product(p, kernel, lefts, rights, None, **arguments)
             else:
-                kernel = _kernel("moe_weight_gradient_hopper")
-                launch_product(p, kernel, [left.T], [right], staged=False, **arguments)
+                Operands(left, right, self.groups.runs, self.groups.ranked).multiply(p, whole)
         else:
             experts, height, width = out.shape
             jobs = experts * ceil_div(height, TILE_ROWS) * ceil_div(width, TILE_COLUMNS)
@@ -75,12 +110,8 @@ class _WeightGradients:
     def gather(self, tokens: View) -> View:
         room: Any = self.room
         if self._gathered is not tokens:
-            self._gathered, down = tokens, room.shape[0] // (_WARPS * _GATHERED_ROWS)
-            arrays = {"x": tokens, "out": room, "down": down, **self.groups.arguments}
-            blocks, kernel = down * ceil_div(room.shape[1], 256), _kernel("moe_gather")
-            self.p.launch(
-                kernel, blocks, 32 * _WARPS, ROWS=_GATHERED_ROWS, STEP=self.step, **arrays
-            )
+            self._gathered = tokens
+            _gather(self.p, self.groups, tokens, room, self.step)
         return room.read_only()
 
 
@@ -90,12 +121,14 @@ def _bias_gradient(p: Plan, groups: Groups, x: View, weights: View | None, out: 
     p.launch(_kernel("moe_bias_gradient"), blocks, 128, **arrays)
 
 
-def launch_backward(p: Plan, t: Arrays, layout: Layout, gating: str) -> None:
+def launch_backward(p: Plan, t: Arrays, layout: Layout, gating: str, kept: Kept) -> None:
     (experts, hidden, inner), dtype = layout.plain(t.w_down).shape, t.x.dtype
-    groups = group(p, t.expert_ids, experts, tiled=True, stable=True)
+    groups = group(
+        p, t.expert_ids, experts, tiled=True, stable=True, runs=kept.runs, ranked=kept.ranked
+    )
     x, dy, weights = token_rows(p, t.x), token_rows(p, t.dy), t.routing_weights.merged()
     height = groups.tiles.shape[0] * TILE_ROWS
-    h = padded(p, (height, inner), dtype)
+    h = kept.h_rows or padded(p, (height, inner), dtype)
     gathers = (layout.fp8 or (p.device.arch == 90 and x.itemsize == 2)) and (
         t.dw_gate or t.dw_up or t.dw_down
     )
@@ -107,14 +140,17 @@ def launch_backward(p: Plan, t: Arrays, layout: Layout, gating: str) -> None:
             return left, layout.plain(getattr(t, name)).mT
         return coded(p, left), cast_experts(p, t, name, transposed=layout.transposed, again=True)
 
-    if room and t.dw_down and not layout.fp8:  # which gathers dy in any case
+    if kept.dy_rows:
+        _gather(p, groups, dy, kept.dy_rows, TERMS)
+        product(p, groups, *operands(kept.dy_rows, "w_down"), h, PADDED, PADDED)
+    elif room and t.dw_down and not layout.fp8:  # which gathers dy in any case
         product(p, groups, *operands(gradients.gather(dy), "w_down"), h, PADDED, PADDED)
     else:
         product(p, groups, *operands(dy, "w_down"), h, TOKEN, PADDED)
 
     # The columns of `both` match the rows of the weights, one array's or those of two in turn.
     if layout.fused:
-        both = padded(p, (height, 2 * inner), dtype)
+        both = kept.both_rows or padded(p, (height, 2 * inner), dtype)
         halves, sources = layout.split(both), [both]
     else:
         wide = p.empty((height, 2, round_up(inner, TERMS)), dtype)
@@ -153,6 +189,8 @@ def launch_backward(p: Plan, t: Arrays, layout: Layout, gating: str) -> None:
             gradients.add(x, source, out, layout.transposed)
         if out := getattr(t, f"d{name}_bias"):
             _bias_gradient(p, groups, source, None, out)
+    if kept.x_rows:
+        _gather(p, groups, x, kept.x_rows, TERMS)
     if t.dx:
         slots = t.expert_ids.size
         parts = room[:slots] if room else padded(p, (slots, hidden), dtype)

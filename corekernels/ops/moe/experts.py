@@ -17,7 +17,7 @@ from corekernels.runtime.plan import Plan
 from corekernels.runtime.views import INDICES, Array, Spec, View, round_up
 
 from . import host, host_fp8
-from .backward import activate, clear_unplaced, launch_backward
+from .backward import Kept, activate, clear_unplaced, launch_backward
 from .grouped import POSITION, SLOT, TOKEN, cast_experts, combine, group, product, token_rows
 from .route import MAX_EXPERTS
 from .weights import Layout
@@ -128,7 +128,7 @@ class Moe(Op):
 
     def backward(self, p: Plan, t: Arrays) -> None:
         if t.x.size:
-            return launch_backward(p, t, self._layout(t), ACTIVATIONS[self.activation][0])
+            return launch_backward(p, t, self._layout(t), ACTIVATIONS[self.activation][0], Kept())
         for out in filter(None, (getattr(t, "d" + name) for name in _PARAMETERS)):
             copy(p, None, out)
 

@@ -58,16 +58,29 @@ class Groups(NamedTuple):
         return {"order": self.order, "tiles": self.tiles, "runs": self.runs, "top_k": self.top_k}
 
 
-def group(p: Plan, ids: View, experts: int, *, tiled: bool, stable: bool) -> Groups:
+def most_tiles(slots: int, experts: int, height: int) -> int:
+    used = min(slots, experts)
+    return used + (slots - used) // height
+
+
+def group(
+    p: Plan,
+    ids: View,
+    experts: int,
+    *,
+    tiled: bool,
+    stable: bool,
+    runs: View | None = None,
+    ranked: View | None = None,
+) -> Groups:
     """Unless they must be `tiled`, few slots are cut for the decode kernel."""
     slots, top_k = ids.size, ids.shape[-1]
     few = not tiled and slots <= max(MAX_ROWS * top_k, _DECODE_SLOTS * experts)
     height = MAX_ROWS if few else TILE_ROWS
-    used = min(slots, experts)
     order = p.empty((slots,), "int32")
-    tiles = p.empty((used + (slots - used) // height, 4), "int32")
-    runs, placed = p.empty((experts, 4), "int32"), p.empty((1,), "int32")
-    ranked = p.empty((experts,), "int32") if stable else None
+    tiles = p.empty((most_tiles(slots, experts, height), 4), "int32")
+    runs, placed = runs or p.empty((experts, 4), "int32"), p.empty((1,), "int32")
+    ranked = (ranked or p.empty((experts,), "int32")) if stable else None
     claims = p.empty((_MOST_PRODUCTS, 4), "int32")
     share = max(_GROUP_SHARE, ceil_div(slots, _GROUP_BLOCKS))
     p.launch(

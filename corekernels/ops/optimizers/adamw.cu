@@ -6,19 +6,13 @@
 // Bytes  w, m and v in and out, g in: 14 for a weight if all are bfloat16.
 // Work   adamw_factors works out, once for each weight, all that its elements share. Step counts,
 //        the norm and the decision to skip therefore stay on the device. adamw_update then makes
-//        one pass. host.py repeats both operation for operation, which is why none is fused.
+//        one pass.
+#include "adamw.cuh"
 #include "lists.cuh"
 #include "reduce.cuh"
-#include "splitmix.cuh"
 
 // A group's row of the table of settings. A rate is 1 - beta, which float32 holds far better.
 struct Settings { float lr, rate1, rate2, eps, weight_decay, sign; };
-
-struct alignas(16) Factors {
-  float gradient, beta1, rate1, beta2, rate2, correction, eps, decay, step_size;
-  u32 skip;
-  u64 key;
-};
 
 DEVICE double power(double base, u64 exponent) {
   double result = 1.0;
@@ -84,24 +78,9 @@ KERNEL(adamw_factors) {
       skip, scrambled(scrambled(scrambled(a.seed + GOLDEN) + place) + t)};
 }
 
-// Rounds to nearest or, if RANDOM, up with a probability equal to the part cut off. The 16 random
-// bits of each element are the top of a congruential sequence that starts from `noise`.
 template <bool RANDOM, class Target, int N>
 DEVICE void store_rounded(const Target& to, i64 first, int count, const float (&x)[N], u32 noise) {
-  using T = typename Target::Item;
-  if constexpr (RANDOM && same<T, bf16>) {
-    static_assert(N == 8, "the host draws noise for eight elements at a time");
-    Pack<T, N> pack{};
-    UNROLL for (int j = 0; j < N; ++j) {
-      noise *= 0x915f77f5u;
-      const u32 bits = __float_as_uint(x[j]);
-      const u32 sum = x[j] == x[j] ? bits + (noise >> 16) : bits;
-      pack.word[j / 2] |= j % 2 ? sum & 0xffff0000u : sum >> 16;
-    }
-    store_elements(to, first, count, pack);
-  } else {
-    store_elements(to, first, count, Pack<T, N>::of(x));
-  }
+  store_elements(to, first, count, rounded<RANDOM, typename Target::Item>(x, noise));
 }
 
 // PACKS packs of `count` elements each, a block's width apart, of the launch's weight `at`.
@@ -121,13 +100,9 @@ DEVICE void update_packs(const A& a, int at, const Factors& f, i64 first, int co
   }
   UNROLL for (int k = 0; k < PACKS; ++k) {
     const i64 i = first + k * APART;
-    const u64 noise = scrambled(f.key + u64(i) / N * GOLDEN);
+    const u64 noise = f.noise<N>(i);
     float w[N], m[N], v[N];
-    UNROLL for (int j = 0; j < N; ++j) {
-      const float g = grads[k][j] * f.gradient;
-      m[j] = f.beta1 * means[k][j] + f.rate1 * g;
-      v[j] = f.beta2 * squares[k][j] + f.rate2 * g * g;
-    }
+    f.advance_moments(grads[k], means[k], squares[k], m, v);
     store_rounded<false>(a.exp_avgs[at], i, count, m, 0);
     store_rounded<A::STOCHASTIC>(a.exp_avg_sqs[at], i, count, v, u32(noise >> 32));
     if constexpr (A::AMSGRAD) {
@@ -135,13 +110,7 @@ DEVICE void update_packs(const A& a, int at, const Factors& f, i64 first, int co
       UNROLL for (int j = 0; j < N; ++j) v[j] = largest[j] > v[j] ? largest[j] : v[j];
       store_rounded<false>(a.max_exp_avg_sqs[at], i, count, v, 0);
     }
-    UNROLL for (int j = 0; j < N; ++j) {
-      // A last bit can tip a random rounding, so that must have the host's root and quotient.
-      const float root = A::STOCHASTIC ? sqrtf(v[j]) : fast_reciprocal(rsqrtf(v[j]));
-      const float below = root * f.correction + f.eps;
-      const float ratio = A::STOCHASTIC ? m[j] / below : m[j] * fast_reciprocal(below);
-      w[j] = weights[k][j] * f.decay - f.step_size * ratio;
-    }
+    f.advance_weights<A::STOCHASTIC>(weights[k], m, v, w);
     store_rounded<A::STOCHASTIC>(a.weights[at], i, count, w, u32(noise));
   }
 }

@@ -111,7 +111,9 @@ class AdamW(Hyperparameters):
 
     def forward(self, p: Plan, t: Arrays) -> None:
         weights = list(self._weights(t))
-        factors = self._plan_factors(p, t, weights).read_only()
+        self._plan_updates(p, weights, self._plan_factors(p, t, weights))
+
+    def _plan_updates(self, p: Plan, weights: Sequence[_Weight], factors: View) -> None:
         items = []
         for row, (arrays, _, _, stochastic) in enumerate(weights):
             if arrays["weights"].size:
@@ -161,7 +163,7 @@ class AdamW(Hyperparameters):
                 grad_norm=t.grad_norm,
                 **flags,
             )
-        return factors
+        return factors.read_only()
 
     def forward_numpy(self, t: Arrays) -> None:
         settings = self.row(t.lr_array)[None] if t.settings is None else t.settings
