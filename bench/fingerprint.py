@@ -24,7 +24,7 @@ from unittest import mock
 import numpy as np
 
 from corekernels.adapters.torch import _dispatch
-from corekernels.ops.moe.deferred import DeferredAdamW, DeferringBackward, Gradient
+from corekernels.ops.moe.deferred import DeferredAdamW, DeferringBackward, DeferringMoe, Gradient
 from corekernels.ops.shared.chain import Chain, Step, chain
 from corekernels.ops.shared.fp8 import KEPT, keeping_casts
 from corekernels.runtime import execute
@@ -40,7 +40,7 @@ from corekernels.runtime.views import Spec, View
 
 _HOPPER = 90
 _EXECUTES = 4  # ELF's SHF_EXECINSTR
-_PRIVATE = {op.__name__: op for op in (DeferringBackward, Gradient, DeferredAdamW)}
+_PRIVATE = {op.__name__: op for op in (DeferringMoe, DeferringBackward, Gradient, DeferredAdamW)}
 
 
 def _describe(

@@ -25,8 +25,8 @@ def _savable(t: Array) -> Array:
 class Differentiation:
     """What to keep of an op's forward, and how to turn that into gradients."""
 
-    def __init__(self, op: type[Op], eager_backward: Run = _eager.run) -> None:
-        self.op, self.stage, self._eager_backward = op, op.forward_stage, eager_backward
+    def __init__(self, op: type[Op]) -> None:
+        self.op, self.stage = op, op.forward_stage
         position = (op.inputs + self.stage.outputs).index
         self.sources = [position(name) for name in op.differentiable]
         self.saved = [position(name) for name in op.saves]
@@ -73,6 +73,10 @@ class Differentiation:
         program = program_for(BACKEND, self.stage, inputs, options, needs).written_out().run
         return functools.partial(self._apply, (program, options, self._wants(needs, inputs)))
 
+    def _runner(self, direct: bool) -> Run:
+        """For backward."""
+        return _eager.run if direct else _operators.run
+
     def _gradients(self, ctx: Any, incoming: Sequence[Array]) -> list[Array]:
         """One gradient or None for each input."""
         op, kept = self.op, ctx.saved_tensors
@@ -89,7 +93,7 @@ class Differentiation:
         # With create_graph, go through the backward operator, whose own derivative raises.
         twice = torch.is_grad_enabled()
         direct = ctx.eager and not twice and _eager.may_bypass((*grads, *saved))
-        run = self._eager_backward if direct else _operators.run
+        run = self._runner(direct)
         found = gradients.backward(
             run, op, ctx.options, ctx.wants, grads, saved, () if twice else early, direct
         )

@@ -9,19 +9,20 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from corekernels.ops.moe.backward import Kept, Operands
+from corekernels.ops.moe.backward import Operands
 from corekernels.ops.moe.deferred import (
     WEIGHTS,
     DeferringBackward,
+    DeferringMoe,
     Gradient,
     may_defer,
     operands,
 )
 from corekernels.ops.moe.experts import Moe
 from corekernels.runtime.backend import HOST
-from corekernels.runtime.op import Arrays, Stage
+from corekernels.runtime.op import Arrays, Run, Stage
 
-from . import _eager
+from . import _eager, _operators
 from ._autograd import Differentiation
 from ._backend import BACKEND
 from ._internals import map_tensors, wrapper_like
@@ -99,20 +100,33 @@ def _backward(stage: Stage, arrays: Sequence[Any], options: Any, wants: Any) -> 
     needs = tuple(n for n, want in zip(Moe.differentiable, wants) if want and n not in WEIGHTS)
     outputs = _eager.run(DeferringBackward.forward_stage, arrays, options, needs)
     found = dict(zip(Moe.differentiable, outputs))
-    for name, of in operands(Kept(*outputs[len(found) :]), Moe(*options).transposed):
+    for name, of in operands(arrays, outputs, Moe(*options).transposed):
         found[name] = DeferredGradient.of(_Product(of), named[name])
     return list(found.values())
 
 
-DEFERRING = Differentiation(Moe, _backward)
+def _as_operator(stage: Stage, arrays: Sequence[Any], options: Any, wants: Any) -> Sequence[Any]:
+    plain = Moe.backward_stage
+    return _operators.run(plain, arrays[: len(plain.inputs)], options, wants)
+
+
+class _Deferring(Differentiation):
+    def _runner(self, direct: bool) -> Run:
+        return _backward if direct else _as_operator
+
+
+DEFERRING = _Deferring(DeferringMoe)
 
 
 def defers(op: Moe, named: dict[str, Any]) -> bool:
-    """Whether DEFERRING is to run this call, on plain tensors."""
+    """Whether DEFERRING is to run this call."""
     weights = [named[name] for name in WEIGHTS]
     if not all(id(w) in OPTIMIZERS and w.requires_grad and w.is_contiguous() for w in weights):
         return False
-    if (index := BACKEND.view(weights[0])[1]) == HOST:
+    if (
+        not _eager.may_bypass(list(named.values()))
+        or (index := BACKEND.view(weights[0])[1]) == HOST
+    ):
         return False
     views = {name: BACKEND.view(named[name])[0] for name in ("x", "expert_ids", "w_down")}
     return not op.fp8 and may_defer(BACKEND.device(index), Arrays(**views), op.transposed)

@@ -61,6 +61,9 @@ class Blocks:
         self._chains: dict[Any, type[Op]] = {}
         self.attending: _Attending | None = self._attempt(self._attending, layer)
         self.feeding: list[Step] | None = self._attempt(self._feeding, layer)
+        self._entering: list[Step] | None = (
+            None if self.feeding else self._attempt(self._entry, layer)
+        )
         self.snapshot, self._signature = Snapshot(layer, self._watch), self._fetch()[1]
 
     @staticmethod
@@ -177,6 +180,14 @@ class Blocks:
 
         return _Attending(attention, fusion, norm, projection, self._attempt(rest))
 
+    def _entry(self, layer: Any) -> list[Step]:
+        """The norm before experts. In the chain, its backward adds the residual's gradient."""
+        half = self._wiring.feeding
+        _require(half.before and fusion_of(getattr(layer, half.main), "expert blocks"))
+        return [
+            self._norm(getattr(layer, str(half.before)), "middle", "entered", self._dtype, False)
+        ]
+
     def _feeding(self, layer: Any) -> list[Step]:
         half = self._wiring.feeding
         fusion: Any = plain_mlp(mlp := getattr(layer, half.main))
@@ -246,8 +257,11 @@ class Blocks:
         width, tables = rotation
         return self._call(width, lambda: self._to_heads(width), ("q", "k", "v"), x=x, **tables)
 
-    def attend(self, x: Tensor, arguments: dict[str, Any]) -> Tensor | None:
-        """The layer's result, or without `feeding` its first half's. None if that can't be."""
+    def attend(self, x: Tensor, arguments: dict[str, Any]) -> Sequence[Tensor] | None:
+        """The layer's result. Without `feeding` its first half's, and perhaps the norm of that.
+
+        None if that can't be.
+        """
         seen, attending = arguments.get("attention_mask"), self.attending
         if type(seen) is not Visibility or seen.continues or not (attending and attending.rest):
             return None
@@ -276,16 +290,23 @@ class Blocks:
             )
             wires: Any = {name: name for name in ("q", "k", "v", *given)}
             attention = step(op, "attended", sinks=self._sinks, **wires)
-            return [*self._to_heads(width), attention, *rest, *(self.feeding or ())]
+            return [
+                *self._to_heads(width),
+                attention,
+                *rest,
+                *(self.feeding or self._entering or ()),
+            ]
 
-        results = ("y" if self.feeding else "middle", *"kv" * bool(seen.store or cache is not None))
+        own = ("y",) if self.feeding else ("middle", "entered")[: 1 + bool(self._entering)]
+        results = (*own, *"kv" * bool(seen.store or cache is not None))
         key = (width, seen.causal, seen.window, softcap, *given, *results)
-        y, *stored = self._call(key, steps, results, x=x, **tables, **given)
+        found = self._call(key, steps, results, x=x, **tables, **given)
+        stored = found[len(own) :]
         if seen.store:
             seen.store(stored[0], stored[1], attending.module.layer_idx)
         elif cache is not None:
             cache.update(*(each.transpose(1, 2) for each in stored), attending.module.layer_idx)
-        return y
+        return found[: len(own)]
 
     def feed(self, x: Tensor, branch: Tensor) -> Tensor:
         """The layer's result, from the two terms of its first half's."""

@@ -11,7 +11,6 @@ from torch import Tensor
 
 import corekernels as ck
 from corekernels.adapters.torch._deferred import DEFERRING, defers
-from corekernels.adapters.torch._eager import may_bypass
 from corekernels.adapters.torch._internals import children_of
 from corekernels.ops.moe.experts import Moe
 from corekernels.ops.shared.fp8 import KEPT
@@ -84,8 +83,9 @@ def _mix(
             return run_keeping_casts(Moe, Moe.options(**options), named).to(given.dtype)
         if needs := needs_of(Moe, named):
             inputs = [named.get(name) for name in Moe.inputs]
-            with compile_backward(Moe, Moe.options(**options), needs, inputs):
-                if defers(Moe(**options), named) and may_bypass(inputs):
+            op = DEFERRING.op if defers(Moe(**options), named) else Moe
+            with compile_backward(op, Moe.options(**options), needs, inputs):
+                if op is not Moe:
                     y = DEFERRING.apply(Moe.options(**options), needs, inputs)[0]
                     return y.to(given.dtype)
                 return ck.moe(**named, **options).to(given.dtype)
@@ -108,8 +108,9 @@ def compile_experts(stack: Any) -> contextlib.ExitStack:
         named |= {"x": x, "routing_weights": x[:, :2].clone(), "expert_ids": ids}
         options, needs = Moe.options(**form.options(False)), needs_of(Moe, named)
         inputs = [named.get(name) for name in Moe.inputs]
-        compiling.enter_context(compile_forward(Moe, options, needs, inputs))
-        compiling.enter_context(compile_backward(Moe, options, needs, inputs))
+        op = DEFERRING.op if defers(Moe(*options), named) else Moe
+        compiling.enter_context(compile_forward(op, options, needs, inputs))
+        compiling.enter_context(compile_backward(op, options, needs, inputs))
     return compiling
 
 

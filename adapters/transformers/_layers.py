@@ -84,8 +84,10 @@ def _layer(fusion: Fusion, self: Any, x: Tensor, **kwargs: Any) -> Tensor:
     blocks, arguments, branch = blocks_of(fusion, self, x), wiring.arguments(kwargs), None
     if blocks and (attended := blocks.attend(x, arguments)) is not None:
         if blocks.feeding:
-            return attended
-        x = attended
+            return attended[0]
+        x, *entered = attended
+        if entered:
+            return x + _leave(self, wiring.feeding, getattr(self, wiring.feeding.main)(*entered))
     else:
         mixer = getattr(self, wiring.mixing.main)
         if blocks and (heads := blocks.heads(x, arguments)):

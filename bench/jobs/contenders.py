@@ -16,6 +16,7 @@ from bench.peers import liger_chunks
 from .workloads import Workload
 
 STOCK, COMPILED, LIGER, UNSLOTH = "stock", "torch.compile", "Liger", "Unsloth"
+UNDEFERRED = "ours, not deferring"
 LEARNING_RATE = 1e-5
 
 
@@ -121,6 +122,8 @@ class Unsloth(Stock):
 
 class Ours(Stock):
     needs_fla = False
+    defers = True
+    """Which matters only to experts."""
 
     def __init__(self, workload: Workload) -> None:
         super().__init__(workload)
@@ -133,11 +136,22 @@ class Ours(Stock):
         self.adapter.patch(model, fp8=self.workload.fp8)
 
     def optimizer(self, parameters: Iterable[torch.Tensor]) -> torch.optim.Optimizer:
-        return self.optim.AdamW(parameters, lr=LEARNING_RATE)
+        return self.optim.AdamW(parameters, lr=LEARNING_RATE, defer_gradients=self.defers)
+
+
+class Undeferred(Ours):
+    """With the optimizer's defaults. It sets no baseline."""
+
+    defers = False
+
+    @staticmethod
+    def enters(workload: Workload) -> bool:
+        return "num_experts" in workload.sizes
 
 
 CONTENDERS: dict[str, type[Stock]] = {
     OURS: Ours,
+    UNDEFERRED: Undeferred,
     LIGER: Liger,
     COMPILED: Compiled,
     STOCK: Stock,

@@ -13,7 +13,7 @@ import torch
 
 from bench.benchmark import OURS, Benchmark, Result
 
-from .contenders import COMPILED, CONTENDERS, LIGER, STOCK, UNSLOTH
+from .contenders import COMPILED, CONTENDERS, LIGER, STOCK, UNDEFERRED, UNSLOTH
 from .processes import Failed, Process, Room
 from .trainee import KINDS, Trainee, kind_of
 from .workloads import Workload
@@ -82,7 +82,7 @@ def longest_kernels(run: Mapping[str, Any], count: int = _SHOWN_KERNELS) -> dict
 def best_peer(times: Mapping[str, float]) -> str:
     """Of those that the goals for speed and memory are set against."""
     return min(
-        (name for name in times if name not in (OURS, UNSLOTH)),
+        (name for name in times if name not in (OURS, UNDEFERRED, UNSLOTH)),
         key=times.__getitem__,
         default=LIGER,
     )
@@ -108,7 +108,7 @@ class Race:
     """The contenders of some jobs. They compile side by side, then train one at a time.
 
     Args:
-        best: Whether to run only ours, the stored best peer, Liger for its first step, and Unsloth.
+        best: Whether to run leave out stock and torch.compile, unless it is the stored best peer.
         limit: The seconds that a peer may take to compile and tune, and again to train.
     """
 
@@ -119,7 +119,7 @@ class Race:
             for job in reversed(jobs)  # the last ones take longest
             for name, contender in CONTENDERS.items()
             if contender.enters(job.workload)
-            and (not best or name in (OURS, LIGER, UNSLOTH, job.stored_best()))
+            and (not best or name in (OURS, UNDEFERRED, LIGER, UNSLOTH, job.stored_best()))
         }
         self._compiled: dict[tuple[str, str], Any] = {}
 

@@ -42,7 +42,7 @@ struct Staged {
 
 // The base of an epilogue that is bound by memory, as it also reads a tile of three arrays. Those come
 // through the ring, as four more steps with four rows for each multiplying warp. Each thread makes
-// Epilogue(a, job) before the job, and calls finish(row, column, sums, others) on rounded Packs of 8.
+// Epilogue(a) once, and calls finish(job, row, column, sums, others) on rounded Packs of 8.
 //
 // `a.streams` has the arrays' tensor maps, with the axes (part, row / 16, row % 16, column / 64, 64).
 struct Streamed {
@@ -327,10 +327,10 @@ struct HopperProduct {
     using P = Pack<T, 8>;
     constexpr int ROWS = Streamed::ROWS;
     const int lane = threadIdx.x % 32, top = warp / 4 * 64;
+    const Epilogue epilogue(a);
     Strip<32> sums = {};
     u32 count = 0, turn = 0;
     for (Job job = take(count); job.steps; job = take(++count)) {
-      const Epilogue epilogue(a, job);
       if (job.rows > top) add_up<1, 0>(sums, job, top, turn, [](int) {});
       else pass_over(job, turn);
       UNROLL for (int half = 0; half < 2; ++half) {
@@ -348,7 +348,7 @@ struct HopperProduct {
           }
           ring.release_after_reads(turn++);
           UNROLL for (int r = 0; r < ROWS; ++r)
-            epilogue.finish(job.row + 16 * warp + 8 * half + first + r, job.column + 8 * lane, own[r], others[r]);
+            epilogue.finish(job, job.row + 16 * warp + 8 * half + first + r, job.column + 8 * lane, own[r], others[r]);
         }
       }
     }

@@ -1,8 +1,7 @@
 """Ops on lists have tests of their own. These calls take them to the compilers and sanitizers."""
 
 import corekernels as ck
-from corekernels.ops.moe.backward import Kept
-from corekernels.ops.moe.deferred import DeferredAdamW, DeferringBackward, operands
+from corekernels.ops.moe.deferred import DeferredAdamW, DeferringBackward, DeferringMoe, operands
 from corekernels.ops.optimizers.adamw import clipping
 from corekernels.runtime.gradients import run_stage
 from corekernels.runtime.lists import call_with_lists
@@ -23,9 +22,13 @@ def _deferred_adamw(zeros):
     """One expert gets all tokens, and the tiles are ragged both ways."""
     x, ids = zeros((150, 320), "bfloat16"), zeros((150, 2), "int32")
     lists = [[zeros(s, "bfloat16") for s in ((3, 384, 320), (3, 320, 192))] for _ in range(3)]
-    _, saved = ck.moe_forward(x, zeros((150, 2), "float32"), ids, lists[0][0], None, lists[0][1])
-    found = run_stage(DeferringBackward.forward_stage, (x, *saved._saved), saved._options, ("x",))
-    _, both = zip(*operands(Kept(*found[-len(Kept._fields) :]), transposed=False))
+    inputs = (x, zeros((150, 2), "float32"), ids, lists[0][0], None, lists[0][1], *[None] * 3)
+    options = DeferringMoe.options(
+        activation="silu", interleaved=False, transposed=False, fp8=False
+    )
+    _, *extras = run_stage(DeferringMoe.forward_stage, inputs, options, ("x",))
+    found = run_stage(DeferringBackward.forward_stage, (x, *inputs, *extras), options, ("x",))
+    _, both = zip(*operands(extras, found, transposed=False))
     same = {"lr": 0.1, "rate1": 0.1, "rate2": 0.1, "eps": 0.1, "weight_decay": 0.1, "step": 1}
     same |= {"maximize": False, "seed": 0, "amsgrad": (), "groups": None, "places": None}
     for stochastic in ((), (0,)):

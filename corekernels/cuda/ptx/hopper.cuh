@@ -91,6 +91,14 @@ DEVICE void load_box(void* to, const TensorMap& map, Barrier& barrier, Index... 
   CK_BOX(5, "%7, %6, %5, %4, %3")
 }
 
+// load_box of a matrix that other blocks will read too, so L2 drops it last.
+DEVICE void load_box_to_keep(void* to, const TensorMap& map, Barrier& barrier, int row, int column) {
+  asm volatile("{ .reg .b64 policy; createpolicy.fractional.L2::evict_last.b64 policy;"
+               "cp.async.bulk.tensor.2d.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint"
+               " [%0], [%1, {%4, %3}], [%2], policy; }" ::"r"(shared_address(to)), "l"(&map),
+               "r"(shared_address(&barrier)), "r"(row), "r"(column) : "memory");
+}
+
 DEVICE void prefetch_map(const TensorMap& map) { asm volatile("prefetch.tensormap [%0];" ::"l"(&map)); }
 
 // Asks L2 for such a box of an array with four axes.

@@ -20,23 +20,23 @@ from corekernels.runtime.plan import Plan
 from corekernels.runtime.source import kernels
 from corekernels.runtime.views import View, ceil_div, round_up
 
-from .grouped import PADDED, SLOT, TOKEN, Groups, cast_experts, combine, group, product, token_rows
+from .grouped import (
+    PADDED,
+    SLOT,
+    TOKEN,
+    Groups,
+    Kept,
+    cast_experts,
+    combine,
+    group,
+    product,
+    token_rows,
+)
 from .weights import Layout
 
 _kernel = kernels(__file__, "backward.cu")
 
 _WARPS, _GATHERED_ROWS = 4, 8
-
-
-class Kept(NamedTuple):
-    """Where backward leaves the operands of the weights' gradients, if it defers those."""
-
-    x_rows: Any = None
-    dy_rows: Any = None
-    h_rows: Any = None
-    both_rows: Any = None
-    runs: Any = None
-    ranked: Any = None
 
 
 def activate(p: Plan, groups: Groups, gate: View, up: View, h: View, gating: str) -> None:
@@ -50,11 +50,12 @@ def clear_unplaced(p: Plan, groups: Groups, kept: View) -> None:
     p.launch(_kernel("moe_clear_unplaced"), blocks, 512, kept=kept, placed=groups.placed)
 
 
-def _gather(p: Plan, groups: Groups, tokens: View, out: View, step: int) -> None:
+def gather(p: Plan, groups: Groups, tokens: View, out: View, step: int = TERMS) -> View:
     down = out.shape[0] // (_WARPS * _GATHERED_ROWS)
     arrays = {"x": tokens, "out": out, "down": down, **groups.arguments}
     blocks = down * ceil_div(out.shape[1], 256)
     p.launch(_kernel("moe_gather"), blocks, 32 * _WARPS, ROWS=_GATHERED_ROWS, STEP=step, **arrays)
+    return out.read_only()
 
 
 class Operands(NamedTuple):
@@ -111,7 +112,7 @@ class _WeightGradients:
         room: Any = self.room
         if self._gathered is not tokens:
             self._gathered = tokens
-            _gather(self.p, self.groups, tokens, room, self.step)
+            gather(self.p, self.groups, tokens, room, self.step)
         return room.read_only()
 
 
@@ -121,11 +122,12 @@ def _bias_gradient(p: Plan, groups: Groups, x: View, weights: View | None, out: 
     p.launch(_kernel("moe_bias_gradient"), blocks, 128, **arrays)
 
 
-def launch_backward(p: Plan, t: Arrays, layout: Layout, gating: str, kept: Kept) -> None:
-    (experts, hidden, inner), dtype = layout.plain(t.w_down).shape, t.x.dtype
-    groups = group(
-        p, t.expert_ids, experts, tiled=True, stable=True, runs=kept.runs, ranked=kept.ranked
-    )
+def launch_backward(p: Plan, t: Arrays, layout: Layout, gating: str) -> None:
+    (experts, hidden, inner), dtype, kept = layout.plain(t.w_down).shape, t.x.dtype, Kept.of(t)
+    if kept.order:
+        groups = kept.groups(p, t.expert_ids.shape[-1])
+    else:
+        groups = group(p, t, experts, tiled=True, stable=True)
     x, dy, weights = token_rows(p, t.x), token_rows(p, t.dy), t.routing_weights.merged()
     height = groups.tiles.shape[0] * TILE_ROWS
     h = kept.h_rows or padded(p, (height, inner), dtype)
@@ -141,8 +143,9 @@ def launch_backward(p: Plan, t: Arrays, layout: Layout, gating: str, kept: Kept)
         return coded(p, left), cast_experts(p, t, name, transposed=layout.transposed, again=True)
 
     if kept.dy_rows:
-        _gather(p, groups, dy, kept.dy_rows, TERMS)
-        product(p, groups, *operands(kept.dy_rows, "w_down"), h, PADDED, PADDED)
+        product(
+            p, groups, *operands(gather(p, groups, dy, kept.dy_rows), "w_down"), h, PADDED, PADDED
+        )
     elif room and t.dw_down and not layout.fp8:  # which gathers dy in any case
         product(p, groups, *operands(gradients.gather(dy), "w_down"), h, PADDED, PADDED)
     else:
@@ -189,8 +192,6 @@ def launch_backward(p: Plan, t: Arrays, layout: Layout, gating: str, kept: Kept)
             gradients.add(x, source, out, layout.transposed)
         if out := getattr(t, f"d{name}_bias"):
             _bias_gradient(p, groups, source, None, out)
-    if kept.x_rows:
-        _gather(p, groups, x, kept.x_rows, TERMS)
     if t.dx:
         slots = t.expert_ids.size
         parts = room[:slots] if room else padded(p, (slots, hidden), dtype)

@@ -8,66 +8,78 @@ adapter calls them.
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 from corekernels.ops.optimizers.adamw import AdamW
-from corekernels.ops.shared.copy import copy
 from corekernels.ops.shared.product import TERMS, TILE_COLUMNS, TILE_ROWS, hopper_form
 from corekernels.runtime.op import Arrays, Op, Outputs
 from corekernels.runtime.plan import Device, Plan
 from corekernels.runtime.source import kernels
 from corekernels.runtime.tensor_map import TensorMap
-from corekernels.runtime.views import Spec, View, ceil_div
+from corekernels.runtime.views import Spec, ceil_div
 
-from .backward import Kept, Operands, launch_backward
-from .experts import ACTIVATIONS, Moe
-from .grouped import most_tiles
+from .backward import Operands
+from .experts import Moe
+from .grouped import Kept, counters, group_specs
 
 _kernel = kernels(__file__, "update.cu")
 
 WEIGHTS = ("w_gate", "w_down")
+_EARLY, _LATE = Kept._fields[:5], Kept._fields[5:]  # made by forward, and by backward
 
 
-def operands(kept: Kept, transposed: bool) -> Iterator[tuple[str, Operands]]:
+def operands(
+    saved: Sequence[Any], found: Sequence[Any], transposed: bool
+) -> Iterator[tuple[str, Operands]]:
+    """From the inputs and the outputs of DeferringBackward."""
+    kept = Kept(*saved[-len(_EARLY) :], *found[-len(_LATE) :])
     pairs = (kept.both_rows, kept.x_rows), (kept.dy_rows, kept.h_rows)
     for name, pair in zip(WEIGHTS, pairs, strict=True):
         left, right = pair[::-1] if transposed else pair
         yield name, Operands(left, right, kept.runs, kept.ranked)
 
 
-def _kept(t: Any, transposed: bool) -> Kept:
+def _kept(t: Arrays, transposed: bool) -> dict[str, Spec]:
     experts, (hidden, inner) = t.w_down.shape[0], t.w_down.shape[1:][:: 1 - 2 * transposed]
-    height = most_tiles(math.prod(t.expert_ids.shape), experts, TILE_ROWS) * TILE_ROWS
-    x, h, both = (Spec((height, width), t.x.dtype) for width in (hidden, inner, 2 * inner))
-    return Kept(x, x, h, both, Spec((experts, 4), "int32"), Spec((experts,), "int32"))
+    groups = group_specs(math.prod(t.expert_ids.shape), experts, TILE_ROWS)
+    height, widths = groups[1].shape[0] * TILE_ROWS, (hidden, hidden, inner, 2 * inner)
+    rows = (Spec((height, width), t.x.dtype) for width in widths)
+    return dict(zip(Kept._fields, (*groups, *rows), strict=True))
 
 
 def may_defer(device: Device, t: Arrays, transposed: bool) -> bool:
     """Whether the kernels take these views of a fused `moe`, and it saves memory."""
     if device.arch != 90 or t.x.itemsize != 2 or any(n % 64 for n in t.w_down.shape[1:]):
         return False
-    rows = _kept(t, transposed)[:4]
-    size = sum(math.prod(each.shape) for each in rows)
-    return t.x.size > 0 and rows[0].shape[0] < 2**24 and size <= 3 * t.w_down.size
+    kept = _kept(t, transposed)
+    smaller = sum(each.nbytes for each in kept.values()) <= 3 * t.w_down.size * t.x.itemsize
+    return smaller and t.x.size > 0 and kept["x_rows"].shape[0] < 2**24
+
+
+class _Forward(Moe):
+    """It keeps x in the slots' order, on which its own first product is a tenth faster."""
+
+    def check(self, t: Arrays) -> Outputs:
+        return {**super().check(t), **_kept(t, self.transposed)}
+
+
+DeferringMoe = _Forward.variant(extras=(*Moe.extras, *_EARLY), saves=(*Moe.saves, *_EARLY))
 
 
 class _Backward(Moe):
     """Its `wants` name the inputs other than WEIGHTS that get a gradient."""
 
     def check(self, t: Arrays) -> Outputs:
-        gradients = {"d" + name: getattr(t, name) for name in t.needs}
-        return gradients | _kept(t, self.transposed)._asdict()
+        return {"d" + name: getattr(t, name) for name in t.needs} | _kept(t, self.transposed)
 
-    def forward(self, p: Plan, t: Arrays) -> None:
-        kept = Kept(*(getattr(t, name) for name in Kept._fields))
-        launch_backward(p, t, self._layout(t), ACTIVATIONS[self.activation][0], kept)
+    forward = Moe.backward
 
 
 DeferringBackward = _Backward.variant(
     reads_indices=False,
-    inputs=Moe.backward_stage.inputs,
-    results=(*Moe.backward_stage.outputs, *Kept._fields),
+    inputs=DeferringMoe.backward_stage.inputs,
+    results=(*Moe.backward_stage.outputs, *_LATE),
     extras=(),
     in_place={},
 )
@@ -86,10 +98,8 @@ Gradient = _Gradient.variant(
 )
 
 
-def _update(p: Plan, of: Operands, state: list[Any], factors: View, stochastic: bool) -> None:
+def _update(p: Plan, of: Operands, state: list[Any], stochastic: bool, **arrays: Any) -> None:
     experts, height, width = of.shape
-    claims = p.empty((4,), "int32")
-    copy(p, None, claims.viewed_as("float32"))
     lines = [each.split(2, width // 64, 64).split(1, height // 16, 16) for each in state]
     threads, form = hopper_form(of.left.dtype, staged=True)
     p.launch(
@@ -103,10 +113,8 @@ def _update(p: Plan, of: Operands, state: list[Any], factors: View, stochastic: 
         **dict(zip("wmv", state, strict=True)),
         runs=of.runs,
         ranked=of.ranked,
-        claims=claims,
-        factors=factors,
         STOCHASTIC=stochastic,
-        **form,
+        **form | arrays,
     )
 
 
@@ -122,11 +130,11 @@ class _Step(AdamW):
 
     def forward(self, p: Plan, t: Arrays) -> None:
         weights, plain = list(self._weights(self._standing_in(t))), len(t.grads)
-        factors = self._plan_factors(p, t, weights)
+        factors, claims = self._plan_factors(p, t, weights), counters(p, len(t.left))
         self._plan_updates(p, weights[:plain], factors)
         for at, of in enumerate(map(Operands, t.left, t.right, t.runs, t.ranked), plain):
             state = [each[at] for each in (t.weights, t.exp_avgs, t.exp_avg_sqs)]
-            _update(p, of, state, factors[at], weights[at].stochastic)
+            _update(p, of, state, weights[at].stochastic, factors=factors[at], claims=next(claims))
 
 
 DeferredAdamW = _Step.variant(

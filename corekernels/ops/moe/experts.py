@@ -17,8 +17,19 @@ from corekernels.runtime.plan import Plan
 from corekernels.runtime.views import INDICES, Array, Spec, View, round_up
 
 from . import host, host_fp8
-from .backward import Kept, activate, clear_unplaced, launch_backward
-from .grouped import POSITION, SLOT, TOKEN, cast_experts, combine, group, product, token_rows
+from .backward import activate, clear_unplaced, gather, launch_backward
+from .grouped import (
+    PADDED,
+    POSITION,
+    SLOT,
+    TOKEN,
+    Kept,
+    cast_experts,
+    combine,
+    group,
+    product,
+    token_rows,
+)
 from .route import MAX_EXPERTS
 from .weights import Layout
 
@@ -100,12 +111,13 @@ class Moe(Op):
         layout, gating, slots = self._layout(t), ACTIVATIONS[self.activation][0], t.expert_ids.size
         experts, hidden, inner = layout.plain(t.w_down).shape
         kept = t.projected and t.projected.reshape(slots, t.projected.shape[-1])
-        groups = group(
-            p, t.expert_ids, experts, tiled=bool(kept) or not layout.paired, stable=bool(kept)
-        )
+        groups = group(p, t, experts, tiled=bool(kept) or not layout.paired, stable=bool(kept))
         h, parts = (padded(p, (slots, width), t.x.dtype) for width in (inner, hidden))
         if kept:
             clear_unplaced(p, groups, kept)
+        x, source = t.x, TOKEN
+        if rows := Kept.of(t).x_rows:
+            x, source = gather(p, groups, token_rows(p, x), rows), PADDED
 
         def operands(x: View, name: str) -> tuple[Any, Any]:
             if not self.fp8:
@@ -115,20 +127,20 @@ class Moe(Op):
 
         if not layout.paired:
             both = kept[:, : 2 * inner] if kept else padded(p, (slots, 2 * inner), t.x.dtype)
-            product(p, groups, *operands(t.x, "w_gate"), both, TOKEN, POSITION, bias=t.gate_bias)
+            product(p, groups, *operands(x, "w_gate"), both, source, POSITION, bias=t.gate_bias)
             activate(p, groups, *layout.split(both.read_only()), h, gating)
         else:
             gate, up = layout.pair(t.w_gate, t.w_up)
             more = dict(zip(("bias", "up_bias"), layout.pair(t.gate_bias, t.up_bias), strict=True))
             if kept:
                 more["kept_gate"], more["kept_up"] = layout.kept(kept, inner)
-            product(p, groups, t.x, gate, h, TOKEN, POSITION, up=up, GATE=gating, **more)
+            product(p, groups, x, gate, h, source, POSITION, up=up, GATE=gating, **more)
         product(p, groups, *operands(h, "w_down"), parts, POSITION, SLOT, bias=t.down_bias)
         combine(p, parts, t.routing_weights, t.expert_ids, t.y, experts)
 
     def backward(self, p: Plan, t: Arrays) -> None:
         if t.x.size:
-            return launch_backward(p, t, self._layout(t), ACTIVATIONS[self.activation][0], Kept())
+            return launch_backward(p, t, self._layout(t), ACTIVATIONS[self.activation][0])
         for out in filter(None, (getattr(t, "d" + name) for name in _PARAMETERS)):
             copy(p, None, out)
 

@@ -21,7 +21,7 @@ from corekernels.runtime.op import Arrays
 from corekernels.runtime.plan import MAX_GRID, Plan
 from corekernels.runtime.source import kernels
 from corekernels.runtime.tensor_map import TensorMap
-from corekernels.runtime.views import VECTOR_BYTES, View, ceil_div
+from corekernels.runtime.views import VECTOR_BYTES, Spec, View, ceil_div
 
 _slots = kernels(__file__, "slots.cu")
 _decode = kernels(__file__, "decode.cu")
@@ -44,7 +44,7 @@ class Groups(NamedTuple):
     tiles: View
     runs: View
     ranked: View | None
-    placed: View
+    placed: View | None
     claims: Iterator[View]
     height: int
     top_k: int
@@ -58,29 +58,53 @@ class Groups(NamedTuple):
         return {"order": self.order, "tiles": self.tiles, "runs": self.runs, "top_k": self.top_k}
 
 
-def most_tiles(slots: int, experts: int, height: int) -> int:
+class Kept(NamedTuple):
+    """The arrays that outlast a call whose weights' gradients are deferred. Otherwise all None."""
+
+    order: Any
+    tiles: Any
+    runs: Any
+    ranked: Any
+    x_rows: Any
+    dy_rows: Any
+    h_rows: Any
+    both_rows: Any
+    """These four are PADDED. Backward makes the last three."""
+
+    @classmethod
+    def of(cls, t: Arrays) -> Kept:
+        return cls(*(getattr(t, name, None) for name in cls._fields))
+
+    def groups(self, p: Plan, top_k: int) -> Groups:
+        """Those that forward has made."""
+        claims = counters(p, _MOST_PRODUCTS)
+        return Groups(
+            self.order, self.tiles, self.runs, self.ranked, None, claims, TILE_ROWS, top_k
+        )
+
+
+def counters(p: Plan, count: int) -> Iterator[View]:
+    """Rows of four zeros, from which persistent blocks claim their jobs."""
+    claims = p.empty((count, 4), "int32")
+    copy(p, None, claims.viewed_as("float32"))
+    return (claims[at] for at in range(count))
+
+
+def group_specs(slots: int, experts: int, height: int) -> tuple[Spec, ...]:
+    """Those of `order`, `tiles`, `runs` and `ranked`."""
     used = min(slots, experts)
-    return used + (slots - used) // height
+    shapes = (slots,), (used + (slots - used) // height, 4), (experts, 4), (experts,)
+    return tuple(Spec(shape, "int32") for shape in shapes)
 
 
-def group(
-    p: Plan,
-    ids: View,
-    experts: int,
-    *,
-    tiled: bool,
-    stable: bool,
-    runs: View | None = None,
-    ranked: View | None = None,
-) -> Groups:
+def group(p: Plan, t: Arrays, experts: int, *, tiled: bool, stable: bool) -> Groups:
     """Unless they must be `tiled`, few slots are cut for the decode kernel."""
-    slots, top_k = ids.size, ids.shape[-1]
+    ids, slots, top_k = t.expert_ids, t.expert_ids.size, t.expert_ids.shape[-1]
     few = not tiled and slots <= max(MAX_ROWS * top_k, _DECODE_SLOTS * experts)
     height = MAX_ROWS if few else TILE_ROWS
-    order = p.empty((slots,), "int32")
-    tiles = p.empty((most_tiles(slots, experts, height), 4), "int32")
-    runs, placed = runs or p.empty((experts, 4), "int32"), p.empty((1,), "int32")
-    ranked = (ranked or p.empty((experts,), "int32")) if stable else None
+    arrays = zip(Kept.of(t), group_specs(slots, experts, height)[: 3 + stable])
+    order, tiles, runs, *rest = (kept or p.empty(*spec[:2]) for kept, spec in arrays)
+    ranked, placed = rest[0] if stable else None, p.empty((1,), "int32")
     claims = p.empty((_MOST_PRODUCTS, 4), "int32")
     share = max(_GROUP_SHARE, ceil_div(slots, _GROUP_BLOCKS))
     p.launch(
@@ -100,11 +124,9 @@ def group(
         height=height,
         share=share,
     )
-    counters = (claims[at] for at in range(_MOST_PRODUCTS))
+    cleared = (claims[at] for at in range(_MOST_PRODUCTS))
     order, tiles, runs, placed = (view.read_only() for view in (order, tiles, runs, placed))
-    return Groups(
-        order, tiles, runs, ranked and ranked.read_only(), placed, counters, height, top_k
-    )
+    return Groups(order, tiles, runs, ranked and ranked.read_only(), placed, cleared, height, top_k)
 
 
 def _form(p: Plan, jobs: int, *boxed: View) -> tuple[str, int, dict[str, Any]]:

@@ -8,6 +8,7 @@
 #include "grouped.cuh"
 #include "product_hopper.cuh"
 
+// A job's `result_row` holds its expert's number of slots.
 template <class A>
 struct FromBothEnds {
   using Gatherer = NoGatherer;
@@ -27,15 +28,20 @@ struct FromBothEnds {
     Job job{};
     const Run run = Run::of(a, job.part = *a.ranked.at(tile / each));
     job.steps = larger(tiles(run.count, TERMS), 1), job.first_step = run.count ? run.padded / TERMS : 0;
-    job.row = tile % each / across * TILE_ROWS, job.rows = a.w.shape[1] - job.row;
-    job.column = tile % across * TILE_COLUMNS;
+    job.result_row = run.count;
+    // Long sums go down the columns, so that the wider operand is read again sooner.
+    const bool long_sum = job.steps > 4;
+    job.row = (long_sum ? tile % down : tile % each / across) * TILE_ROWS, job.rows = a.w.shape[1] - job.row;
+    job.column = (long_sum ? tile % each / down : tile % across) * TILE_COLUMNS;
     return job;
   }
 
   template <class Stage>
   DEVICE void load(const Job& job, int step, Stage& to, Barrier& full) const {
-    to.load_left(a.left, full, job, job.row, step * TERMS);
-    to.right.start(a.right, full, job.column, step * TERMS);
+    for (int i = 0; i < smaller(job.rows, TILE_ROWS); i += 64)
+      load_box_to_keep(to.left.at(0, i), a.left, full, step * TERMS, job.row + i);
+    UNROLL for (int i = 0; i < TILE_COLUMNS; i += 64)
+      load_box_to_keep(to.right.at(0, i), a.right, full, step * TERMS, job.column + i);
   }
 };
 
@@ -47,18 +53,16 @@ struct Updating : Streamed {
 
   const A& a;
   Factors f;
-  int expert, count;
 
-  DEVICE Updating(const A& a, const Job& job)
-      : a(a), f(*reinterpret_cast<const Factors*>(a.factors.data)), expert(job.part), count(Run::of(a, job.part).count) {}
+  DEVICE Updating(const A& a) : a(a), f(*reinterpret_cast<const Factors*>(a.factors.data)) {}
 
-  DEVICE void finish(int row, int column, P sums, const P (&old)[ARRAYS]) const {
+  DEVICE void finish(const Job& job, int row, int column, P sums, const P (&old)[ARRAYS]) const {
     const bool exists = row < int(a.w.shape[1]) && column < int(a.w.shape[2]);
-    const i64 at = (i64(expert) * a.w.shape[1] + row) * int(a.w.shape[2]) + column;
+    const i64 at = (i64(job.part) * a.w.shape[1] + row) * int(a.w.shape[2]) + column;
     const u64 noise = f.noise<8>(at);
     float w[8], m[8], v[8];
     // Without slots, the box copies brought the rows of some other expert.
-    UNROLL for (u32& pair : sums.word) pair = count ? pair : 0;
+    UNROLL for (u32& pair : sums.word) pair = job.result_row ? pair : 0;
     f.advance_moments(sums, old[1], old[2], m, v);
     f.advance_weights<A::STOCHASTIC>(old[0], m, v, w);
     store_once(exists, a.m.data + at, P::of(m).word);

@@ -59,6 +59,10 @@ void load_box(void* to, const TensorMap& map, Barrier& barrier, Index... index) 
   barrier.update(0, -128 * rows);
 }
 
+inline void load_box_to_keep(void* to, const TensorMap& map, Barrier& barrier, int row, int column) {
+  load_box(to, map, barrier, row, column);
+}
+
 inline void prefetch_map(const TensorMap&) {}
 inline void prefetch_box(const TensorMap&, int, int, int, int) {}
 
