@@ -7,8 +7,12 @@ import torch
 import torch.nn.functional as F
 
 import corekernels as ck
+from corekernels.ops.losses import live_rows
 from corekernels.runtime.phantom import Phantom
 from corekernels.runtime.plan import Plan
+from tests.cases.cross_entropy import fused
+from tests.emulator import Emulator
+from tests.harness import BF16, check_against_formula, normal, run
 from tests.planning import Recorder
 
 
@@ -185,6 +189,18 @@ def test_ties_predict_the_lowest_class(target):
         target.put(logits), target.put(np.int64([0, 4000])), return_predicted_tokens=True
     )
     assert target.get(found.predicted_tokens).tolist() == [0, 700]
+
+
+@pytest.mark.parametrize(("hidden", "live"), [(328, 0.9), (904, 0.3), (264, 0.0)])
+def test_dx_in_tall_tiles(target, hidden, live, monkeypatch, forget_programs):
+    """A full and a partly live chunk, whose sums three clusters cut into shares."""
+    monkeypatch.setattr(live_rows, "_CLASSES_PER_COLUMN", 0)
+    monkeypatch.setattr(Emulator, "multiprocessors", 6)
+    weight, options = normal(200, hidden, std=hidden**-0.5), {"max_scratch_bytes": 512 * 400}
+    case = fused("tall", (1020,), 200, {"weight": weight}, hidden=hidden, options=options)
+    values = case.values(BF16)
+    values["target"][np.random.default_rng(0).random(1020) >= live] = -100
+    check_against_formula(case, BF16, values, *run(case, values, target))
 
 
 @pytest.fixture

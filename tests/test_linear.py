@@ -9,12 +9,15 @@ import torch.nn.functional as F
 
 import corekernels as ck
 from bench.bare_product import bare_product
+from corekernels.ops.linear import matrices
+from corekernels.ops.shared import product
 from corekernels.runtime.op import OPS
 from corekernels.runtime.views import numpy_dtype
 from tests.cases import FIRST, NAMED
 from tests.cases.linear import FEW, MANY, layer
 from tests.emulator import Emulator
 from tests.harness import BF16, F32, Placed, as_tuple, assert_close, assert_same_bits, function
+from tests.planning import launches_of
 from tests.targets import NEEDS_X86, TARGETS, from_torch
 
 
@@ -164,6 +167,35 @@ def test_halved_tiles_give_a_staged_epilogue_the_same_bits(
     whole = both_ways()
     monkeypatch.setattr(Emulator, "multiprocessors", multiprocessors)
     assert_same_bits(both_ways(), whole)
+
+
+@pytest.mark.parametrize("sizes", [(328, 584), (512, 256), (72, 8)], ids=str)
+def test_tall_tiles_give_weight_gradients_the_same_bits(
+    target, sizes, monkeypatch, forget_programs
+):
+    """Their last ones lack a block, a warpgroup or a strip of rows."""
+    if target.on_host:
+        pytest.skip("the host has no tiles")
+    (hidden, inner), rng = sizes, np.random.default_rng(0)
+    shapes = (300, hidden), (inner, hidden), (inner, hidden), (hidden, inner)
+    arrays = [target.put(rng.standard_normal(shape).astype(numpy_dtype(BF16))) for shape in shapes]
+    monkeypatch.setattr(matrices, "_LEAST_BUSY", 0)
+    monkeypatch.setattr(product, "_TALL_TIME", 0)
+
+    def gradients(least_terms):
+        monkeypatch.setattr(product, "TALL_TERMS", least_terms)
+        forget_programs()
+        saved = ck.gated_mlp_forward(*arrays)[1]
+        return [target.get(each) for each in ck.gated_mlp_backward(saved, arrays[0])[1:4]]
+
+    assert_same_bits(gradients(300), gradients(301))
+
+
+def test_the_gated_mlp_of_the_benchmark_takes_tall_tiles():
+    assert any(
+        "static constexpr bool TALL = true" in each.variant.members
+        for each in launches_of("gated_mlp")
+    )
 
 
 @pytest.mark.gpu

@@ -285,6 +285,18 @@ def test_logits_and_metrics_come_on_request(device):
         patch(patched, logits=True)
 
 
+def test_the_loss_keeps_to_the_scratch_that_it_is_given():
+    patched, stock = twins()
+    patch(patched, max_scratch_bytes=4 * 96 * 5)
+    compare(patched, stock, batch())
+    patch(patched, max_scratch_bytes=100)
+    with pytest.raises(ValueError, match="max_scratch_bytes must be at least 384, one row"):
+        patched(**batch())
+    for bad, error in ((0, ValueError), ("1 GiB", TypeError), (1.5, TypeError)):
+        with pytest.raises(error, match="patch: max_scratch_bytes must be"):
+            patch(patched, max_scratch_bytes=bad)
+
+
 def test_only_that_instance_changes_and_unpatch_restores_it(tmp_path):
     model, other = build(), build()
     shared = [llama, nn.Linear, *{type(m) for m in model.modules()}]

@@ -51,6 +51,7 @@ class Settings(NamedTuple):
     """The `logit_scale` and `softcap` between the head and the loss."""
     resting_on: Expected
     """The attributes from which those come."""
+    max_scratch_bytes: int | None = None
 
 
 def active_head(model: Any) -> Any:
@@ -113,8 +114,9 @@ def _call_sharded(head: Any, x: Tensor, loss: Forward) -> Any:
 class _Loss:
     """Stands in for `lm_head` and `loss_function` during one call of the model."""
 
-    def __init__(self, model: Any, bending: dict[str, Any], options: dict[str, bool]) -> None:
-        self.model, self.bending, self.options = model, bending, options
+    def __init__(self, model: Any, settings: Settings, options: dict[str, bool]) -> None:
+        self.model, self.options = model, options
+        self.fused: Any = settings.bending | {"max_scratch_bytes": settings.max_scratch_bytes}
         self.hidden: Any = None
         self.tied_weight: Tensor | None = None
         self.metrics: dict[str, Tensor] = {}
@@ -125,7 +127,7 @@ class _Loss:
         if not (may_chain(head.weight) and bare(head) and torch.is_grad_enabled()):
             return
         wrt = ("x", "weight", "bias") if head.weight.requires_grad else ("x",)
-        options = {"wrt": wrt, "compute_dtype": autocast_dtype(head.weight), **self.bending}
+        options = {"wrt": wrt, "compute_dtype": autocast_dtype(head.weight), **self.fused}
 
         def plan(weight: Any, target: Any, bias: Any) -> None:
             x = dataclasses.replace(weight, shape=(*target.shape, weight.shape[1]), strides=None)
@@ -176,7 +178,7 @@ class _Loss:
     def _fused(self, target: Tensor, options: dict[str, Any]) -> Any:
         def loss(x: Tensor, weight: Tensor, bias: Tensor | None) -> Any:
             rows = target.reshape(x.shape[:-1])
-            return ck.fused_linear_cross_entropy(x, weight, rows, bias, **options, **self.bending)
+            return ck.fused_linear_cross_entropy(x, weight, rows, bias, **options, **self.fused)
 
         head, x = active_head(self.model), self.hidden
         if _only_meddler(head, FSDP):
@@ -247,7 +249,7 @@ def _forward(
         return_logits = not skip_logits
     if return_logits is None:
         return_logits = _wants_logits(fusion.detail.logits, self, kwargs)
-    loss, head = _Loss(self, fusion.detail.bending, options), active_head(self)
+    loss, head = _Loss(self, fusion.detail, options), active_head(self)
     replaced: dict[str, Any] = {"loss_function": loss.loss_function}
     foldable = head_obstacle(head) is None and not unmet(self, fusion.detail.resting_on)
     if foldable and not return_logits:
@@ -303,7 +305,7 @@ def _bending(probe: Probe, parts: dict[str, Any], given: dict[str, Any]) -> dict
     return {"logit_scale": scale} | ({"softcap": huge} if huge < scale * 2.0**39 else {})
 
 
-def recognise(probe: Probe, logits: str) -> Fusion:
+def recognise(probe: Probe, logits: str, max_scratch_bytes: int | None) -> Fusion:
     names = list(inspect.signature(probe.kind.forward).parameters)
     if "labels" not in names or "loss_function" not in probe.bare.__code__.co_names:
         raise Unrecognised("its forward does not hand labels to loss_function")
@@ -323,14 +325,16 @@ def recognise(probe: Probe, logits: str) -> Fusion:
         for path, value in probe.settings()
         if type(value) is not bool and path[-1] != "vocab_size"
     )
-    detail = Settings(logits, names.index("labels") - 1, bending, resting_on)
+    detail = Settings(logits, names.index("labels") - 1, bending, resting_on, max_scratch_bytes)
 
     sizes = ("vocab_size", "config__vocab_size", "config__text_config__vocab_size")
     parts |= dict.fromkeys(sizes, 5)
     parts["lm_head"] = linear = nn.Linear(8, 5, bias=False, device="meta")
     linear.weight = nn.Parameter(20 * numbers(5, 8))  # large, to meet a soft cap
     spy, fusion = probe.spy(**parts), probe.fusion("loss", _forward, detail)
-    trying = dataclasses.replace(fusion, stock=probe.bare, detail=detail._replace(resting_on=()))
+    trying = dataclasses.replace(
+        fusion, stock=probe.bare, detail=detail._replace(resting_on=(), max_scratch_bytes=None)
+    )
     require_same(
         _forward(trying, spy, return_logits=False, **given).loss, probe.bare(spy, **given).loss
     )

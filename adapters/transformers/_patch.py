@@ -10,6 +10,8 @@ from typing import Any
 import torch
 from torch import nn
 
+from corekernels.runtime import checks
+
 from ._binding import unbind
 from ._chains import forget_casts
 from ._methods import TRL
@@ -61,6 +63,7 @@ def patch(
     unpad: bool | None = None,
     skip: Collection[str] = (),
     fp8: bool = False,
+    max_scratch_bytes: int | None = None,
 ) -> Report:
     """Fuse the parts of this model, and of no other, wherever they compute a form that we have.
 
@@ -86,6 +89,8 @@ def patch(
         fp8: Round the operands of the attention's, the MLP's and the experts' linear layers to
             FP8, forward and backward. This changes the results. The weights and the head stay as
             they are. Of the GPUs only Hopper can.
+        max_scratch_bytes: The most logits that the loss holds, as in `fused_linear_cross_entropy`.
+            With room for all of a batch's it is a few percent faster.
 
     Returns:
         What was fused, what was left, and why. If nothing was fused, there is also a warning.
@@ -102,6 +107,11 @@ def patch(
         )
     if not isinstance(fp8, bool):
         raise TypeError(f"patch: fp8 must be True or False, got {fp8!r}")
+    try:
+        limit = checks.option("max_scratch_bytes", max_scratch_bytes, "int | None")
+        checks.number("max_scratch_bytes", limit, least=1)
+    except (TypeError, ValueError) as error:
+        raise type(error)(f"patch: {error}") from None
     for each in models.values() if fp8 else ():
         _require_fp8(each)
     for each in models.values():
@@ -109,7 +119,9 @@ def patch(
             vars(module).pop(TRL, None)
             forget_casts(module)
     with leaving_no_cycles():
-        reports = {n: Patcher(each, logits, unpad, parts, fp8).run() for n, each in models.items()}
+        reports = {
+            n: Patcher(each, logits, unpad, parts, fp8, limit).run() for n, each in models.items()
+        }
     report = reports.pop("")
     for prefix, other in reports.items():
         for part, names in other.fused.items():
@@ -117,7 +129,9 @@ def patch(
         for part, reasons in other.left.items():
             report.left.setdefault(part, {}).update({prefix + n: why for n, why in reasons.items()})
     if _is_trainer(model) and model.model_init is not None:
-        _patch_new_models(model, logits=logits, unpad=unpad, skip=parts, fp8=fp8)
+        _patch_new_models(
+            model, logits=logits, unpad=unpad, skip=parts, fp8=fp8, max_scratch_bytes=limit
+        )
     if _is_trainer(model) and getattr(model.args, "precompute_ref_log_probs", False):
         report.left.setdefault("log-probabilities", {})["ref_model"] = _PRECOMPUTED
     if not report.fused:

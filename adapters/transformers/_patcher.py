@@ -133,10 +133,16 @@ def _likeness(module: nn.Module) -> tuple[Any, ...]:
 
 class Patcher:
     def __init__(
-        self, model: nn.Module, logits: str, unpad: bool | None, skip: frozenset[str], fp8: bool
+        self,
+        model: nn.Module,
+        logits: str,
+        unpad: bool | None,
+        skip: frozenset[str],
+        fp8: bool,
+        max_scratch_bytes: int | None,
     ) -> None:
         self.logits, self.unpad, self.skip, self.report = logits, unpad, skip, Report()
-        self.fp8, self.modules = fp8, dict(model.named_modules())
+        self.fp8, self.scratch, self.modules = fp8, max_scratch_bytes, dict(model.named_modules())
         self.towers = tuple(name + "." for name in self.modules if _TOWER.fullmatch(name))
         self.fusions: dict[Any, list[Fusion]] = collections.defaultdict(list)
 
@@ -213,7 +219,7 @@ class Patcher:
             raise Unrecognised
         late = functools.partial(_note_call, self.report, name)
         unpad = False if part == "masks" and self.padding_obstacle(name) else self.unpad
-        more = {"loss": (self.logits,), "masks": (unpad, late)}.get(part, ())
+        more = {"loss": (self.logits, self.scratch), "masks": (unpad, late)}.get(part, ())
         self.bind(_MODULES[part][1], module, *more)
         if wrapped(module) and (not wraps_ours(module) or _trl.head_of(module)):
             return _wrapper_obstacle(module)

@@ -16,7 +16,7 @@ from bench.peers import liger_chunks
 from .workloads import Workload
 
 STOCK, COMPILED, LIGER, UNSLOTH = "stock", "torch.compile", "Liger", "Unsloth"
-UNDEFERRED = "ours, not deferring"
+DEFAULTS = "our defaults"
 LEARNING_RATE = 1e-5
 
 
@@ -71,7 +71,7 @@ class Liger(Stock):
     def __init__(self, workload: Workload) -> None:
         super().__init__(workload)
         self.patches = importlib.import_module("liger_kernel.transformers.monkey_patch")
-        liger_chunks(workload.sizes["hidden_size"])
+        liger_chunks(workload.sizes["hidden_size"], workload.scratch_bytes)
 
     def change(self, model: Any) -> None:
         # Its own MoE kernel tunes itself for minutes; without it transformers uses _grouped_mm.
@@ -122,8 +122,8 @@ class Unsloth(Stock):
 
 class Ours(Stock):
     needs_fla = False
-    defers = True
-    """Which matters only to experts."""
+    tuned = True
+    """Whether it defers the experts' gradients, and takes the workload's scratch."""
 
     def __init__(self, workload: Workload) -> None:
         super().__init__(workload)
@@ -133,16 +133,17 @@ class Ours(Stock):
             importlib.import_module("cupy")
 
     def change(self, model: Any) -> None:
-        self.adapter.patch(model, fp8=self.workload.fp8)
+        scratch = self.workload.scratch_bytes if self.tuned else None
+        self.adapter.patch(model, fp8=self.workload.fp8, max_scratch_bytes=scratch)
 
     def optimizer(self, parameters: Iterable[torch.Tensor]) -> torch.optim.Optimizer:
-        return self.optim.AdamW(parameters, lr=LEARNING_RATE, defer_gradients=self.defers)
+        return self.optim.AdamW(parameters, lr=LEARNING_RATE, defer_gradients=self.tuned)
 
 
-class Undeferred(Ours):
-    """With the optimizer's defaults. It sets no baseline."""
+class Defaults(Ours):
+    """Where those differ. It sets no baseline."""
 
-    defers = False
+    tuned = False
 
     @staticmethod
     def enters(workload: Workload) -> bool:
@@ -151,7 +152,7 @@ class Undeferred(Ours):
 
 CONTENDERS: dict[str, type[Stock]] = {
     OURS: Ours,
-    UNDEFERRED: Undeferred,
+    DEFAULTS: Defaults,
     LIGER: Liger,
     COMPILED: Compiled,
     STOCK: Stock,

@@ -13,7 +13,7 @@ import torch
 
 from bench.benchmark import OURS, Benchmark, Result
 
-from .contenders import COMPILED, CONTENDERS, LIGER, STOCK, UNDEFERRED, UNSLOTH
+from .contenders import COMPILED, CONTENDERS, DEFAULTS, LIGER, STOCK, UNSLOTH
 from .processes import Failed, Process, Room
 from .trainee import KINDS, Trainee, kind_of
 from .workloads import Workload
@@ -82,7 +82,7 @@ def longest_kernels(run: Mapping[str, Any], count: int = _SHOWN_KERNELS) -> dict
 def best_peer(times: Mapping[str, float]) -> str:
     """Of those that the goals for speed and memory are set against."""
     return min(
-        (name for name in times if name not in (OURS, UNDEFERRED, UNSLOTH)),
+        (name for name in times if name not in (OURS, DEFAULTS, UNSLOTH)),
         key=times.__getitem__,
         default=LIGER,
     )
@@ -119,7 +119,7 @@ class Race:
             for job in reversed(jobs)  # the last ones take longest
             for name, contender in CONTENDERS.items()
             if contender.enters(job.workload)
-            and (not best or name in (OURS, UNDEFERRED, LIGER, UNSLOTH, job.stored_best()))
+            and (not best or name in (OURS, DEFAULTS, LIGER, UNSLOTH, job.stored_best()))
         }
         self._compiled: dict[tuple[str, str], Any] = {}
 

@@ -56,6 +56,8 @@ class Workload:
     """cuDNN is SDPA's fastest back end, but plans anew for each shape."""
     fp8: bool = False
     """Whether we patch the model so."""
+    scratch_bytes: int | None = None
+    """The room that our loss and Liger's get for logits, where not our default."""
 
     def cut(self) -> Workload:
         """The first few layers, which need the same kernels as the whole model."""

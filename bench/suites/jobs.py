@@ -51,7 +51,9 @@ BENCHMARKS = [
     Job(
         name="moe",
         shape="Qwen3 30B-A3B, 4 layers, 4 x 2048",
-        workload=Workload("qwen3_moe", w.QWEN3_30B_A3B_CUT, w.equal(4, 2048)),
+        workload=Workload(
+            "qwen3_moe", w.QWEN3_30B_A3B_CUT, w.equal(4, 2048), scratch_bytes=2560 << 20
+        ),
         speed=1.4,
         memory=0.95,
     ),

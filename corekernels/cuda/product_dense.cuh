@@ -19,18 +19,20 @@ constexpr int SQUARE = 2 * TILE_ROWS, BAND = 8, FEW = 12;
 // A cluster of two blocks takes a square of two tiles, and each block copies half of the right
 // operand for both. Squares are numbered down bands of BAND rows of them, back and forth, so that
 // the jobs that run together share most of their operands. A result at most FEW squares wide goes
-// row by row, or most waves would reach into two bands.
+// row by row, or most waves would reach into two bands. With TALL, two tall tiles count as a square.
 template <class A>
 struct Dense {
   using Gatherer = NoGatherer;
   static constexpr int CLUSTER = 2;
   static constexpr bool GATHERED = false, CLAIMED = false, FLIP_LEFT = A::FLIP_LEFT, FLIP_RIGHT = A::FLIP_RIGHT;
+  static constexpr bool TALL = A::TALL;
+  static constexpr int ROWS = TALL ? TALL_ROWS : TILE_ROWS, COLUMNS = TALL ? TALL_COLUMNS : TILE_COLUMNS;
 
   const A& a;
   u32 down, steps;  // squares down the result, and steps of a sum
   u32 shares = 1;   // of each sum, whose results go one below the other
 
-  DEVICE Dense(const A& a) : a(a), down(tiles(a.rows, SQUARE)), steps(a.steps) {}
+  DEVICE Dense(const A& a) : a(a), down(tiles(a.rows, 2 * ROWS)), steps(a.steps) {}
 
   DEVICE u32 count() const {
     u32 squares = A::JOIN == SEPARATE ? 0 : down * u32(a.across);
@@ -45,9 +47,9 @@ struct Dense {
     u32 rows = a.rows, down = this->down, across = a.across;
     if constexpr (A::JOIN == SEPARATE) {
       while (number >= a.sizes[job.part]) number -= a.sizes[job.part++];
-      rows = a.y[job.part].shape[0], down = tiles(rows, SQUARE), across = u32(a.sizes[job.part]) / down;
+      rows = a.y[job.part].shape[0], down = tiles(rows, 2 * ROWS), across = u32(a.sizes[job.part]) / down;
     }
-    const u32 band = across > FEW ? BAND : 1, share = number / (down * across), square = number % (down * across);
+    const u32 band = across > FEW ? BAND >> TALL : 1, share = number / (down * across), square = number % (down * across);
     const u32 nth = square / (band * across), rest = square % (band * across);
     const u32 height = smaller(band, down - nth * band);
     int n = nth % 2 ? across - 1 - rest / height : rest / height;
@@ -55,16 +57,16 @@ struct Dense {
       while (n >= a.sizes[job.part]) n -= a.sizes[job.part++];
     job.first_step = steps * share / shares;
     job.steps = steps * (share + 1) / shares - job.first_step;
-    job.row = (nth * band + rest % height) * SQUARE + blockIdx.x % 2 * TILE_ROWS;
+    job.row = (nth * band + rest % height) * (2 * ROWS) + blockIdx.x % 2 * ROWS;
     job.rows = int(rows) - job.row;
-    job.result_row = share * down * SQUARE + job.row;
-    job.column = n * (A::JOIN == PAIRED ? PAIRED_COLUMNS : TILE_COLUMNS);
+    job.result_row = share * down * (2 * ROWS) + job.row;
+    job.column = n * (A::JOIN == PAIRED ? COLUMNS / 2 : COLUMNS);
     return job;
   }
 
   template <class Stage>
   DEVICE void load(const Job& job, int step, Stage& to, Barrier& full) const {
-    const int rank = blockIdx.x % 2, own = rank * PAIRED_COLUMNS;
+    const int rank = blockIdx.x % 2, own = rank * (COLUMNS / 2);
     int part = A::JOIN == PAIRED ? rank : A::PARTS > 1 ? job.part : 0;
     if constexpr (A::JOIN == CHAINED)
       while (step >= a.sizes[part]) step -= a.sizes[part++];
@@ -74,7 +76,10 @@ struct Dense {
     const TensorMap &left = a.left[which], &right = a.right[part];
     const int term = step * TERMS, column = job.column + (A::JOIN == PAIRED ? 0 : own);
     to.load_left(left, full, job, job.row, term);
-    if constexpr (FLIP_RIGHT)
+    if constexpr (FLIP_RIGHT && TALL)  // three panels, so each block takes half of the terms
+      UNROLL for (int i = 0; i < COLUMNS; i += 64)
+        load_box_for_pair(to.right.at(rank * TERMS / 2, i), right, full, term + rank * TERMS / 2, job.column + i);
+    else if constexpr (FLIP_RIGHT)
       UNROLL for (int i = 0; i < PAIRED_COLUMNS; i += 64)
         load_box_for_pair(to.right.at(0, own + i), right, full, term, column + i);
     else load_box_for_pair(to.right.at(own, 0), right, full, column, term);

@@ -14,6 +14,12 @@
 
 constexpr int TERMS = 64, HALF = TILE_ROWS / 2;
 
+// A tall tile copies a fifth less for each product, which at the card's power limit saves 3 to 5%.
+// Its sums leave no room for a Backlog or for staging, so it suits long sums that are only stored.
+constexpr int TALL_ROWS = 256, TALL_COLUMNS = 192;
+template <class Schedule, class = void> constexpr bool IS_TALL = false;
+template <class Schedule> constexpr bool IS_TALL<Schedule, decltype(void(Schedule::TALL))> = Schedule::TALL;
+
 // A product sets its barriers up while the kernel before it ends. Its file may have other kernels.
 template <class A, class = void> constexpr bool IS_PRODUCT = false;
 template <class A> constexpr bool IS_PRODUCT<A, decltype(void(A::HOPPER_PRODUCT))> = true;
@@ -51,14 +57,21 @@ struct Streamed {
 };
 
 // One step's operands. A FLIPped one has a row for each term.
-template <class T, bool FLIP_LEFT, bool FLIP_RIGHT>
+template <class T, bool FLIP_LEFT, bool FLIP_RIGHT, bool TALL>
 struct Operands {
-  Panels<T, FLIP_LEFT ? TERMS : TILE_ROWS, FLIP_LEFT ? TILE_ROWS : TERMS> left;
-  Panels<T, FLIP_RIGHT ? TERMS : TILE_COLUMNS, FLIP_RIGHT ? TILE_COLUMNS : TERMS> right;
+  static constexpr int ROWS = TALL ? TALL_ROWS : TILE_ROWS, COLUMNS = TALL ? TALL_COLUMNS : TILE_COLUMNS;
 
-  // Starts the box copies of `left`, one for each warpgroup. The second may have no rows.
+  Panels<T, FLIP_LEFT ? TERMS : ROWS, FLIP_LEFT ? ROWS : TERMS> left;
+  Panels<T, FLIP_RIGHT ? TERMS : COLUMNS, FLIP_RIGHT ? COLUMNS : TERMS> right;
+
+  static DEVICE u64 left_bytes(const Job& job) {
+    const int more = TALL ? smaller(larger(job.rows - 1, 0) / HALF, 3) : job.rows > HALF;
+    return HALF * TERMS * sizeof(T) * (1 + more);
+  }
+
+  // Starts the box copies of `left`, of 64 rows each. Only the first is made if it has none.
   DEVICE void load_left(const TensorMap& map, Barrier& full, const Job& job, int row, int term) {
-    UNROLL for (int top = 0; top < TILE_ROWS; top += HALF) {
+    UNROLL for (int top = 0; top < ROWS; top += HALF) {
       if (top > 0 && top >= job.rows) break;
       if constexpr (FLIP_LEFT) load_box(left.at(0, top), map, full, term, row + top);
       else load_box(left.at(top, 0), map, full, row + top, term);
@@ -107,13 +120,13 @@ template <class Schedule, class Epilogue, class A>
 struct HopperProduct {
   using S = Schedule;
   using T = typename A::T;
-  static constexpr bool STAGED = Epilogue::STAGED, STREAMED = Epilogue::STREAMED;
+  static constexpr bool STAGED = Epilogue::STAGED, STREAMED = Epilogue::STREAMED, TALL = IS_TALL<S>;
   static constexpr int STAGES = A::STAGES, JOBS = 4;
   static constexpr int LEAD = 2;   // steps before a job's last copy at which the next is claimed
   static constexpr int SPARE = 3;  // warps that finish a staged tile
-  static constexpr int FIRST_REGISTERS = STAGED ? 120 : S::GATHERED ? 72 : HAS_SCALES<S> ? 40 : 56;
+  static constexpr int FIRST_REGISTERS = STAGED ? 120 : S::GATHERED ? 72 : HAS_SCALES<S> || TALL ? 40 : 56;
 
-  Operands<T, S::FLIP_LEFT, S::FLIP_RIGHT> operands[STAGES];
+  Operands<T, S::FLIP_LEFT, S::FLIP_RIGHT, TALL> operands[STAGES];
   Either<STAGED || STREAMED, Panels<T, HALF, TILE_COLUMNS>, Panels<T, 8>> staged;
   Job jobs[JOBS];
   Pipeline<STAGES> ring;
@@ -143,6 +156,7 @@ struct HopperProduct {
       raise_registers<(504 - FIRST_REGISTERS) / 2>();
       if constexpr (STAGED) s.multiply_and_stage(a, (warp - 4) & 7);
       else if constexpr (STREAMED) s.multiply_and_stream(a, (warp - 4) & 7);
+      else if constexpr (TALL) s.multiply_tall(a, (warp - 4) & 7);
       else s.multiply_and_finish(a, (warp - 4) & 7);
     } else {
       lower_registers<FIRST_REGISTERS>();
@@ -181,7 +195,7 @@ struct HopperProduct {
         Barrier& full = ring.acquire(turn);
         auto& to = operands[turn % STAGES];
         if (threadIdx.x == 0) {
-          arrive_expecting(full, sizeof(to.right) + !S::GATHERED * sizeof(to.left) / 2 * (1 + (job.rows > HALF)));
+          arrive_expecting(full, sizeof(to.right) + !S::GATHERED * to.left_bytes(job));
           schedule.load(job, job.first_step + step, to, full);
           if constexpr (S::CLAIMED)
             if (step == larger(job.steps - 1 - LEAD, 0)) next = takers + atomicAdd(a.claims.data, 1);
@@ -219,11 +233,19 @@ struct HopperProduct {
     }
   }
 
-  // A warpgroup's sums of a job, for the 64 rows from `top`. It calls beside(0) to beside(COUNT - 1)
+  template <int N, class Stage>
+  static DEVICE void start_step(Strip<N>& sums, const Stage& from, int top, int step) {
+    UNROLL for (int k = 0; k < TERMS; k += 16)
+      wgmma<S::FLIP_RIGHT, S::FLIP_LEFT>(
+          T{}, sums, S::FLIP_LEFT ? from.left.operand(k, top) : from.left.operand(top, k),
+          S::FLIP_RIGHT ? from.right.operand(k, 0) : from.right.operand(0, k), step > 0 || k > 0);
+  }
+
+  // A warpgroup's sums of a job, for 64 rows a strip from `top`. It calls beside(0) to beside(COUNT - 1)
   // beside the products of evenly spread steps, from the FIRST of FIRST + COUNT places on. Each has a
   // loop of its own before it: within one, the next step would wait for the loads that it starts.
-  template <int FIRST, int COUNT, class Beside>
-  DEVICE void add_up(Strip<32>& sums, const Job& job, int top, u32& turn, Beside beside) {
+  template <int FIRST, int COUNT, class Beside, class... Strips>
+  DEVICE void add_up(const Job& job, int top, u32& turn, Beside beside, Strips&... sums) {
     int step = 0;
     UNROLL for (int i = 0; i <= COUNT; ++i) {
       const int end = 1 + u32(job.steps - 1) * (FIRST + i) / (FIRST + COUNT);
@@ -232,10 +254,8 @@ struct HopperProduct {
         ring.wait(turn);
         if constexpr (S::GATHERED) fence_shared();
         begin_products();
-        UNROLL for (int k = 0; k < TERMS; k += 16)
-          wgmma<S::FLIP_RIGHT, S::FLIP_LEFT>(
-              T{}, sums, S::FLIP_LEFT ? from.left.operand(k, top) : from.left.operand(top, k),
-              S::FLIP_RIGHT ? from.right.operand(k, 0) : from.right.operand(0, k), step > 0 || k > 0);
+        int row = top - HALF;
+        (start_step(sums, from, row += HALF, step), ...);
         commit_products();
         wait_products<1>();
         if (step > 0) release(turn - 1);
@@ -243,7 +263,7 @@ struct HopperProduct {
       if (i < COUNT) beside(i);
     }
     wait_products<0>();
-    pin(sums);
+    (pin(sums), ...);
     release(turn - 1);
   }
 
@@ -315,11 +335,28 @@ struct HopperProduct {
         add_up_scaled(a, sums, job, top, row, turn);
         UNROLL for (int part = 0; part <= Epilogue::PARTS; ++part) beside(part);
       } else {
-        add_up<0, Epilogue::PARTS + 1>(sums, job, top, turn, beside);
+        add_up<0, Epilogue::PARTS + 1>(job, top, turn, beside, sums);
       }
       epilogue.finish(sums, job.column, out);
     }
     out.write();
+  }
+
+  // The epilogue is InRegisters, but is made after the job, once for each strip, and never prepared.
+  DEVICE void multiply_tall(const A& a, int warp) {
+    const int top = warp / 4 * 2 * HALF, row = top + warp % 4 * 16 + threadIdx.x % 32 / 4;
+    Strip<TALL_COLUMNS / 8> upper = {}, lower = {};
+    u32 count = 0, turn = 0;
+    AtOnce out;
+    for (Job job = take(count); job.steps; job = take(++count)) {
+      if (job.rows <= top) {
+        pass_over(job, turn);
+        continue;
+      }
+      add_up<1, 0>(job, top, turn, [](int) {}, upper, lower);
+      Epilogue(a, job, row).finish(upper, job.column, out);
+      Epilogue(a, job, row + HALF).finish(lower, job.column, out);
+    }
   }
 
   DEVICE void multiply_and_stream(const A& a, int warp) {
@@ -331,7 +368,7 @@ struct HopperProduct {
     Strip<32> sums = {};
     u32 count = 0, turn = 0;
     for (Job job = take(count); job.steps; job = take(++count)) {
-      if (job.rows > top) add_up<1, 0>(sums, job, top, turn, [](int) {});
+      if (job.rows > top) add_up<1, 0>(job, top, turn, [](int) {}, sums);
       else pass_over(job, turn);
       UNROLL for (int half = 0; half < 2; ++half) {
         UNROLL for (int i = 0; i < 8; ++i)
@@ -378,7 +415,7 @@ struct HopperProduct {
       const Job job = take(count);
       const auto stage_the_rest = [&](int = 0) { if (count > 0) stage(1); };
       if (job.steps == 0) return stage_the_rest();
-      if (const int top = warp / 4 * 64; job.rows > top) add_up<1, 1>(sums, job, top, turn, stage_the_rest);
+      if (const int top = warp / 4 * 64; job.rows > top) add_up<1, 1>(job, top, turn, stage_the_rest, sums);
       else stage_the_rest(), pass_over(job, turn);
       hold(job, 0), stage(0), hold(job, 1);
       if (!job.last) continue;

@@ -183,6 +183,7 @@ CASES = [
         options={"max_scratch_bytes": 512 * 264 * 2, **METRICS},
     ),
     fused("live-rows-wide", (520,), 24, hidden=392),  # dx reaches both blocks of two squares
+    fused("live-rows-tall-dweight", (3080,), 204, hidden=328),
     fused("live-rows-smoothed", (512,), 24, hidden=8, options={"label_smoothing": 0.1}),
     fused("live-rows-none", (520,), 24, hidden=8, options={"reduction": "none"}),
     fused(

@@ -35,6 +35,12 @@ DEVICE void load_matrices_transposed(u32 (&r)[4], const void* row) {
                : "memory");
 }
 
+// The same word of the transpose of an 8 x 8 matrix, of which each lane has (g, c) and (g, c + 1).
+DEVICE u32 transposed(u32 pair) {
+  asm volatile("movmatrix.sync.aligned.m8n8.trans.b16 %0, %0;" : "+r"(pair));
+  return pair;
+}
+
 // Starts to fill 16 aligned bytes of shared memory: `bytes` from global memory, then zeros.
 DEVICE void copy_async(void* to, const void* from, int bytes = 16) {
   asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(shared_address(to)),

@@ -70,17 +70,11 @@ def worth_fusing(
     steps = sum(ceil_div(left.shape[1], TERMS) for left in lefts)
     useful = rows * columns / (SQUARE * SQUARE * clusters)
     parts = 1 + halves
-    waves, busy = _waves([(rows, columns)], clusters, parts), False
+    waves, busy = product.waves([(rows, columns)], clusters, parts), False
     if rows % SQUARE:  # such counts change at each step, and the mean keeps to one plan for them
         waves, busy = max(useful + 0.5 / parts, 1 / parts), halves and useful >= 0.5
     allowed = _STEPS_OF_A_CALL * len(rights) if term or busy else _STEPS_OF_A_LAUNCH
     return (waves - useful * (1 + share)) * steps <= allowed
-
-
-def _waves(shapes: Sequence[Sequence[int]], clusters: int, parts: int) -> float:
-    """Those of one launch with results of these shapes, if its last may be cut into `parts`."""
-    squares = sum(ceil_div(rows, SQUARE) * ceil_div(columns, SQUARE) for rows, columns in shapes)
-    return ceil_div(parts * squares, clusters) / parts
 
 
 def takes_tiles(*matrices: View) -> bool:
@@ -190,7 +184,7 @@ def _store_together(p: Plan, gradients: Sequence[_Gradient]) -> bool:
     if not (product.suits(p, *(left.T for left in lefts), *rights) and takes_tiles(*ys)):
         return False
     clusters = p.device.multiprocessors // 2
-    waves = _waves([y.shape for y in ys], clusters, 2)
+    waves = product.waves([y.shape for y in ys], clusters, 2)
     busy = sum(y.size for y in ys) >= _LEAST_BUSY * waves * clusters * SQUARE * SQUARE
     if suited := busy and all(ontos) == any(ontos):
         product.store_products(p, lefts, rights, ys, all(ontos))

@@ -36,14 +36,14 @@ KERNEL(gather_live_rows) {
 
 // dx[token] = the sum of its shares times its row's factor, or zero for an ignored token.
 KERNEL(scatter_live_rows) {
-  const int live = live_rows(a), down = tiles(live, SQUARE);
+  const int live = live_rows(a), down = tiles(live, ROWS_OF_A_JOB<A>);
   const int shares = blockIdx.x < u32(live) ? shares_of_dx(a, down) : 0;
   const float factor = value_or(a.factors, blockIdx.x, 1.0f);
   auto* to = a.dx.at(*a.order.at(a.first_row + blockIdx.x));
   for (int column = 4 * threadIdx.x; column < a.dx.shape[1]; column += 4 * A::THREADS) {
     float sums[4] = {};
     for (int share = 0; share < shares; ++share) {
-      const int row = share * down * SQUARE + blockIdx.x;
+      const int row = share * down * ROWS_OF_A_JOB<A> + blockIdx.x;
       const auto part = Pack<float, 4>::load(a.sums.at(row, column));
       UNROLL for (int j = 0; j < 4; ++j) sums[j] += part[j];
     }
@@ -53,7 +53,7 @@ KERNEL(scatter_live_rows) {
 }
 
 // Finds each square as its transpose, with the weight on the left. Nearly all of the logits'
-// gradient has one sign, and at the card's power limit a product is 2% faster with such an operand
+// gradient has one sign, and at the card's power limit a product is 2 to 5% faster with such an operand
 // on the right.
 template <class A>
 struct Swapped : Live<A> {
@@ -61,9 +61,11 @@ struct Swapped : Live<A> {
 
   DEVICE Job job(u32 number) const {
     Job job = Live<A>::job(number);
-    const int own = blockIdx.x % 2 * TILE_ROWS, top = job.row - own;
-    job.row = job.column + own, job.rows = int(this->a.sums.shape[1]) - job.row;
-    job.column = top, job.result_row -= own;
+    constexpr u32 ROWS = Live<A>::ROWS, COLUMNS = Live<A>::COLUMNS;
+    const int own = blockIdx.x % 2 * ROWS, top = job.row - own;
+    const auto rescaled = [](int first, u32 from, u32 to) { return from == to ? first : int(first / from * to); };
+    job.row = rescaled(job.column, COLUMNS, 2 * ROWS) + own, job.rows = int(this->a.sums.shape[1]) - job.row;
+    job.column = rescaled(top, 2 * ROWS, COLUMNS), job.result_row = rescaled(job.result_row - own, 2 * ROWS, COLUMNS);
     return job;
   }
 };
@@ -83,5 +85,29 @@ struct StoringSwapped : InRegisters {
   }
 };
 
+// The same in 16 bits, where `sums` may end within a tile. Two lanes write 16 columns of a row.
+template <class A>
+struct RoundingSwapped : InRegisters {
+  const A& a;
+  int top, column;
+
+  DEVICE RoundingSwapped(const A& a, const Job& job, int row)
+      : a(a), top(job.result_row + threadIdx.x % 32 / 4 + threadIdx.x % 4 / 2 * 8),
+        column(job.row + row / 16 * 16 + threadIdx.x % 2 * 8) {}
+
+  template <int N>
+  DEVICE void finish(const Strip<N>& sums, int, AtOnce) const {
+    UNROLL for (int i = 0; i < N; i += 2) {
+      u32 words[4];
+      UNROLL for (int j = 0; j < 4; ++j)
+        words[j] = transposed(round_pair(typename A::T{}, sums[i + j / 2][j % 2 * 2], sums[i + j / 2][j % 2 * 2 + 1]));
+      transpose_in_fours(words);
+      const int row = top + 8 * i;
+      store_once(row < int(a.sums.shape[0]) && column < int(a.sums.shape[1]), a.sums.at(row, column), words);
+    }
+  }
+};
+
+KERNEL(dweight_of_live_rows) { HopperProduct<Swapped<A>, RoundingSwapped<A>, A>::run(a); }
 KERNEL(dx_of_live_rows) { HopperProduct<Swapped<A>, StoringSwapped<A>, A>::run(a); }
 KERNEL(product_of_live_rows) { HopperProduct<Live<A>, Storing<A>, A>::run(a); }

@@ -8,6 +8,9 @@
 
 enum { LOGITS, DX, DWEIGHT };
 
+// The rows of the result that a cluster takes. Tall tiles are always `Swapped`.
+template <class A> constexpr int ROWS_OF_A_JOB = A::TALL ? TALL_COLUMNS : SQUARE;
+
 template <class A>
 DEVICE int live_rows(const A& a) {
   return larger(smaller(*a.count.data - a.first_row, a.height), i64(0));
@@ -17,7 +20,7 @@ DEVICE int live_rows(const A& a) {
 // live chunk would leave most of the card idle. Each share takes `down` rows of squares.
 template <class A>
 DEVICE int shares_of_dx(const A& a, int down) {
-  const int squares = down * a.across, room = tiles(a.rows, SQUARE) / larger(down, 1);
+  const int squares = down * a.across, room = tiles(a.rows, ROWS_OF_A_JOB<A>) / larger(down, 1);
   const auto time = [&](int shares) { return float(tiles(squares * shares, a.clusters)) / shares; };
   int best = 1;
   for (int shares = 2; shares <= smaller(room, int(a.steps)); ++shares)
@@ -30,7 +33,7 @@ struct Live : Dense<A> {
   DEVICE Live(const A& a) : Dense<A>(a) {
     const int live = larger(live_rows(a), int(a.least_rows));
     if constexpr (A::ROLE == DWEIGHT) this->steps = tiles(live, TERMS);
-    else this->down = tiles(live, SQUARE);
+    this->down = A::ROLE == DWEIGHT ? tiles(a.rows, ROWS_OF_A_JOB<A>) : tiles(live, ROWS_OF_A_JOB<A>);
     if constexpr (A::ROLE == DX) this->shares = shares_of_dx(a, this->down);
   }
 };

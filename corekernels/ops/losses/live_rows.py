@@ -9,7 +9,7 @@ import functools
 from typing import Any
 
 from corekernels.ops.shared import product
-from corekernels.ops.shared.product import SQUARE, TERMS, TILE_COLUMNS
+from corekernels.ops.shared.product import SQUARE, TALL, TALL_TERMS, TERMS, TILE_COLUMNS
 from corekernels.runtime.plan import Plan
 from corekernels.runtime.source import kernels
 from corekernels.runtime.views import View, ceil_div, larger, round_up
@@ -19,6 +19,7 @@ _exponentials = kernels(__file__, "exponentials.cu")
 
 _LOGITS, _DX, _DWEIGHT = range(3)  # as in live_rows.cuh
 _SHARES_BYTES, _MOST_SHARED_ROWS = 32 << 20, 16384
+_CLASSES_PER_COLUMN = 60
 
 
 class LiveRows:
@@ -35,7 +36,10 @@ class LiveRows:
         self._p, self._x, self._weight, self._height = p, x, weight, height
         self.order, self._count = p.empty(x.shape[:1], "int32"), p.empty((1,), "int32")
         self._chunk = p.empty((height, x.shape[1]), x.dtype)
-        self._target = target.merged()
+        self._target, (classes, hidden) = target.merged(), weight.shape
+        self._tall = round_up(hidden, TALL[0]) == round_up(hidden, SQUARE)
+        # Tall tiles need a third share of dx, which must be small beside the logits.
+        self._tall_dx = self._tall and _CLASSES_PER_COLUMN * hidden <= classes
         arrays: Any = {"target": self._target, "order": self.order, "count": self._count}
         p.launch(
             _kernel("order_live_rows"), 1, 1024, shared=128, ignore_index=ignore_index, **arrays
@@ -111,10 +115,12 @@ class LiveRows:
 
     @functools.cached_property
     def _dx_sums(self) -> View:
-        """Room for shares of the sums: two, or more of a narrow model's few squares."""
-        rows, hidden = round_up(self._height, SQUARE), self._x.shape[1]
-        more = _SHARES_BYTES // (4 * hidden * SQUARE) * SQUARE
-        return self._p.empty((larger(2 * rows, min(more, _MOST_SHARED_ROWS)), hidden), "float32")
+        """Room for shares of the sums: two or three, or more of a narrow model's few squares."""
+        (shares, unit), hidden = (3, TALL[1]) if self._tall_dx else (2, SQUARE), self._x.shape[1]
+        more = min(_SHARES_BYTES // (4 * hidden), _MOST_SHARED_ROWS) // unit * unit
+        return self._p.empty(
+            (larger(shares * round_up(self._height, unit), more), hidden), "float32"
+        )
 
     def dx(self, rows: slice, gradient: View, factors: View | None, dx: View) -> None:
         """Write the rows of `dx` that the chunk stands for, each times its factor if given."""
@@ -127,6 +133,7 @@ class LiveRows:
             staged=False,
             rows=sums.shape[0],
             swapped=True,
+            tall=self._tall_dx,
             sums=sums,
             **self._schedule(_DX, rows),
         )
@@ -136,7 +143,8 @@ class LiveRows:
             "sums": sums,
             "factors": factors,
             "rows": sums.shape[0],
-            "across": ceil_div(sums.shape[1], TILE_COLUMNS),
+            "across": ceil_div(sums.shape[1], TALL[0] if self._tall_dx else SQUARE),
+            "TALL": self._tall_dx,
             "steps": ceil_div(gradient.shape[1], TERMS),
             **self._schedule(_DX, rows),
         }
@@ -145,4 +153,10 @@ class LiveRows:
     def dweight(self, rows: slice, gradient: View, dweight: View) -> None:
         """Write `dweight` for the first chunk, and add to it for the others."""
         chunk = self._chunk[: gradient.shape[0]]
-        self._store(_DWEIGHT, rows, gradient.T, chunk, dweight, add=rows.start > 0)
+        whole = self._tall and dweight.itemsize == 2 and self._height == self._x.shape[0]
+        if whole and self._height >= TALL_TERMS:
+            kernel, form = _kernel("dweight_of_live_rows"), {"swapped": True, "tall": True}
+            arguments = {"staged": False, "sums": dweight, **form, **self._schedule(_DWEIGHT, rows)}
+            product.launch_product(self._p, kernel, [gradient.T], [chunk], **arguments)
+        else:
+            self._store(_DWEIGHT, rows, gradient.T, chunk, dweight, add=rows.start > 0)

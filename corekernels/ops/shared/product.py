@@ -17,6 +17,11 @@ _kernel = kernels(__file__, "product.cu")
 
 TILE_ROWS, TILE_COLUMNS, SQUARE = 128, 256, 256
 TERMS = ROW_BYTES // 2
+TALL = 512, 192
+"""The rows and columns of two tall tiles."""
+TALL_TERMS = 3072
+"""With fewer, their results take longer to store than they save."""
+_TALL_TIME = 1.5 * 0.96  # over that of a square
 
 Join = Literal["side by side", "paired", "chained", "separate"]
 _JOINS = ("side by side", "paired", "chained", "separate")  # as in product_dense.cuh
@@ -34,9 +39,10 @@ class Term(NamedTuple):
         return Term(self.left, [self.rights[part]])
 
 
-def hopper_form(dtype: str, staged: bool) -> tuple[int, dict[str, Any]]:
+def hopper_form(dtype: str, staged: bool, tall: bool = False) -> tuple[int, dict[str, Any]]:
     """The threads and the keywords of a launch of `HopperProduct`, which checks the sizes."""
-    shared = _STAGES * _STAGE_BYTES + TILE_ROWS * TILE_COLUMNS * staged + 2048
+    stage = (TALL[0] // 2 + TALL[1]) * ROW_BYTES if tall else _STAGE_BYTES
+    shared = _STAGES * stage + TILE_ROWS * TILE_COLUMNS * staged + 2048
     constants = {"HOPPER_PRODUCT": True, "SHARED": shared, "STAGES": _STAGES, "T": dtype}
     return 384, {"shared": shared, **constants}
 
@@ -56,10 +62,23 @@ def suits(p: Plan, *matrices: View) -> bool:
     )
 
 
-def _maps(matrices: Sequence[View], flipped: bool, rows: int) -> tuple[TensorMap, ...]:
-    """Of matrices with a column for each term. Unless `flipped`, a box has that many rows."""
+def waves(
+    shapes: Sequence[Sequence[int]],
+    clusters: int,
+    parts: int,
+    square: Sequence[int] = (SQUARE, SQUARE),
+) -> float:
+    """Those of one launch with results of these shapes, if its last may be cut into `parts`."""
+    squares = sum(ceil_div(rows, square[0]) * ceil_div(width, square[1]) for rows, width in shapes)
+    return ceil_div(parts * squares, clusters) / parts
+
+
+def _maps(
+    matrices: Sequence[View], flipped: bool, rows: int, terms: int = TERMS
+) -> tuple[TensorMap, ...]:
+    """Of matrices with a column for each term. A box has `terms` if `flipped`, else `rows`."""
     if flipped:
-        return tuple(TensorMap(m.T, (TERMS, 64)) for m in matrices)
+        return tuple(TensorMap(m.T, (terms, 64)) for m in matrices)
     return tuple(TensorMap(m, (rows, TERMS)) for m in matrices)
 
 
@@ -74,6 +93,7 @@ def launch_product(
     staged: bool = True,
     rows: int | None = None,
     swapped: bool = False,
+    tall: bool = False,
     term: Term | None = None,
     results: int = 1,
     **arguments: Any,
@@ -85,18 +105,21 @@ def launch_product(
         staged: Whether the kernel's epilogue is `Staged`.
         rows: Those of the result, if it has room for more than the left operand's.
         swapped: Whether the schedule is `Swapped`, for one pair of operands.
+        tall: Whether its tiles are, for an epilogue that `multiply_tall` can run.
         results: The most jobs that the schedule makes of each tile: 2 for `Halving`.
     """
     rows = lefts[0].shape[0] if rows is None else rows
     if term and len(term.rights) == 1:
         lefts, rights, join, term = [*lefts, term.left], [*rights, *term.rights], "chained", None
     steps = [ceil_div(left.shape[1], TERMS) for left in lefts]
-    width = TILE_COLUMNS // 2 if join == "paired" else TILE_COLUMNS
+    square = TALL if tall else (SQUARE, SQUARE)
+    height, width = square[::-1] if swapped else square
+    width //= 2 if join == "paired" else 1
     across = [ceil_div(right.shape[1], width) for right in rights]
     sizes, tiles = (across, sum(across)) if join == "side by side" else (steps, across[0])
-    parts, squares = len(rights), ceil_div(rows, SQUARE) * tiles
+    parts, squares = len(rights), ceil_div(rows, height) * tiles
     if join == "separate":
-        sizes = [ceil_div(x.shape[0], SQUARE) * n for x, n in zip(lefts, across, strict=True)]
+        sizes = [ceil_div(x.shape[0], height) * n for x, n in zip(lefts, across, strict=True)]
         squares, steps = sum(sizes), steps[:1]
     if term:
         lefts, rights = [*lefts, term.left], [*rights, *term.rights]
@@ -105,7 +128,7 @@ def launch_product(
         lefts, rights = [rights[0].T], [lefts[0].T]
     flip_left = not all(left.aligned for left in lefts)
     flip_right = not all(right.T.aligned for right in rights)
-    threads, form = hopper_form(lefts[0].dtype, staged)
+    threads, form = hopper_form(lefts[0].dtype, staged, tall)
     p.launch(
         kernel,
         2 * squares * results,
@@ -113,11 +136,12 @@ def launch_product(
         cluster=2,
         persistent=2,
         left=_maps(lefts, flip_left, TILE_ROWS // 2),
-        right=_maps([right.T for right in rights], flip_right, TILE_COLUMNS // 2),
+        right=_maps([right.T for right in rights], flip_right, square[1] // 2, TERMS >> tall),
         FLIP_LEFT=flip_left,
         FLIP_RIGHT=flip_right,
         JOIN=_JOINS.index(join),
         PARTS=parts,
+        TALL=tall,
         TAIL=bool(term),
         sizes=tuple(sizes),
         rows=rows,
@@ -160,8 +184,11 @@ def store_products(
 ) -> None:
     """Each y = its left @ right, or with `add` plus that, in one launch. All have equal terms."""
     arrays: Any = {"y": tuple(ys), "addend": tuple(y.read_only() for y in ys) if add else None}
-    kernel = _kernel("dense_product")
-    launch_product(p, kernel, lefts, rights, join="separate", staged=False, results=2, **arrays)
+    shapes, clusters = [y.shape for y in ys], p.device.multiprocessors // 2
+    fewer = waves(shapes, clusters, 1, TALL) * _TALL_TIME < waves(shapes, clusters, 2)
+    tall = fewer and not add and lefts[0].shape[1] >= TALL_TERMS
+    arrays |= {"staged": False, "tall": tall, "results": 2 - tall}
+    launch_product(p, _kernel("dense_product"), lefts, rights, join="separate", **arrays)
 
 
 def launch_fp8_product(

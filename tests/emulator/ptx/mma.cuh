@@ -20,6 +20,13 @@ void load_matrices_as(u32 (&r)[4], const void* row) {
 inline void load_matrices(u32 (&r)[4], const void* row) { load_matrices_as<false>(r, row); }
 inline void load_matrices_transposed(u32 (&r)[4], const void* row) { load_matrices_as<true>(r, row); }
 
+inline u32 transposed(u32 pair) {
+  const unsigned char* pairs = emu_exchange(&pair, 4);
+  const int g = threadIdx.x % 32 / 4, c = threadIdx.x % 4 * 2;
+  const auto at = [&](int row) -> u32 { return lane_offer<u16>(pairs + g % 2 * 2, 4 * row + g / 2); };
+  return at(c) | at(c + 1) << 16;
+}
+
 inline void copy_async(void* to, const void* from, int bytes = 16) { emu_copy(to, from, bytes, 16); }
 template <int SIZE> void copy_few_async(void* to, const void* from, bool wanted = true) { emu_copy(to, from, wanted * SIZE, SIZE); }
 inline void commit_copies() { emu_commit_copies(); }
