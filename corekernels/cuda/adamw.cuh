@@ -1,7 +1,12 @@
-// AdamW on a pack of weights. ops/optimizers/adamw.cu has the formulas, and host.py beside it repeats
-// them operation for operation, which is why none is fused.
+// AdamW on a pack of weights. ops/optimizers/adamw.cu has the formulas.
+//
+// A last bit can tip a RANDOM rounding. So that takes the very operations of host.py beside it, with
+// none fused or approximate.
 #include "pack.cuh"
 #include "splitmix.cuh"
+
+template <bool RANDOM>
+DEVICE float multiply_add(float x, float y, float z) { return RANDOM ? x * y + z : fmaf(x, y, z); }
 
 // All that the elements of one weight share in a step.
 struct alignas(16) Factors {
@@ -13,23 +18,21 @@ struct alignas(16) Factors {
   template <int N>
   DEVICE u64 noise(i64 first) const { return scrambled(key + u64(first) / N * GOLDEN); }
 
-  template <int N, class G, class M, class V>
+  template <bool RANDOM, int N, class G, class M, class V>
   DEVICE void advance_moments(const G& grads, const M& means, const V& squares, float (&m)[N], float (&v)[N]) const {
     UNROLL for (int j = 0; j < N; ++j) {
       const float g = grads[j] * gradient;
-      m[j] = beta1 * means[j] + rate1 * g;
-      v[j] = beta2 * squares[j] + rate2 * g * g;
+      m[j] = multiply_add<RANDOM>(beta1, means[j], rate1 * g);
+      v[j] = multiply_add<RANDOM>(beta2, squares[j], rate2 * g * g);
     }
   }
 
   template <bool RANDOM, int N, class W>
   DEVICE void advance_weights(const W& weights, const float (&m)[N], const float (&v)[N], float (&w)[N]) const {
     UNROLL for (int j = 0; j < N; ++j) {
-      // A last bit can tip a random rounding, so that must have the host's root and quotient.
-      const float root = RANDOM ? sqrtf(v[j]) : fast_reciprocal(rsqrtf(v[j]));
-      const float below = root * correction + eps;
+      const float below = multiply_add<RANDOM>(RANDOM ? sqrtf(v[j]) : fast_root(v[j]), correction, eps);
       const float ratio = RANDOM ? m[j] / below : m[j] * fast_reciprocal(below);
-      w[j] = weights[j] * decay - step_size * ratio;
+      w[j] = multiply_add<RANDOM>(-step_size, ratio, weights[j] * decay);
     }
   }
 };

@@ -85,6 +85,11 @@ DEVICE float fast_reciprocal(float x) {
   return x;
 }
 
+DEVICE float fast_root(float x) {
+  asm("sqrt.approx.ftz.f32 %0, %0;" : "+f"(x));
+  return x;
+}
+
 // Warp collectives. All 32 lanes must take part.
 DEVICE u32 shuffle_word(u32 x, int lane) { return __shfl_sync(~0u, x, lane); }
 DEVICE u32 shuffle_xor_word(u32 x, int mask) { return __shfl_xor_sync(~0u, x, mask); }

@@ -65,7 +65,8 @@ KERNEL(moe_route) {
       const bool open = !A::GROUPED || allowed >> e / int(a.experts / a.groups) & 1;
       if (open && (j == 0 || rank < last)) best = larger(best, rank);
     }
-    last = warp_reduce(best, [](u64 x, u64 y) { return larger(x, y); });
+    const u32 high = warp_max(best >> 32);
+    last = u64(high) << 32 | warp_max(best >> 32 == high ? u32(best) : 0);
     if (j == 0) peak = logit_of(last);
     const int id = ~u32(last);
     const float weight = A::SIGMOID ? exact_sigmoid(logit(id)) : fast_exp(logit_of(last) - peak);

@@ -63,7 +63,7 @@ struct Updating : Streamed {
     float w[8], m[8], v[8];
     // Without slots, the box copies brought the rows of some other expert.
     UNROLL for (u32& pair : sums.word) pair = job.result_row ? pair : 0;
-    f.advance_moments(sums, old[1], old[2], m, v);
+    f.advance_moments<A::STOCHASTIC>(sums, old[1], old[2], m, v);
     f.advance_weights<A::STOCHASTIC>(old[0], m, v, w);
     store_once(exists, a.m.data + at, P::of(m).word);
     store_once(exists, a.v.data + at, rounded<A::STOCHASTIC, T>(v, u32(noise >> 32)).word);

@@ -102,7 +102,7 @@ DEVICE void update_packs(const A& a, int at, const Factors& f, i64 first, int co
     const i64 i = first + k * APART;
     const u64 noise = f.noise<N>(i);
     float w[N], m[N], v[N];
-    f.advance_moments(grads[k], means[k], squares[k], m, v);
+    f.advance_moments<A::STOCHASTIC>(grads[k], means[k], squares[k], m, v);
     store_rounded<false>(a.exp_avgs[at], i, count, m, 0);
     store_rounded<A::STOCHASTIC>(a.exp_avg_sqs[at], i, count, v, u32(noise >> 32));
     if constexpr (A::AMSGRAD) {

@@ -1,4 +1,4 @@
-"""AdamW in NumPy. It follows adamw.cu operation for operation, so that both round alike."""
+"""AdamW in NumPy. It follows adamw.cuh operation for operation, so that random roundings agree."""
 
 from __future__ import annotations
 

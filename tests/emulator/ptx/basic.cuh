@@ -19,6 +19,7 @@ u32 round_pair(T, float low, float high) { return round_one(T{}, low) | round_on
 inline float fast_exp2(float x) { return exp2f(x); }
 inline float fast_log2(float x) { return log2f(x); }
 inline float fast_reciprocal(float x) { return 1.0f / x; }
+inline float fast_root(float x) { return sqrtf(x); }
 
 inline u32 shuffle_word(u32 x, int lane) { return lane_offer<u32>(emu_exchange(&x, 4), lane); }
 inline u32 shuffle_xor_word(u32 x, int mask) { return shuffle_word(x, threadIdx.x ^ mask); }
