@@ -9,6 +9,7 @@ import pickle
 import pytest
 import torch
 from torch.nn.parallel import DistributedDataParallel
+from torch.utils.flop_counter import FlopCounterMode
 
 import corekernels as ck
 from corekernels.adapters.torch._deferred import held_by
@@ -216,6 +217,27 @@ def test_a_layer_that_runs_twice_and_hooks(device):
         (run.loss() + run.loss(30)).backward()
         run.optimizer.step()
     assert_same(ours.state(), plain.state())
+
+
+def test_a_backward_that_is_watched_defers_nothing(device):
+    ours, plain = twins(device)
+    for run in (ours, plain):
+        loss = run.loss()
+        with FlopCounterMode(display=False):
+            loss.backward()
+    assert ours.deferred() == [False, False]
+    assert_same(ours.state(), plain.state())
+
+
+def test_a_graph_may_be_used_twice(device):
+    ours, plain = twins(device)
+    found = []
+    for run in (ours, plain):
+        loss = run.loss()
+        first = torch.autograd.grad(loss, run.weights[1], retain_graph=True)[0]
+        (2 * loss).backward()
+        found.append([first + 0, *run.state()])
+    assert_same(*found)
 
 
 @pytest.mark.parametrize("checkpointed", [None, "reentrant", "not reentrant"])

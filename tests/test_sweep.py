@@ -4,7 +4,7 @@ import pytest
 
 from corekernels.runtime.op import OPS
 from tests.cases import CASES, FIRST
-from tests.cases.optimizers import LIST_CALLS
+from tests.cases.optimizers import HOPPER_LIST_CALLS, LIST_CALLS
 from tests.emulator import emulating
 from tests.harness import assert_same_bits, check_against_formula, run
 
@@ -25,4 +25,5 @@ def test_matches_its_formula_and_repeats_to_the_bit(case, dtype, target):
 
 
 def test_every_op_is_in_the_sweep():
-    assert {*FIRST, *LIST_CALLS} == {name for name in OPS if not name.startswith("_")}
+    public = {name for name in OPS if not name.startswith("_")}
+    assert {*FIRST, *LIST_CALLS} == {*public, *HOPPER_LIST_CALLS}

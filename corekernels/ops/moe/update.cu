@@ -4,6 +4,7 @@
 // Bytes  w, m and v in and out: 12 for a weight, against 16 with the gradient written and read.
 // Work   A busy expert's tile takes the tensor cores, and an idle one's only memory. So half of the
 //        blocks claim tiles from the busiest expert on, while the others start from the idlest.
+//        Stores by box copies, and L2 hints or prefetches for w, m and v, are no faster.
 #include "adamw.cuh"
 #include "grouped.cuh"
 #include "product_hopper.cuh"
