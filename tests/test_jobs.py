@@ -16,7 +16,7 @@ import corekernels as ck
 from bench import fingerprint
 from bench.benchmark import OURS
 from bench.jobs import job as jobs
-from bench.jobs.contenders import COMPILED, LIGER, STOCK, UNSLOTH, Stock, Unsloth
+from bench.jobs.contenders import COMPILED, DEFAULTS, LIGER, STOCK, UNSLOTH, Stock, Unsloth
 from bench.jobs.trainee import Trainee, kind_of
 from bench.jobs.workloads import ragged
 from bench.suites import BENCHMARKS
@@ -80,6 +80,12 @@ def test_unsloth_has_a_goal_of_its_own_and_is_no_baseline():
     goals = BENCHMARKS["lora"].score(runs, {}, "NVIDIA H200").goals
     found = {goal["what"]: goal["value"] for goal in goals}
     assert (found["time vs Liger"], found["vs Unsloth"]) == (0.5, 0.8)
+
+
+def test_only_a_peer_can_be_the_best_one():
+    assert (
+        jobs.best_peer({OURS: 1, DEFAULTS: 2, "an old label": 2, COMPILED: 3, LIGER: 4}) == COMPILED
+    )
 
 
 def test_a_job_is_scored_against_the_fastest_peer_that_agrees_with_the_stock_model():

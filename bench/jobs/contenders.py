@@ -71,7 +71,7 @@ class Liger(Stock):
     def __init__(self, workload: Workload) -> None:
         super().__init__(workload)
         self.patches = importlib.import_module("liger_kernel.transformers.monkey_patch")
-        liger_chunks(workload.sizes["hidden_size"], workload.scratch_bytes)
+        liger_chunks(workload.sizes["hidden_size"])
 
     def change(self, model: Any) -> None:
         # Its own MoE kernel tunes itself for minutes; without it transformers uses _grouped_mm.

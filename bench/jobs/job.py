@@ -82,7 +82,7 @@ def longest_kernels(run: Mapping[str, Any], count: int = _SHOWN_KERNELS) -> dict
 def best_peer(times: Mapping[str, float]) -> str:
     """Of those that the goals for speed and memory are set against."""
     return min(
-        (name for name in times if name not in (OURS, DEFAULTS, UNSLOTH)),
+        (name for name in times if name in (STOCK, COMPILED, LIGER)),
         key=times.__getitem__,
         default=LIGER,
     )

@@ -57,7 +57,7 @@ class Workload:
     fp8: bool = False
     """Whether we patch the model so."""
     scratch_bytes: int | None = None
-    """The room that our loss and Liger's get for logits, where not our default."""
+    """The room that our loss gets for logits, where not the default."""
 
     def cut(self) -> Workload:
         """The first few layers, which need the same kernels as the whole model."""
