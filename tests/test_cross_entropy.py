@@ -7,7 +7,6 @@ import torch
 import torch.nn.functional as F
 
 import corekernels as ck
-from corekernels.ops.losses import live_rows
 from corekernels.runtime.phantom import Phantom
 from corekernels.runtime.plan import Plan
 from tests.cases.cross_entropy import fused
@@ -191,13 +190,15 @@ def test_ties_predict_the_lowest_class(target):
     assert target.get(found.predicted_tokens).tolist() == [0, 700]
 
 
-@pytest.mark.parametrize(("hidden", "live"), [(328, 0.9), (904, 0.3), (264, 0.0)])
-def test_dx_in_tall_tiles(target, hidden, live, monkeypatch, forget_programs):
-    """A full and a partly live chunk, whose sums three clusters cut into shares."""
-    monkeypatch.setattr(live_rows, "_CLASSES_PER_COLUMN", 0)
-    monkeypatch.setattr(Emulator, "multiprocessors", 6)
+@pytest.mark.parametrize(
+    ("hidden", "live"), [(328, 0.9), (904, 0.7), (264, 0.0), (520, 0.9), (3080, 1), (6408, 0.4)]
+)
+def test_dx_in_shares_of_tall_and_square_tiles(target, hidden, live, monkeypatch, forget_programs):
+    """A full and a partly live chunk, whose last wave five clusters cut into shares."""
+    monkeypatch.setattr(Emulator, "multiprocessors", 10)
     weight, options = normal(200, hidden, std=hidden**-0.5), {"max_scratch_bytes": 512 * 400}
-    case = fused("tall", (1020,), 200, {"weight": weight}, hidden=hidden, options=options)
+    wrt = ("x", "weight")[: 1 + (hidden < 1000)]  # the wide ones are for dx's bands of squares
+    case = fused("tall", (1020,), 200, {"weight": weight}, hidden=hidden, options=options, wrt=wrt)
     values = case.values(BF16)
     values["target"][np.random.default_rng(0).random(1020) >= live] = -100
     check_against_formula(case, BF16, values, *run(case, values, target))

@@ -16,6 +16,14 @@ enum { SIDE_BY_SIDE, PAIRED, CHAINED, SEPARATE };
 
 constexpr int SQUARE = 2 * TILE_ROWS, BAND = 8, FEW = 12;
 
+DEVICE u32 band_of(u32 across, bool tall) { return across > FEW ? BAND >> tall : 1; }
+
+// The number that `Dense` gives the square in this row and column of them.
+DEVICE u32 number_of_square(u32 row, u32 column, u32 down, u32 across, bool tall) {
+  const u32 band = band_of(across, tall), nth = row / band, height = smaller(band, down - nth * band);
+  return nth * band * across + (nth % 2 ? across - 1 - column : column) * height + row % band;
+}
+
 // A cluster of two blocks takes a square of two tiles, and each block copies half of the right
 // operand for both. Squares are numbered down bands of BAND rows of them, back and forth, so that
 // the jobs that run together share most of their operands. A result at most FEW squares wide goes
@@ -49,7 +57,7 @@ struct Dense {
       while (number >= a.sizes[job.part]) number -= a.sizes[job.part++];
       rows = a.y[job.part].shape[0], down = tiles(rows, 2 * ROWS), across = u32(a.sizes[job.part]) / down;
     }
-    const u32 band = across > FEW ? BAND >> TALL : 1, share = number / (down * across), square = number % (down * across);
+    const u32 band = band_of(across, TALL), share = number / (down * across), square = number % (down * across);
     const u32 nth = square / (band * across), rest = square % (band * across);
     const u32 height = smaller(band, down - nth * band);
     int n = nth % 2 ? across - 1 - rest / height : rest / height;

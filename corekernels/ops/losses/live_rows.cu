@@ -36,16 +36,20 @@ KERNEL(gather_live_rows) {
 
 // dx[token] = the sum of its shares times its row's factor, or zero for an ignored token.
 KERNEL(scatter_live_rows) {
-  const int live = live_rows(a), down = tiles(live, ROWS_OF_A_JOB<A>);
-  const int shares = blockIdx.x < u32(live) ? shares_of_dx(a, down) : 0;
+  constexpr u32 ROWS = ROWS_OF_A_JOB<A>, COLUMNS = A::TALL ? 2 * TALL_ROWS : SQUARE;
+  const int live = live_rows(a), down = tiles(live, ROWS);
+  const Shares shares(a, down * a.across);
   const float factor = value_or(a.factors, blockIdx.x, 1.0f);
   auto* to = a.dx.at(*a.order.at(a.first_row + blockIdx.x));
-  for (int column = 4 * threadIdx.x; column < a.dx.shape[1]; column += 4 * A::THREADS) {
+  for (u32 column = 4 * threadIdx.x; column < a.dx.shape[1]; column += 4 * A::THREADS) {
     float sums[4] = {};
-    for (int share = 0; share < shares; ++share) {
-      const int row = share * down * ROWS_OF_A_JOB<A> + blockIdx.x;
-      const auto part = Pack<float, 4>::load(a.sums.at(row, column));
-      UNROLL for (int j = 0; j < 4; ++j) sums[j] += part[j];
+    if (blockIdx.x < u32(live)) {
+      const int square = number_of_square(blockIdx.x / ROWS, column / COLUMNS, down, a.across, A::TALL);
+      for (int share = 0; share < (square < shares.whole ? 1 : shares.count); ++share) {
+        const int row = (square + share * shares.rest) * ROWS + blockIdx.x % ROWS;
+        const auto part = Pack<float, 4>::load(a.sums.at(row, column % COLUMNS));
+        UNROLL for (int j = 0; j < 4; ++j) sums[j] += part[j];
+      }
     }
     UNROLL for (float& sum : sums) sum *= factor;
     Pack<ITEM(a.dx), 4>::of(sums).store(to + column);
@@ -60,23 +64,39 @@ struct Swapped : Live<A> {
   using Live<A>::Live;
 
   DEVICE Job job(u32 number) const {
-    Job job = Live<A>::job(number);
     constexpr u32 ROWS = Live<A>::ROWS, COLUMNS = Live<A>::COLUMNS;
-    const int own = blockIdx.x % 2 * ROWS, top = job.row - own;
-    const auto rescaled = [](int first, u32 from, u32 to) { return from == to ? first : int(first / from * to); };
-    job.row = rescaled(job.column, COLUMNS, 2 * ROWS) + own, job.rows = int(this->a.sums.shape[1]) - job.row;
-    job.column = rescaled(top, 2 * ROWS, COLUMNS), job.result_row = rescaled(job.result_row - own, 2 * ROWS, COLUMNS);
+    Job job = Live<A>::job(number);
+    const u32 own = blockIdx.x % 2 * ROWS, top = job.row - own;
+    job.row = job.column / COLUMNS * 2 * ROWS + own, job.rows = int(this->a.hidden) - job.row;
+    job.column = top / (2 * ROWS) * COLUMNS;
     return job;
   }
 };
 
 template <class A>
-struct StoringSwapped : InRegisters {
+struct InShares : Swapped<A> {
+  const Shares cut;
+
+  DEVICE InShares(const A& a) : Swapped<A>(a), cut(a, this->down * a.across) {}
+
+  DEVICE Job job(u32 number) const {
+    const int later = int(number) - cut.whole;
+    if (later >= cut.rest * cut.count) return {};
+    Swapped<A> squares = *this;
+    squares.shares = later < 0 ? 1 : cut.count;
+    Job job = squares.job(number + (later < 0 ? 0 : later / cut.rest * cut.whole));
+    job.result_row = number * ROWS_OF_A_JOB<A>;
+    return job;
+  }
+};
+
+template <class A>
+struct StoringShares : InRegisters {
   const A& a;
   int top, column;
 
-  DEVICE StoringSwapped(const A& a, const Job& job, int row)
-      : a(a), top(job.result_row + threadIdx.x % 4 * 2), column(job.row + row) {}
+  DEVICE StoringShares(const A& a, const Job& job, int row)
+      : a(a), top(job.result_row + threadIdx.x % 4 * 2), column(blockIdx.x % 2 * Live<A>::ROWS + row) {}
 
   template <int N>
   DEVICE void finish(const Strip<N>& sums, int, AtOnce) const {
@@ -85,14 +105,15 @@ struct StoringSwapped : InRegisters {
   }
 };
 
-// The same in 16 bits, where `sums` may end within a tile. Two lanes write 16 columns of a row.
+// Writes a 16-bit y, 16 columns of a row by two lanes. With an addend and a Backlog, such narrow
+// pieces make a product of 2048 terms a tenth slower than one that is not swapped.
 template <class A>
-struct RoundingSwapped : InRegisters {
+struct StoringSwapped : InRegisters {
   const A& a;
   int top, column;
 
-  DEVICE RoundingSwapped(const A& a, const Job& job, int row)
-      : a(a), top(job.result_row + threadIdx.x % 32 / 4 + threadIdx.x % 4 / 2 * 8),
+  DEVICE StoringSwapped(const A& a, const Job& job, int row)
+      : a(a), top(job.column + threadIdx.x % 32 / 4 + threadIdx.x % 4 / 2 * 8),
         column(job.row + row / 16 * 16 + threadIdx.x % 2 * 8) {}
 
   template <int N>
@@ -103,11 +124,11 @@ struct RoundingSwapped : InRegisters {
         words[j] = transposed(round_pair(typename A::T{}, sums[i + j / 2][j % 2 * 2], sums[i + j / 2][j % 2 * 2 + 1]));
       transpose_in_fours(words);
       const int row = top + 8 * i;
-      store_once(row < int(a.sums.shape[0]) && column < int(a.sums.shape[1]), a.sums.at(row, column), words);
+      store_once(row < int(a.y.shape[0]) && column < int(a.y.shape[1]), a.y.at(row, column), words);
     }
   }
 };
 
-KERNEL(dweight_of_live_rows) { HopperProduct<Swapped<A>, RoundingSwapped<A>, A>::run(a); }
-KERNEL(dx_of_live_rows) { HopperProduct<Swapped<A>, StoringSwapped<A>, A>::run(a); }
+KERNEL(dweight_of_live_rows) { HopperProduct<Swapped<A>, StoringSwapped<A>, A>::run(a); }
+KERNEL(dx_of_live_rows) { HopperProduct<InShares<A>, StoringShares<A>, A>::run(a); }
 KERNEL(product_of_live_rows) { HopperProduct<Live<A>, Storing<A>, A>::run(a); }

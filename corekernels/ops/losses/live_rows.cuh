@@ -16,17 +16,21 @@ DEVICE int live_rows(const A& a) {
   return larger(smaller(*a.count.data - a.first_row, a.height), i64(0));
 }
 
-// Into how many shares the terms of dx go. It has few squares with very long sums, so a partly
-// live chunk would leave most of the card idle. Each share takes `down` rows of squares.
-template <class A>
-DEVICE int shares_of_dx(const A& a, int down) {
-  const int squares = down * a.across, room = tiles(a.rows, ROWS_OF_A_JOB<A>) / larger(down, 1);
-  const auto time = [&](int shares) { return float(tiles(squares * shares, a.clusters)) / shares; };
-  int best = 1;
-  for (int shares = 2; shares <= smaller(room, int(a.steps)); ++shares)
-    if (time(shares) < 0.95f * time(best)) best = shares;
-  return best;
-}
+// dx has few squares with very long sums, so its last wave would leave much of the card idle. After
+// the `whole` waves, the `rest` of the squares are therefore cut into `count` shares each. The n-th
+// job writes the n-th ROWS_OF_A_JOB rows of `a.sums`, so a square's shares lie `rest` apart.
+struct Shares {
+  int rest, whole, count = 1;
+
+  template <class A>
+  DEVICE Shares(const A& a, int squares) : rest(squares % int(a.clusters)), whole(squares - rest) {
+    const int room = (int(a.sums.shape[0]) / ROWS_OF_A_JOB<A> - whole) / larger(rest, 1);
+    const auto time = [&](int shares) { return float(tiles(rest * shares, a.clusters)) / shares; };
+    const int most = smaller(smaller(room, int(a.steps)), whole ? 8 : room);
+    for (int shares = 2; rest && shares <= most; ++shares)
+      if (time(shares) < 0.95f * time(count)) count = shares;
+  }
+};
 
 template <class A>
 struct Live : Dense<A> {
@@ -34,6 +38,5 @@ struct Live : Dense<A> {
     const int live = larger(live_rows(a), int(a.least_rows));
     if constexpr (A::ROLE == DWEIGHT) this->steps = tiles(live, TERMS);
     this->down = A::ROLE == DWEIGHT ? tiles(a.rows, ROWS_OF_A_JOB<A>) : tiles(live, ROWS_OF_A_JOB<A>);
-    if constexpr (A::ROLE == DX) this->shares = shares_of_dx(a, this->down);
   }
 };

@@ -18,8 +18,6 @@ _kernel = kernels(__file__, "live_rows.cu")
 _exponentials = kernels(__file__, "exponentials.cu")
 
 _LOGITS, _DX, _DWEIGHT = range(3)  # as in live_rows.cuh
-_SHARES_BYTES, _MOST_SHARED_ROWS = 32 << 20, 16384
-_CLASSES_PER_COLUMN = 60
 
 
 class LiveRows:
@@ -36,10 +34,8 @@ class LiveRows:
         self._p, self._x, self._weight, self._height = p, x, weight, height
         self.order, self._count = p.empty(x.shape[:1], "int32"), p.empty((1,), "int32")
         self._chunk = p.empty((height, x.shape[1]), x.dtype)
-        self._target, (classes, hidden) = target.merged(), weight.shape
+        self._target, hidden = target.merged(), x.shape[1]
         self._tall = round_up(hidden, TALL[0]) == round_up(hidden, SQUARE)
-        # Tall tiles need a third share of dx, which must be small beside the logits.
-        self._tall_dx = self._tall and _CLASSES_PER_COLUMN * hidden <= classes
         arrays: Any = {"target": self._target, "order": self.order, "count": self._count}
         p.launch(
             _kernel("order_live_rows"), 1, 1024, shared=128, ignore_index=ignore_index, **arrays
@@ -115,48 +111,32 @@ class LiveRows:
 
     @functools.cached_property
     def _dx_sums(self) -> View:
-        """Room for shares of the sums: two or three, or more of a narrow model's few squares."""
-        (shares, unit), hidden = (3, TALL[1]) if self._tall_dx else (2, SQUARE), self._x.shape[1]
-        more = min(_SHARES_BYTES // (4 * hidden), _MOST_SHARED_ROWS) // unit * unit
-        return self._p.empty(
-            (larger(shares * round_up(self._height, unit), more), hidden), "float32"
-        )
+        """Room for each square's sums, and for the further shares of `Shares`."""
+        hidden, clusters = self._x.shape[1], self._p.device.multiprocessors // 2
+        width, rows = TALL if self._tall else (SQUARE, SQUARE)
+        squares = ceil_div(self._height, rows) * ceil_div(hidden, width)
+        jobs = larger(squares + 4 * clusters // 3, 2 * clusters)
+        return self._p.empty((jobs * rows, min(hidden, width)), "float32")
+
+    def _swapped(self, name: str, left: View, right: View, **arguments: Any) -> None:
+        form: Any = {"staged": False, "swapped": True, "hidden": right.shape[1]}
+        product.launch_product(self._p, _kernel(name), [left], [right], **form, **arguments)
 
     def dx(self, rows: slice, gradient: View, factors: View | None, dx: View) -> None:
         """Write the rows of `dx` that the chunk stands for, each times its factor if given."""
-        sums = self._dx_sums
-        product.launch_product(
-            self._p,
-            _kernel("dx_of_live_rows"),
-            [gradient],
-            [self._weight],
-            staged=False,
-            rows=sums.shape[0],
-            swapped=True,
-            tall=self._tall_dx,
-            sums=sums,
-            **self._schedule(_DX, rows),
-        )
-        arrays = {
-            "dx": dx,
-            "order": self.order,
-            "sums": sums,
-            "factors": factors,
-            "rows": sums.shape[0],
-            "across": ceil_div(sums.shape[1], TALL[0] if self._tall_dx else SQUARE),
-            "TALL": self._tall_dx,
-            "steps": ceil_div(gradient.shape[1], TERMS),
-            **self._schedule(_DX, rows),
-        }
-        self._p.launch(_kernel("scatter_live_rows"), gradient.shape[0], 256, **arrays)
+        common, tall = {"sums": self._dx_sums, **self._schedule(_DX, rows)}, self._tall
+        most = common["clusters"]
+        self._swapped("dx_of_live_rows", gradient, self._weight, tall=tall, results=most, **common)
+        arrays: Any = {"dx": dx, "order": self.order, "factors": factors, "TALL": tall}
+        arrays["across"] = ceil_div(dx.shape[1], TALL[0] if tall else SQUARE)
+        arrays["steps"] = ceil_div(gradient.shape[1], TERMS)
+        self._p.launch(_kernel("scatter_live_rows"), gradient.shape[0], 256, **arrays, **common)
 
     def dweight(self, rows: slice, gradient: View, dweight: View) -> None:
         """Write `dweight` for the first chunk, and add to it for the others."""
-        chunk = self._chunk[: gradient.shape[0]]
-        whole = self._tall and dweight.itemsize == 2 and self._height == self._x.shape[0]
-        if whole and self._height >= TALL_TERMS:
-            kernel, form = _kernel("dweight_of_live_rows"), {"swapped": True, "tall": True}
-            arguments = {"staged": False, "sums": dweight, **form, **self._schedule(_DWEIGHT, rows)}
-            product.launch_product(self._p, kernel, [gradient.T], [chunk], **arguments)
+        chunk, add = self._chunk[: gradient.shape[0]], rows.start > 0
+        if self._tall and dweight.itemsize == 2 and not add and self._height >= TALL_TERMS:
+            arguments = {"y": dweight, "tall": True, **self._schedule(_DWEIGHT, rows)}
+            self._swapped("dweight_of_live_rows", gradient.T, chunk, **arguments)
         else:
-            self._store(_DWEIGHT, rows, gradient.T, chunk, dweight, add=rows.start > 0)
+            self._store(_DWEIGHT, rows, gradient.T, chunk, dweight, add)
