@@ -91,12 +91,15 @@ DEVICE void load_box(void* to, const TensorMap& map, Barrier& barrier, Index... 
   CK_BOX(5, "%7, %6, %5, %4, %3")
 }
 
-// load_box of a matrix that other blocks will read too, so L2 drops it last.
-DEVICE void load_box_to_keep(void* to, const TensorMap& map, Barrier& barrier, int row, int column) {
-  asm volatile("{ .reg .b64 policy; createpolicy.fractional.L2::evict_last.b64 policy;"
+// load_box of a matrix that several blocks read, so L2 drops it last. That outlasts the kernel, unless
+// the `last` reader takes it back.
+DEVICE void load_box_to_keep(void* to, const TensorMap& map, Barrier& barrier, int row, int column, bool last) {
+  asm volatile("{ .reg .pred p; .reg .b64 kept, policy; createpolicy.fractional.L2::evict_last.b64 kept;"
+               "createpolicy.fractional.L2::evict_normal.b64 policy;"
+               "setp.ne.b32 p, %5, 0; selp.b64 policy, policy, kept, p;"
                "cp.async.bulk.tensor.2d.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint"
                " [%0], [%1, {%4, %3}], [%2], policy; }" ::"r"(shared_address(to)), "l"(&map),
-               "r"(shared_address(&barrier)), "r"(row), "r"(column) : "memory");
+               "r"(shared_address(&barrier)), "r"(row), "r"(column), "r"(int(last)) : "memory");
 }
 
 DEVICE void prefetch_map(const TensorMap& map) { asm volatile("prefetch.tensormap [%0];" ::"l"(&map)); }

@@ -9,7 +9,8 @@
 #include "grouped.cuh"
 #include "product_hopper.cuh"
 
-// A job's `result_row` holds its expert's number of slots.
+// A job's `result_row` holds its expert's number of slots. The bits of `last` say whether it is the
+// last to read its left and its right operand.
 template <class A>
 struct FromBothEnds {
   using Gatherer = NoGatherer;
@@ -32,17 +33,18 @@ struct FromBothEnds {
     job.result_row = run.count;
     // Long sums go down the columns, so that the wider operand is read again sooner.
     const bool long_sum = job.steps > 4;
-    job.row = (long_sum ? tile % down : tile % each / across) * TILE_ROWS, job.rows = a.w.shape[1] - job.row;
-    job.column = (long_sum ? tile % each / down : tile % across) * TILE_COLUMNS;
+    const u32 row = long_sum ? tile % down : tile % each / across, column = long_sum ? tile % each / down : tile % across;
+    job.row = row * TILE_ROWS, job.rows = a.w.shape[1] - job.row, job.column = column * TILE_COLUMNS;
+    job.last = (column == (back ? 0 : across - 1)) + 2 * (row == (back ? 0 : down - 1));
     return job;
   }
 
   template <class Stage>
   DEVICE void load(const Job& job, int step, Stage& to, Barrier& full) const {
     for (int i = 0; i < smaller(job.rows, TILE_ROWS); i += 64)
-      load_box_to_keep(to.left.at(0, i), a.left, full, step * TERMS, job.row + i);
+      load_box_to_keep(to.left.at(0, i), a.left, full, step * TERMS, job.row + i, job.last & 1);
     UNROLL for (int i = 0; i < TILE_COLUMNS; i += 64)
-      load_box_to_keep(to.right.at(0, i), a.right, full, step * TERMS, job.column + i);
+      load_box_to_keep(to.right.at(0, i), a.right, full, step * TERMS, job.column + i, job.last & 2);
   }
 };
 

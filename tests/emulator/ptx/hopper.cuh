@@ -59,7 +59,7 @@ void load_box(void* to, const TensorMap& map, Barrier& barrier, Index... index) 
   barrier.update(0, -128 * rows);
 }
 
-inline void load_box_to_keep(void* to, const TensorMap& map, Barrier& barrier, int row, int column) {
+inline void load_box_to_keep(void* to, const TensorMap& map, Barrier& barrier, int row, int column, bool) {
   load_box(to, map, barrier, row, column);
 }
 
