@@ -14,7 +14,7 @@
 
 constexpr int TERMS = 64, HALF = TILE_ROWS / 2;
 
-// A tall tile copies a fifth less for each product, which at the card's power limit saves 3 to 5%.
+// A tall tile copies a fifth less for each product, which at the card's power limit saves 2 to 5%.
 // Its sums leave no room for a Backlog or for staging, so it suits long sums that are only stored.
 constexpr int TALL_ROWS = 256, TALL_COLUMNS = 192;
 template <class Schedule, class = void> constexpr bool IS_TALL = false;

@@ -91,8 +91,8 @@ DEVICE void load_box(void* to, const TensorMap& map, Barrier& barrier, Index... 
   CK_BOX(5, "%7, %6, %5, %4, %3")
 }
 
-// load_box of a matrix that several blocks read, so L2 drops it last. That outlasts the kernel, unless
-// the `last` reader takes it back.
+// load_box of a matrix that several blocks read, so L2 drops it last. That might outlast the kernel,
+// so the `last` reader takes it back.
 DEVICE void load_box_to_keep(void* to, const TensorMap& map, Barrier& barrier, int row, int column, bool last) {
   asm volatile("{ .reg .pred p; .reg .b64 kept, policy; createpolicy.fractional.L2::evict_last.b64 kept;"
                "createpolicy.fractional.L2::evict_normal.b64 policy;"
