@@ -118,15 +118,15 @@ class _Deferring(Differentiation):
 DEFERRING = _Deferring(DeferringMoe)
 
 
-def defers(op: Moe, named: dict[str, Any]) -> bool:
-    """Whether DEFERRING is to run this call."""
+def op_for(options: tuple[Any, ...], named: dict[str, Any]) -> type[Moe]:
+    """`Moe`, or its variant that DEFERRING runs."""
     weights = [named[name] for name in WEIGHTS]
     if not all(id(w) in OPTIMIZERS and w.requires_grad and w.is_contiguous() for w in weights):
-        return False
-    if (
-        not _eager.may_bypass(list(named.values()))
-        or (index := BACKEND.view(weights[0])[1]) == HOST
-    ):
-        return False
+        return Moe
+    op = Moe(*options)
+    if op.fp8 or not _eager.may_bypass(list(named.values())):
+        return Moe
+    if (index := BACKEND.view(weights[0])[1]) == HOST:
+        return Moe
     views = {name: BACKEND.view(named[name])[0] for name in ("x", "expert_ids", "w_down")}
-    return not op.fp8 and may_defer(BACKEND.device(index), Arrays(**views), op.transposed)
+    return DeferringMoe if may_defer(BACKEND.device(index), Arrays(**views), op.transposed) else Moe

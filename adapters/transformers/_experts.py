@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 import corekernels as ck
-from corekernels.adapters.torch._deferred import DEFERRING, defers
+from corekernels.adapters.torch._deferred import DEFERRING, op_for
 from corekernels.adapters.torch._internals import children_of
 from corekernels.ops.moe.experts import Moe
 from corekernels.ops.shared.fp8 import KEPT
@@ -82,12 +82,10 @@ def _mix(
                 named[own + KEPT] = casts_of(experts, name)
             return run_keeping_casts(Moe, Moe.options(**options), named).to(given.dtype)
         if needs := needs_of(Moe, named):
-            inputs = [named.get(name) for name in Moe.inputs]
-            op = DEFERRING.op if defers(Moe(**options), named) else Moe
-            with compile_backward(op, Moe.options(**options), needs, inputs):
-                if op is not Moe:
-                    y = DEFERRING.apply(Moe.options(**options), needs, inputs)[0]
-                    return y.to(given.dtype)
+            inputs, packed = [named.get(name) for name in Moe.inputs], Moe.options(**options)
+            with compile_backward(op := op_for(packed, named), packed, needs, inputs):
+                if op is DEFERRING.op:
+                    return DEFERRING.apply(packed, needs, inputs)[0].to(given.dtype)
                 return ck.moe(**named, **options).to(given.dtype)
     return ck.moe(**named, **options).to(given.dtype)
 
@@ -108,7 +106,7 @@ def compile_experts(stack: Any) -> contextlib.ExitStack:
         named |= {"x": x, "routing_weights": x[:, :2].clone(), "expert_ids": ids}
         options, needs = Moe.options(**form.options(False)), needs_of(Moe, named)
         inputs = [named.get(name) for name in Moe.inputs]
-        op = DEFERRING.op if defers(Moe(*options), named) else Moe
+        op = op_for(options, named)
         compiling.enter_context(compile_forward(op, options, needs, inputs))
         compiling.enter_context(compile_backward(op, options, needs, inputs))
     return compiling

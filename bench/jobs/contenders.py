@@ -141,7 +141,7 @@ class Ours(Stock):
 
 
 class Defaults(Ours):
-    """Where those differ. It sets no baseline."""
+    """Ours without its options, in the jobs where they matter. It sets no baseline."""
 
     tuned = False
 

@@ -108,7 +108,7 @@ class Race:
     """The contenders of some jobs. They compile side by side, then train one at a time.
 
     Args:
-        best: Whether to run leave out stock and torch.compile, unless it is the stored best peer.
+        best: Whether to leave out stock and torch.compile, unless one is the stored best peer.
         limit: The seconds that a peer may take to compile and tune, and again to train.
     """
 

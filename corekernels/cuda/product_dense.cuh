@@ -38,7 +38,7 @@ struct Dense {
 
   const A& a;
   u32 down, steps;  // squares down the result, and steps of a sum
-  u32 shares = 1;   // of each sum, whose results go one below the other
+  u32 shares = 1;   // of each sum
 
   DEVICE Dense(const A& a) : a(a), down(tiles(a.rows, 2 * ROWS)), steps(a.steps) {}
 

@@ -85,11 +85,13 @@ class AdamW(torch.optim.AdamW):
         self._ask_to_defer()
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:
-        if isinstance(param_group, dict) and hasattr(self, "_counts"):  # after __init__
+        later = hasattr(self, "_counts")  # than __init__, which sees to all groups at once
+        if later and isinstance(param_group, dict):
             for name in self.param_groups[0].keys() & _SHARED:  # it may be a checkpoint's
                 param_group.setdefault(name, self.param_groups[0][name])
         super().add_param_group(param_group)
-        self._ask_to_defer()
+        if later:
+            self._ask_to_defer()
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         """Unpickle, or finish `load_state_dict`. Options that torch's dict lacks stay as set."""
@@ -107,8 +109,9 @@ class AdamW(torch.optim.AdamW):
 
     def _ask_to_defer(self) -> None:
         for group in self.param_groups:
+            wanted = option(group, "defer_gradients") and option(group, "max_grad_norm") is None
             for key in map(id, group["params"]):
-                if option(group, "defer_gradients") and option(group, "max_grad_norm") is None:
+                if wanted:
                     OPTIMIZERS[key] = self
                 elif OPTIMIZERS.get(key) is self:
                     del OPTIMIZERS[key]

@@ -143,13 +143,12 @@ def launch_backward(p: Plan, t: Arrays, layout: Layout, gating: str) -> None:
         return coded(p, left), cast_experts(p, t, name, transposed=layout.transposed, again=True)
 
     if kept.dy_rows:
-        product(
-            p, groups, *operands(gather(p, groups, dy, kept.dy_rows), "w_down"), h, PADDED, PADDED
-        )
+        rows, source = gather(p, groups, dy, kept.dy_rows), PADDED
     elif room and t.dw_down and not layout.fp8:  # which gathers dy in any case
-        product(p, groups, *operands(gradients.gather(dy), "w_down"), h, PADDED, PADDED)
+        rows, source = gradients.gather(dy), PADDED
     else:
-        product(p, groups, *operands(dy, "w_down"), h, TOKEN, PADDED)
+        rows, source = dy, TOKEN
+    product(p, groups, *operands(rows, "w_down"), h, source, PADDED)
 
     # The columns of `both` match the rows of the weights, one array's or those of two in turn.
     if layout.fused:
@@ -187,11 +186,11 @@ def launch_backward(p: Plan, t: Arrays, layout: Layout, gating: str) -> None:
         gradients.add(dy, h, t.dw_down, not layout.transposed)
     if t.ddown_bias:
         _bias_gradient(p, groups, dy, weights, t.ddown_bias)
-    for source, name in zip(sources, ("gate", "up")):
+    for half, name in zip(sources, ("gate", "up")):
         if out := getattr(t, "dw_" + name):
-            gradients.add(x, source, out, layout.transposed)
+            gradients.add(x, half, out, layout.transposed)
         if out := getattr(t, f"d{name}_bias"):
-            _bias_gradient(p, groups, source, None, out)
+            _bias_gradient(p, groups, half, None, out)
     if t.dx:
         slots = t.expert_ids.size
         parts = room[:slots] if room else padded(p, (slots, hidden), dtype)

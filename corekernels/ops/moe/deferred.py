@@ -21,7 +21,7 @@ from corekernels.runtime.views import Spec, ceil_div
 
 from .backward import Operands
 from .experts import Moe
-from .grouped import Kept, counters, group_specs
+from .grouped import Kept, counters, group_shapes
 
 _kernel = kernels(__file__, "update.cu")
 
@@ -42,10 +42,11 @@ def operands(
 
 def _kept(t: Arrays, transposed: bool) -> dict[str, Spec]:
     experts, (hidden, inner) = t.w_down.shape[0], t.w_down.shape[1:][:: 1 - 2 * transposed]
-    groups = group_specs(math.prod(t.expert_ids.shape), experts, TILE_ROWS)
-    height, widths = groups[1].shape[0] * TILE_ROWS, (hidden, hidden, inner, 2 * inner)
-    rows = (Spec((height, width), t.x.dtype) for width in widths)
-    return dict(zip(Kept._fields, (*groups, *rows), strict=True))
+    groups = group_shapes(math.prod(t.expert_ids.shape), experts, TILE_ROWS)
+    height = groups["tiles"][0] * TILE_ROWS
+    widths = {"x_rows": hidden, "dy_rows": hidden, "h_rows": inner, "both_rows": 2 * inner}
+    specs = {name: Spec(shape, "int32") for name, shape in groups.items()}
+    return specs | {name: Spec((height, width), t.x.dtype) for name, width in widths.items()}
 
 
 def may_defer(device: Device, t: Arrays, transposed: bool) -> bool:

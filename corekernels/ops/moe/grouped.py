@@ -21,7 +21,7 @@ from corekernels.runtime.op import Arrays
 from corekernels.runtime.plan import MAX_GRID, Plan
 from corekernels.runtime.source import kernels
 from corekernels.runtime.tensor_map import TensorMap
-from corekernels.runtime.views import VECTOR_BYTES, Spec, View, ceil_div
+from corekernels.runtime.views import VECTOR_BYTES, View, ceil_div
 
 _slots = kernels(__file__, "slots.cu")
 _decode = kernels(__file__, "decode.cu")
@@ -90,11 +90,11 @@ def counters(p: Plan, count: int) -> Iterator[View]:
     return (claims[at] for at in range(count))
 
 
-def group_specs(slots: int, experts: int, height: int) -> tuple[Spec, ...]:
-    """Those of `order`, `tiles`, `runs` and `ranked`."""
+def group_shapes(slots: int, experts: int, height: int) -> dict[str, tuple[int, ...]]:
+    """Of the int32 arrays that `moe_group` fills."""
     used = min(slots, experts)
-    shapes = (slots,), (used + (slots - used) // height, 4), (experts, 4), (experts,)
-    return tuple(Spec(shape, "int32") for shape in shapes)
+    tiles = used + (slots - used) // height
+    return {"order": (slots,), "tiles": (tiles, 4), "runs": (experts, 4), "ranked": (experts,)}
 
 
 def group(p: Plan, t: Arrays, experts: int, *, tiled: bool, stable: bool) -> Groups:
@@ -102,9 +102,13 @@ def group(p: Plan, t: Arrays, experts: int, *, tiled: bool, stable: bool) -> Gro
     ids, slots, top_k = t.expert_ids, t.expert_ids.size, t.expert_ids.shape[-1]
     few = not tiled and slots <= max(MAX_ROWS * top_k, _DECODE_SLOTS * experts)
     height = MAX_ROWS if few else TILE_ROWS
-    arrays = zip(Kept.of(t), group_specs(slots, experts, height)[: 3 + stable])
-    order, tiles, runs, *rest = (kept or p.empty(*spec[:2]) for kept, spec in arrays)
-    ranked, placed = rest[0] if stable else None, p.empty((1,), "int32")
+    kept, shapes = Kept.of(t), group_shapes(slots, experts, height)
+
+    def array(name: str) -> View:
+        return getattr(kept, name) or p.empty(shapes[name], "int32")
+
+    order, tiles, runs = array("order"), array("tiles"), array("runs")
+    ranked, placed = array("ranked") if stable else None, p.empty((1,), "int32")
     claims = p.empty((_MOST_PRODUCTS, 4), "int32")
     share = max(_GROUP_SHARE, ceil_div(slots, _GROUP_BLOCKS))
     p.launch(

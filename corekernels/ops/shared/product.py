@@ -91,7 +91,6 @@ def launch_product(
     *,
     join: Join = "side by side",
     staged: bool = True,
-    rows: int | None = None,
     swapped: bool = False,
     tall: bool = False,
     term: Term | None = None,
@@ -103,12 +102,11 @@ def launch_product(
     Args:
         join: What several operands mean, as product_dense.cuh describes.
         staged: Whether the kernel's epilogue is `Staged`.
-        rows: Those of the result, if it has room for more than the left operand's.
         swapped: Whether the schedule is `Swapped`, for one pair of operands.
         tall: Whether its tiles are, for an epilogue that `multiply_tall` can run.
         results: The most jobs that the schedule makes of each tile: 2 for `Halving`.
     """
-    rows = lefts[0].shape[0] if rows is None else rows
+    rows = lefts[0].shape[0]
     if term and len(term.rights) == 1:
         lefts, rights, join, term = [*lefts, term.left], [*rights, *term.rights], "chained", None
     steps = [ceil_div(left.shape[1], TERMS) for left in lefts]
@@ -171,7 +169,6 @@ def store_product(
         rights,
         join="chained" if len(lefts) > 1 else "side by side",
         staged=False,
-        rows=y.shape[0],
         results=1 if kernel else 2,
         y=y,
         addend=addend and addend.read_only(),
