@@ -128,8 +128,8 @@ def _plan(line: str) -> Plan:
     for array, layout in arrays.items():
         (dtype, shape, strides, phase), slot = _tuples(layout), names.index(array)
         views[slot] = View(shape, dtype, strides, slot, phase=phase)
-    views, _ = described(stage, op, views, wants)
     plan = Plan(_StandIn(arch), op.name, len(names))
+    views, _ = described(stage, op, views, wants, plan.device)
     plan.record(op.backward if backward else op.forward, stage.names(views, wants))
     return plan
 

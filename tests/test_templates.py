@@ -187,7 +187,8 @@ def _packed_attention(tokens):
     [(_loss, range(6200, 8192, 171)), (_packed_attention, range(3300, 6200, 217))],
 )
 def test_one_template_serves_a_padded_models_batches(call, sizes, forget_programs, monkeypatch):
-    for at, tokens in enumerate(sizes):
+    """The first two are far apart, so that the height of the loss's chunks differs too."""
+    for at, tokens in enumerate([sizes[-1], *sizes[:-1]]):
         if at == 2:
             monkeypatch.setattr(execute, "_plan", None)
         plan(*call(tokens), {}, backward=True)

@@ -13,7 +13,7 @@ from typing import Any
 import torch
 
 from corekernels.runtime.lists import flattened
-from corekernels.runtime.op import Op, Stage
+from corekernels.runtime.op import TRACED, Op, Stage
 from corekernels.runtime.views import Array, Spec
 
 from . import _eager
@@ -115,6 +115,8 @@ def _define_stage(stage: Stage) -> None:
 
     def kernel(*args: Any) -> Any:
         flat, inputs, options, wants = unpack(args)
+        if stage.op.early and wants and not stage.backward:
+            wants = (*wants, TRACED)
         return _returned(_eager.run(flat, inputs, options, wants), inputs)
 
     def fake(*args: Any) -> Any:

@@ -45,7 +45,8 @@ DEVICE Pack<T, 8> own_pairs(int first, Value value) {
 }
 
 // A thread's 16-bit results for ROWS rows of 8 N columns, which wait in registers to be written.
-template <class T, int N, int ROWS>
+// If they are FLEETING, L2 drops them first.
+template <class T, int N, int ROWS, bool FLEETING = false>
 struct Backlog {
   static constexpr int RUNS = N / 4;
   Pack<T, 8> packs[ROWS * RUNS] = {};
@@ -65,7 +66,10 @@ struct Backlog {
     UNROLL for (int i = 0; i < ROWS * RUNS; ++i) {
       if (i * parts / (ROWS * RUNS) != part) continue;
       transpose_in_fours(packs[i].word);
-      store_once(i % RUNS * 32 < rooms[i / RUNS], starts[i / RUNS] + i % RUNS * 32, packs[i].word);
+      const bool exists = i % RUNS * 32 < rooms[i / RUNS];
+      T* const to = starts[i / RUNS] + i % RUNS * 32;
+      if constexpr (FLEETING) store_once(Eviction::first(), exists, to, packs[i].word);
+      else store_once(exists, to, packs[i].word);
     }
   }
 };

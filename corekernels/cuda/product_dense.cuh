@@ -14,26 +14,50 @@
 // step `a.tail` on, that multiplies a second left operand.
 enum { SIDE_BY_SIDE, PAIRED, CHAINED, SEPARATE };
 
-constexpr int SQUARE = 2 * TILE_ROWS, BAND = 8, FEW = 12;
+constexpr int SQUARE = 2 * TILE_ROWS;
 
-DEVICE u32 band_of(u32 across, bool tall) { return across > FEW ? BAND >> tall : 1; }
+// Squares are numbered down bands of some rows of them, back and forth, so that the jobs that run
+// together share most of their operands. A result at most FEW squares wide goes row by row, or most
+// waves would reach into two bands.
+template <bool TALL>
+struct Bands {
+  static constexpr bool PACED = false;
+  static constexpr u32 FEW = 12, HEIGHT = 8 >> TALL;
+
+  static DEVICE u32 height(u32 across, u32) { return across > FEW ? HEIGHT : 1; }
+
+  // Whether one operand stays in L2 from wave to wave, and the other is to pass by: the right one
+  // stays if the squares go row by row, and else a band of the left one.
+  static DEVICE bool keeps(u32) { return false; }
+};
+
+// For a product of many waves. What passes by is soon dropped, so the blocks must keep a `Pace`.
+struct PacedBands : Bands<false> {
+  static constexpr bool PACED = true;
+  static constexpr u32 ROOM = 512;  // for one side of a square and one step each: 16 MiB
+
+  static DEVICE u32 height(u32 across, u32 steps) {
+    if (across <= FEW || across * steps <= ROOM) return 1;
+    return 2 * HEIGHT * steps <= ROOM ? 2 * HEIGHT : HEIGHT;
+  }
+
+  static DEVICE bool keeps(u32 steps) { return HEIGHT * steps <= ROOM; }
+};
 
 // The number that `Dense` gives the square in this row and column of them.
-DEVICE u32 number_of_square(u32 row, u32 column, u32 down, u32 across, bool tall) {
-  const u32 band = band_of(across, tall), nth = row / band, height = smaller(band, down - nth * band);
+DEVICE u32 number_of_square(u32 row, u32 column, u32 down, u32 across, u32 band) {
+  const u32 nth = row / band, height = smaller(band, down - nth * band);
   return nth * band * across + (nth % 2 ? across - 1 - column : column) * height + row % band;
 }
 
 // A cluster of two blocks takes a square of two tiles, and each block copies half of the right
-// operand for both. Squares are numbered down bands of BAND rows of them, back and forth, so that
-// the jobs that run together share most of their operands. A result at most FEW squares wide goes
-// row by row, or most waves would reach into two bands. With TALL, two tall tiles count as a square.
-template <class A>
+// operand for both. With TALL, two tall tiles count as a square.
+template <class A, class Order = Bands<A::TALL>>
 struct Dense {
   using Gatherer = NoGatherer;
   static constexpr int CLUSTER = 2;
-  static constexpr bool GATHERED = false, CLAIMED = false, FLIP_LEFT = A::FLIP_LEFT, FLIP_RIGHT = A::FLIP_RIGHT;
-  static constexpr bool TALL = A::TALL;
+  static constexpr bool GATHERED = false, CLAIMED = false, PACED = Order::PACED;
+  static constexpr bool FLIP_LEFT = A::FLIP_LEFT, FLIP_RIGHT = A::FLIP_RIGHT, TALL = A::TALL;
   static constexpr int ROWS = TALL ? TALL_ROWS : TILE_ROWS, COLUMNS = TALL ? TALL_COLUMNS : TILE_COLUMNS;
 
   const A& a;
@@ -57,7 +81,8 @@ struct Dense {
       while (number >= a.sizes[job.part]) number -= a.sizes[job.part++];
       rows = a.y[job.part].shape[0], down = tiles(rows, 2 * ROWS), across = u32(a.sizes[job.part]) / down;
     }
-    const u32 band = band_of(across, TALL), share = number / (down * across), square = number % (down * across);
+    const u32 band = Order::height(across, steps);
+    const u32 share = number / (down * across), square = number % (down * across);
     const u32 nth = square / (band * across), rest = square % (band * across);
     const u32 height = smaller(band, down - nth * band);
     int n = nth % 2 ? across - 1 - rest / height : rest / height;
@@ -65,9 +90,8 @@ struct Dense {
       while (n >= a.sizes[job.part]) n -= a.sizes[job.part++];
     job.first_step = steps * share / shares;
     job.steps = steps * (share + 1) / shares - job.first_step;
-    job.row = (nth * band + rest % height) * (2 * ROWS) + blockIdx.x % 2 * ROWS;
+    job.result_row = job.row = (nth * band + rest % height) * (2 * ROWS) + blockIdx.x % 2 * ROWS;
     job.rows = int(rows) - job.row;
-    job.result_row = share * down * (2 * ROWS) + job.row;
     job.column = n * (A::JOIN == PAIRED ? COLUMNS / 2 : COLUMNS);
     return job;
   }
@@ -83,27 +107,30 @@ struct Dense {
       if (step >= a.tail) step -= a.tail, which = 1, part += A::PARTS;
     const TensorMap &left = a.left[which], &right = a.right[part];
     const int term = step * TERMS, column = job.column + (A::JOIN == PAIRED ? 0 : own);
-    to.load_left(left, full, job, job.row, term);
+    const bool keeps = Order::keeps(steps), by_rows = Order::height(a.across, steps) == 1;
+    const auto when = Eviction::first(keeps && !by_rows);
+    to.load_left(left, full, job, job.row, term, Eviction::first(keeps && by_rows));
     if constexpr (FLIP_RIGHT && TALL)  // three panels, so each block takes half of the terms
       UNROLL for (int i = 0; i < COLUMNS; i += 64)
-        load_box_for_pair(to.right.at(rank * TERMS / 2, i), right, full, term + rank * TERMS / 2, job.column + i);
+        load_box_for_pair(when, to.right.at(rank * TERMS / 2, i), right, full, term + rank * TERMS / 2,
+                          job.column + i);
     else if constexpr (FLIP_RIGHT)
       UNROLL for (int i = 0; i < PAIRED_COLUMNS; i += 64)
-        load_box_for_pair(to.right.at(0, own + i), right, full, term, column + i);
-    else load_box_for_pair(to.right.at(own, 0), right, full, column, term);
+        load_box_for_pair(when, to.right.at(0, own + i), right, full, term, column + i);
+    else load_box_for_pair(when, to.right.at(own, 0), right, full, column, term);
   }
 };
 
 // If the last squares would leave half of the clusters idle, each becomes two jobs, with the
 // rows of one warpgroup.
-template <class A>
-struct Halving : Dense<A> {
-  using Dense<A>::Dense;
+template <class A, class Order = Bands<false>>
+struct Halving : Dense<A, Order> {
+  using Dense<A, Order>::Dense;
 
   DEVICE Job job(u32 number) const {
     const u32 squares = this->count(), clusters = gridDim.x / 2, rest = squares % clusters;
     const u32 whole = 2 * rest <= clusters ? squares - rest : squares, halves = number - smaller(number, whole);
-    Job job = Dense<A>::job(number - halves + halves / 2);
+    Job job = Dense<A, Order>::job(number - halves + halves / 2);
     job.last = number + clusters >= 2 * squares - whole;
     if (number < whole) return job;
     const int top = halves % 2 * HALF;
@@ -119,17 +146,18 @@ template <class Source, int N> DEVICE const Source& of_part(const Source (&array
 template <class Source, int N> struct Unqualified<Source[N]> { using type = Source; };
 
 // y = the product + `addend`, which may be absent, y itself, or a bias with rows 0 apart. A
-// float32 y has no addend but itself.
-template <class A>
+// float32 y has no addend but itself. FLEETING is for a 16-bit y that is much larger than L2.
+template <class A, bool FLEETING = false>
 struct Storing : InRegisters {
   using Y = typename Unqualified<decltype(A::y)>::type;
   using Addend = typename Unqualified<decltype(A::addend)>::type;
   static constexpr bool WIDE = same<typename Y::Item, float>, ADDS = Addend::access != Access::absent;
-  using Out = Either<WIDE, AtOnce, Backlog<typename A::T, 32, 2>>;
+  using Out = Either<WIDE, AtOnce, Backlog<typename A::T, 32, 2, FLEETING>>;
 
   const Y& y;
   const Addend& addend;
   int row, column;
+  bool adds = true;  // or else the addend is taken for zeros
   Pack<typename A::T, 8> added[16];
 
   DEVICE Storing(const A& a, const Job& job, int row)
@@ -146,13 +174,16 @@ struct Storing : InRegisters {
       const auto* const from = addend.at(row + part / 2 * 8, column + own);
       UNROLL for (int i = 0; i < 4; ++i) {
         added[4 * part + i] = {};
-        if (own + 32 * i < room(part / 2)) load_once(added[4 * part + i].word, from + 32 * i);
+        if (!adds || own + 32 * i >= room(part / 2)) continue;
+        if constexpr (FLEETING) load_once(Eviction::first(), added[4 * part + i].word, from + 32 * i);
+        else load_once(added[4 * part + i].word, from + 32 * i);
       }
     }
   }
 
-  template <int N, class Writer>
-  DEVICE void finish(const Strip<N>& sums, int, Writer& out) const {
+  // A `factor` multiplies a 16-bit y.
+  template <int N, class Writer, class... Factor>
+  DEVICE void finish(const Strip<N>& sums, int, Writer& out, Factor... factor) const {
     UNROLL for (int h = 0; h < 2; ++h) {
       auto* const to = y.at(row + 8 * h, column);
       if constexpr (ADDS && WIDE) {
@@ -161,7 +192,8 @@ struct Storing : InRegisters {
             add_pair(to + 8 * i + threadIdx.x % 4 * 2, sums[i][2 * h], sums[i][2 * h + 1]);
       } else {
         out.template put<N>(h, to, room(h), [&](int i, int e) {
-          return ADDS ? sums[i][2 * h + e] + added[8 * h + i / 4][i % 4 * 2 + e] : sums[i][2 * h + e];
+          const float sum = sums[i][2 * h + e];
+          return ((ADDS ? sum + added[8 * h + i / 4][i % 4 * 2 + e] : sum) * ... * factor);
         });
       }
     }

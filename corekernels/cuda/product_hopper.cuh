@@ -9,6 +9,7 @@
 //        A ring of three steps is 5% slower than one of four, and beside four there is room for half
 //        a tile. So each warp stages 8 of its 16 rows at once, and holds the others in registers
 //        until the middle of the next job.
+#include "pace.cuh"
 #include "pipeline.cuh"
 #include "product.cuh"
 
@@ -70,11 +71,12 @@ struct Operands {
   }
 
   // Starts the box copies of `left`, of 64 rows each. Only the first is made if it has none.
-  DEVICE void load_left(const TensorMap& map, Barrier& full, const Job& job, int row, int term) {
+  template <class... Hint>
+  DEVICE void load_left(const TensorMap& map, Barrier& full, const Job& job, int row, int term, Hint... when) {
     UNROLL for (int top = 0; top < ROWS; top += HALF) {
       if (top > 0 && top >= job.rows) break;
-      if constexpr (FLIP_LEFT) load_box(left.at(0, top), map, full, term, row + top);
-      else load_box(left.at(top, 0), map, full, row + top, term);
+      if constexpr (FLIP_LEFT) load_box(when..., left.at(0, top), map, full, term, row + top);
+      else load_box(when..., left.at(top, 0), map, full, row + top, term);
     }
   }
 };
@@ -116,6 +118,8 @@ struct StepScales { float rows[2], halves[2]; };
 // CLUSTER   1, or 2 if two blocks take each number together and share their right operand
 // GATHERED  whether one operand comes by a `Gatherer`, such as `RowGatherer`, and not by `load`
 // CLAIMED   whether jobs differ in length, so that blocks claim them from the counter `a.claims`
+// PACED     whether steps take about equally long, so that blocks can keep a `Pace`. Then count() is
+//           the number of jobs, or less.
 template <class Schedule, class Epilogue, class A>
 struct HopperProduct {
   using S = Schedule;
@@ -179,6 +183,7 @@ struct HopperProduct {
     const S schedule(a);
     const u32 takers = gridDim.x / S::CLUSTER;
     u32 turn = 0;
+    Either<S::PACED, Pace, NoPace> pace(schedule);
     for (u32 count = 0, next = blockIdx.x / S::CLUSTER;; ++count) {
       Job job;
       if (threadIdx.x == 0) {
@@ -197,6 +202,7 @@ struct HopperProduct {
         if (threadIdx.x == 0) {
           arrive_expecting(full, sizeof(to.right) + !S::GATHERED * to.left_bytes(job));
           schedule.load(job, job.first_step + step, to, full);
+          pace.after_step(turn);
           if constexpr (S::CLAIMED)
             if (step == larger(job.steps - 1 - LEAD, 0)) next = takers + atomicAdd(a.claims.data, 1);
         }
@@ -211,6 +217,7 @@ struct HopperProduct {
                      job.column / 64, 0);
         }
     }
+    if (turn > 0) pace.end();
     if constexpr (S::GATHERED) commit_copies(), wait_copies<0>();
     if constexpr (S::CLUSTER > 1)  // the block must outlast the other one's signals
       for (int i = 0; i < STAGES; ++i) ring.acquire(turn + i);

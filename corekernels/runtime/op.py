@@ -13,7 +13,7 @@ from .views import Array, Spec
 
 if TYPE_CHECKING:
     from .pieces import Pieces
-    from .plan import Plan
+    from .plan import Device, Plan
 
 
 class Arrays:
@@ -40,6 +40,9 @@ Run = Callable[..., Sequence[Array]]
 """Runs a stage: `run(stage, arrays, options, wants)`, as `execute` does."""
 
 OPS: dict[str, type[Op]] = {}
+
+TRACED = "(traced)"
+"""Among a forward's `wants`: a tracer counts on the extras that `check` describes."""
 
 
 class Op:
@@ -82,7 +85,7 @@ class Op:
     saves: ClassVar[tuple[str, ...]] = ()
     """The inputs, results and extras that backward reads."""
     early: ClassVar[tuple[str, ...]] = ()
-    """Extras from which `finish` makes the gradients, once."""
+    """The last extras, from which `finish` makes the gradients, once."""
     same_gradient: ClassVar[Mapping[str, str]] = {}
     """Inputs whose gradient equals another's: one array serves both if the dtypes agree."""
     addend: ClassVar[str | None] = None
@@ -147,6 +150,13 @@ class Op:
     def check(self, t: Arrays) -> Outputs:
         """Raise TypeError or ValueError on bad input, else describe the results and extras."""
         raise NotImplementedError
+
+    def eager_extras(self, device: Device, t: Arrays) -> Outputs:
+        """Other `early` extras than `check` described, for a call that no tracer sees.
+
+        `t` has the Views of the inputs and of those outputs.
+        """
+        return {}
 
     def forward(self, p: Plan, t: Arrays) -> None:
         """Plan the launches that fill the results and extras."""

@@ -10,7 +10,7 @@ from .backend import CALLERS, Allocator, Backend
 from .gradients import RUNNERS
 from .op import Stage
 from .plan import Device
-from .programs import prepare
+from .programs import described, prepare
 from .views import Array, Spec, View
 
 
@@ -49,8 +49,7 @@ def _run(stage: Stage, arrays: Sequence[Array], options: Any, wants: Any = ()) -
     with stage.named_errors():
         op = stage.op.with_options(options)
         prepare(_Planning(device), stage, op, views, 0, wants)
-    inputs = [a and Spec(a.shape, a.dtype) for a in arrays]
-    return phantoms(device, stage.check(op, inputs, wants))
+    return phantoms(device, described(stage, op, views, wants, device)[0][len(stage.inputs) :])
 
 
 RUNNERS[Phantom] = _run

@@ -18,8 +18,8 @@ import numpy as np
 
 from . import overlap
 from .backend import HOST, Allocator, Backend
-from .op import Op, Stage
-from .plan import Launch, Plan, Product
+from .op import TRACED, Op, Stage
+from .plan import Device, Launch, Plan, Product
 from .shortcuts import OneLaunch, Run
 from .tracing import Later, example, now
 from .views import Array, Spec, View, itemsize, round_up
@@ -53,7 +53,7 @@ def place(index: int) -> str:
 
 
 def described(
-    stage: Stage, op: Op, given: Sequence[View | None], wants: Any
+    stage: Stage, op: Op, given: Sequence[View | None], wants: Any, device: Device | None
 ) -> tuple[list[View | None], dict[int, Spec]]:
     """Check a call. Returns a view of each input and output, and by slot those to allocate."""
     specs = stage.check(op, [Spec(v.shape, v.dtype) if v else None for v in given], wants)
@@ -63,6 +63,12 @@ def described(
     made = {at: spec for at, spec in enumerate(specs, count) if spec and views[at] is None}
     for slot, spec in made.items():
         views[slot] = View(spec.shape, spec.dtype, spec.strides, slot)
+    # Whoever gives the outputs has traced the call too.
+    if device and op.early and not (stage.backward or TRACED in wants or any(given[count:])):
+        for name, other in op.eager_extras(device, stage.names(views, wants)).items():
+            slot = count + stage.outputs.index(name)
+            views[slot] = other and View(other.shape, other.dtype, other.strides, slot)
+            made = {at: spec for at, spec in {**made, slot: other}.items() if spec}
     return views, made
 
 
@@ -77,7 +83,8 @@ def prepare(
 ) -> Program:
     """Check a signature, plan it and compile its kernels."""
     started = time.perf_counter()
-    views, made = described(stage, op, given, wants)
+    device = None if index == HOST else backend.device(index)
+    views, made = described(stage, op, given, wants, device)
     names = stage.inputs + stage.outputs
     named = [(name, view) for name, view in zip(names, given) if view]
     written = {*stage.mutates, *stage.outputs}.intersection(name for name, _ in named)
@@ -85,7 +92,7 @@ def prepare(
     if written:
         guard = later(overlap.guard, stage.name, named, written, stage.aliases(op, wants))
 
-    if index == HOST:
+    if device is None:
         allocations = _allocations(backend, made, HOST)
         program, route = later(_on_host, backend, stage, op, wants, guard, allocations), ["NumPy"]
     else:
@@ -93,7 +100,7 @@ def prepare(
             if view.phase % view.itemsize and view.size:
                 raise ValueError(f"{name} must start at a multiple of {view.itemsize} bytes")
         for may_guess in (True, False):  # so that all of a plan's kernels compile side by side
-            plan = Plan(backend.device(index), op.name, len(names), may_guess)
+            plan = Plan(device, op.name, len(names), may_guess)
             plan.record(op.backward if stage.backward else op.forward, stage.names(views, wants))
             plan.device.compile_together([s for s in plan.steps if isinstance(s, Launch)])
             if not plan.guessed:
@@ -188,6 +195,8 @@ def _on_device(
     device, name = plan.device, stage.op.name
     count, slots = len(stage.inputs), len(stage.inputs) + len(stage.outputs)
     scratch = dict(enumerate(plan.scratch, slots + 1))
+    # The `early` extras, which come last, are dropped by backward and not by the caller.
+    passing = slots + 1 if stage.backward else slots - len(stage.op.early)
     no_buffers: list[Array] = [None] * (slots - passed + 1 + len(scratch))
     no_addresses = [0] * (slots - passed) + [device.errors.address] + [0] * len(scratch)
     steps = [
@@ -255,7 +264,7 @@ def _on_device(
                     else:
                         start(addresses, *more)
                 if scratch:
-                    backend.release(buffers[slots + 1 :], stream)
+                    backend.release(buffers[passing:], stream)
             finally:
                 if switched:
                     device.leave()

@@ -1,6 +1,7 @@
 // Hopper's own instructions (sm_90a): barriers in shared memory, box copies (TMA) and products by
 // a warpgroup of four warps (wgmma). docs/hopper.md shows how they work together.
 #include "ptx/mma.cuh"
+#include "ptx/stream.cuh"
 
 // A kernel argument, encoded by the driver (runtime/tensor_map.py).
 struct alignas(64) TensorMap { u64 opaque[16]; };
@@ -91,15 +92,11 @@ DEVICE void load_box(void* to, const TensorMap& map, Barrier& barrier, Index... 
   CK_BOX(5, "%7, %6, %5, %4, %3")
 }
 
-// load_box of a matrix that several blocks read, so L2 drops it last. That might outlast the kernel,
-// so the `last` reader takes it back.
-DEVICE void load_box_to_keep(void* to, const TensorMap& map, Barrier& barrier, int row, int column, bool last) {
-  asm volatile("{ .reg .pred p; .reg .b64 kept, policy; createpolicy.fractional.L2::evict_last.b64 kept;"
-               "createpolicy.fractional.L2::evict_normal.b64 policy;"
-               "setp.ne.b32 p, %5, 0; selp.b64 policy, policy, kept, p;"
-               "cp.async.bulk.tensor.2d.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint"
-               " [%0], [%1, {%4, %3}], [%2], policy; }" ::"r"(shared_address(to)), "l"(&map),
-               "r"(shared_address(&barrier)), "r"(row), "r"(column), "r"(int(last)) : "memory");
+// The same of a matrix, with a hint for L2.
+DEVICE void load_box(Eviction when, void* to, const TensorMap& map, Barrier& barrier, int row, int column) {
+  asm volatile("cp.async.bulk.tensor.2d.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint"
+               " [%0], [%1, {%4, %3}], [%2], %5;" ::"r"(shared_address(to)), "l"(&map),
+               "r"(shared_address(&barrier)), "r"(row), "r"(column), "l"(when.policy) : "memory");
 }
 
 DEVICE void prefetch_map(const TensorMap& map) { asm volatile("prefetch.tensormap [%0];" ::"l"(&map)); }
@@ -111,12 +108,12 @@ DEVICE void prefetch_box(const TensorMap& map, int i, int j, int k, int l) {
 }
 
 // load_box of a matrix, to the same place and barrier in both blocks of a cluster of two.
-DEVICE void load_box_for_pair(void* to, const TensorMap& map, Barrier& barrier, int row,
+DEVICE void load_box_for_pair(Eviction when, void* to, const TensorMap& map, Barrier& barrier, int row,
                               int column) {
   asm volatile("cp.async.bulk.tensor.2d.shared::cluster.global.mbarrier::complete_tx::bytes"
-               ".multicast::cluster [%0], [%1, {%4, %3}], [%2], %5;" ::"r"(shared_address(to)),
-               "l"(&map), "r"(shared_address(&barrier)), "r"(row), "r"(column), "h"(u16(3))
-               : "memory");
+               ".multicast::cluster.L2::cache_hint [%0], [%1, {%4, %3}], [%2], %5, %6;"
+               ::"r"(shared_address(to)), "l"(&map), "r"(shared_address(&barrier)), "r"(row),
+               "r"(column), "h"(u16(3)), "l"(when.policy) : "memory");
 }
 
 // One thread starts to copy `bytes` that are read once, so L2 drops them first. Both addresses and
@@ -180,6 +177,17 @@ DEVICE void wait_until(const int* number, int value) {
       "trap;\n"
       "DONE: fence.proxy.async.global; }" ::"l"(__cvta_generic_to_global(number)), "r"(value)
       : "memory");
+}
+
+// A count in global memory that orders nothing else. Neither waits until its result is used.
+DEVICE void count_up(u32* count) {
+  asm volatile("red.relaxed.gpu.global.add.u32 [%0], 1;" ::"l"(__cvta_generic_to_global(count)));
+}
+
+DEVICE u32 peek(const u32* count) {
+  u32 now;
+  asm volatile("ld.relaxed.gpu.global.u32 %0, [%1];" : "=r"(now) : "l"(__cvta_generic_to_global(count)));
+  return now;
 }
 
 // Products start after begin_products(), which must also follow any other change to their

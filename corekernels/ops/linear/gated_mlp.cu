@@ -31,15 +31,15 @@ struct Gating : Staged {
     const P h = gated<typename A::GATE>(gate, up);
     const bool exists = row.exists && column < int(a.h.shape[1]);
     const u64 at = offset_of(a, row, column);
-    store_once(exists, a.h.data + at, h.word);
+    store_once(Eviction::first(), exists, a.h.data + at, h.word);
     if constexpr (PRESENT(a.gate)) {
-      store_once(exists, a.gate.data + at, gate.word);
-      store_once(exists, a.up.data + at, up.word);
+      store_once(Eviction::first(), exists, a.gate.data + at, gate.word);
+      store_once(Eviction::first(), exists, a.up.data + at, up.word);
     }
   }
 };
 
-KERNEL(gate_and_up) { HopperProduct<Halving<A>, Gating<A>, A>::run(a); }
+KERNEL(gate_and_up) { HopperProduct<Halving<A, PacedBands>, Gating<A>, A>::run(a); }
 
 template <class A>
 struct Ungating : Staged {
@@ -55,7 +55,8 @@ struct Ungating : Staged {
   DEVICE Fetched fetch(Row row) const {
     const u64 at = offset_of(a, row, column < int(a.h.shape[1]) ? column : 0);
     Fetched known;
-    load_once(known.gate.word, a.gate.data + at), load_once(known.up.word, a.up.data + at);
+    load_once(Eviction::first(), known.gate.word, a.gate.data + at);
+    load_once(Eviction::first(), known.up.word, a.up.data + at);
     return known;
   }
 
@@ -64,10 +65,10 @@ struct Ungating : Staged {
     const auto found = ungated<typename A::GATE>(known.gate, known.up, sums(own));
     const bool exists = row.exists && column < int(a.h.shape[1]);
     const u64 at = offset_of(a, row, column);
-    store_once(exists, a.dgate.data + at, found.dgate.word);
-    store_once(exists, a.dup.data + at, found.dup.word);
-    store_once(exists, a.h.data + at, found.h.word);
+    store_once(Eviction::first(), exists, a.dgate.data + at, found.dgate.word);
+    store_once(Eviction::first(), exists, a.dup.data + at, found.dup.word);
+    store_once(Eviction::first(), exists, a.h.data + at, found.h.word);
   }
 };
 
-KERNEL(gate_and_up_gradients) { HopperProduct<Halving<A>, Ungating<A>, A>::run(a); }
+KERNEL(gate_and_up_gradients) { HopperProduct<Halving<A, PacedBands>, Ungating<A>, A>::run(a); }

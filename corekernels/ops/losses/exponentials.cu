@@ -86,7 +86,8 @@ struct Exponentiating : Staged {
         UNROLL for (int j = 0; j < 8; j += 2)
           own = own + Summary{fmaxf(z[j], z[j + 1]), e[j] + e[j + 1]};
         if constexpr (PRESENT(a.out))
-          store_once(row.exists && column < room, a.out.at(row.index, first + column), P::of(e).word);
+          store_once(Eviction::first(), row.exists && column < room, a.out.at(row.index, first + column),
+                     P::of(e).word);
       }
     };
     if (room < TILE_COLUMNS) exponentiate(true);

@@ -60,6 +60,7 @@ class ScaleGradient(Op):
 
     name = "_scale_gradient"
     inputs = ("x", "factor", "other_factor")
+    optional = ("other_factor",)
     results = ("y",)
     in_place = {"y": ("x",)}
 
@@ -70,7 +71,7 @@ class ScaleGradient(Op):
         copy(p, t.x, t.y, t.factor, t.other_factor)
 
     def forward_numpy(self, t: Arrays) -> None:
-        put(t.y, f32(t.x) * (f32(t.factor) * f32(t.other_factor)))
+        put(t.y, f32(t.x) * (f32(t.factor) * f32(t.other_factor, 1)))
 
 
 class FusedLinear(Op):
@@ -226,9 +227,12 @@ class FusedLinear(Op):
             pairs.append((operand(p, x.merged(keep=1), dtype), operand(p, weight, dtype)))
         return pairs
 
+    def chunks(self, t: Arrays) -> list[slice]:
+        """Those of forward."""
+        return even_pieces(self._sizes(t)[0], self._chunk_rows(t, early=t.unscale is not None))
+
     def walk_forward(self, p: Plan, t: Arrays) -> None:
-        chunks = even_pieces(self._sizes(t)[0], self._chunk_rows(t, early=t.unscale is not None))
-        self.walk_rows(p, t, self._operands(p, t), chunks, *self._gradients(t, "early_"))
+        self.walk_rows(p, t, self._operands(p, t), self.chunks(t), *self._gradients(t, "early_"))
 
     def walk_rows(
         self, p: Plan, t: Arrays, pairs: Pairs, chunks: list[slice], *gradients: View | None

@@ -2,21 +2,23 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from corekernels.ops.shared.copy import padded
+from corekernels.ops.shared.copy import padded, unpadded
 from corekernels.ops.shared.host import Floats
 from corekernels.ops.shared.rows import column_sum
 from corekernels.runtime import checks
 from corekernels.runtime.backend import call
 from corekernels.runtime.gradients import explicit
-from corekernels.runtime.op import Arrays, Outputs
-from corekernels.runtime.plan import Plan
-from corekernels.runtime.views import Array, View, dtype_name, numpy_dtype
+from corekernels.runtime.op import Arrays, Outputs, Run
+from corekernels.runtime.plan import Device, Plan
+from corekernels.runtime.views import Array, Spec, View, dtype_name, numpy_dtype
 
 from .divisor import split_divisor
 from .fused_linear import FusedLinear, Pairs
+from .held_chunk import Held, HeldProduct
 from .label_loss import LabelLoss, loss_or_result
 from .live_rows import LiveRows
 
@@ -45,7 +47,39 @@ class FusedLinearCrossEntropy(FusedLinear, LabelLoss):
         outputs = self.check_labels(t, t.x.shape[:-1], classes, "x")
         return outputs if self.reduction == "none" else {**outputs, **self.early_specs(t)}
 
+    def eager_extras(self, device: Device, t: Arrays) -> Outputs:
+        """In bfloat16 there is nothing to unscale, so that extra is free to hold a chunk."""
+        narrow = t.early_weight and t.early_weight.dtype == t.x.dtype == "bfloat16"
+        x, chunks = t.x.merged(keep=1), self.chunks(t)
+        if not (narrow and chunks and x.ndim == 2 and self.max_scratch_bytes is None):
+            return {}
+        if not LiveRows.suits(device, x, t.weight, chunks[0].stop):
+            return {}
+        held = {"unscale": Held.spec(chunks[0].stop, *t.weight.shape)}
+        return held if len(chunks) > 1 else {**held, "early_weight": None}
+
+    @classmethod
+    def finish(
+        cls,
+        run: Run,
+        early: Sequence[Array],
+        grads: Sequence[Array],
+        wants: Sequence[Spec | None],
+        in_place: bool,
+    ) -> Sequence[Array]:
+        *made, held = early
+        if not (held.shape and wants[1]):
+            return super().finish(run, early, grads, wants, in_place)
+        dx, _, dbias = super().finish(
+            run, (*made, None), grads, (wants[0], None, wants[2]), in_place
+        )
+        out = (made[1],) if in_place and made[1] is not None else ()
+        (dweight,) = run(HeldProduct.forward_stage, (held, grads[0], made[1], *out), wants[1].shape)
+        return dx, dweight, dbias
+
     def forward(self, p: Plan, t: Arrays) -> None:
+        t.held = Held.of(t.unscale, t.x.shape[-1]) if t.unscale and t.unscale.ndim else None
+        t.unscale = t.held.unscale if t.held else t.unscale
         self.begin(p, t, t.weight.shape[0], prescale=self.product_dtype(t) == "float16")
         self.walk_forward(p, t)
         self.end(p, t)
@@ -55,29 +89,36 @@ class FusedLinearCrossEntropy(FusedLinear, LabelLoss):
     ) -> None:
         (x, weight), (dx, dweight, dbias) = pairs[0], gradients
         height, classes = chunks[0].stop if chunks else 0, weight.shape[0]
-        if not LiveRows.suits(p, x, weight, height):
+        if not LiveRows.suits(p.device, x, weight, height):
             return super().walk_rows(p, t, pairs, chunks, *gradients)
-        live = LiveRows(p, x, weight, t.target, self.ignore_index, height)
+        held, trains = t.held, t.unscale is not None
+        chunk = held.x if held else p.empty((height, x.shape[1]), x.dtype)
+        count = held.live if held else p.empty((1,), "int32")
+        live = LiveRows(p, x, weight, t.target, self.ignore_index, chunk, count)
         plain = x.dtype == "bfloat16" and self._plain(t)
-        if plain and not any(gradients):
+        if plain and not trains:
             for rows in chunks:
                 live.losses(rows, None, self.term_arguments(t, classes))
             return
-        scratch = padded(p, (height, classes), x.dtype)
-        for rows in chunks:
+        scratch = (
+            unpadded(p, held.padded, classes) if held else padded(p, (height, classes), x.dtype)
+        )
+        for at, rows in enumerate([*chunks[1:], chunks[0]] if held else chunks):
             logits, factors = scratch[: rows.stop - rows.start], None
             if plain:
                 factors = live.losses(rows, logits, self.term_arguments(t, classes))
             else:
                 live.logits(rows, logits)
-                dlogits = logits if any(gradients) else None
+                dlogits = logits if trains else None
                 self.launch_window(p, t, logits, dlogits, classes, (rows.start, 0), live.order)
             if dx:
                 live.dx(rows, logits, factors, dx.reshape(*x.shape))
-            if dweight:
-                live.dweight(rows, logits, dweight)
+            if dweight and not (held and rows is chunks[0]):
+                # With a factor, though it is 1, this compiles the kernel that `finish` runs.
+                sums, factor = (dweight, held and held.unscale) if at else (None, None)
+                live.dweight(rows, logits, dweight, sums, factor)
             if dbias:
-                column_sum(p, logits, dbias, accumulate=rows.start > 0)
+                column_sum(p, logits, dbias, accumulate=at > 0)
 
     def _plain(self, t: Arrays) -> bool:
         """Whether the loss needs no more of a row than its log-sum-exp and its target's logit."""
@@ -135,6 +176,7 @@ def fused_linear_cross_entropy(
         max_scratch_bytes: The most logits to hold, at least one row. The default is 512 MiB, or
             more where that takes less memory than a float32 copy of the weight would. With a
             limit that needs such a copy and has no room for it, backward recomputes the logits.
+            Only without a limit may the last logits be held until backward.
         compute_dtype: The dtype of the products and logits. By default that of torch's autocast,
             or else of `x`, which `weight` must then share.
         accumulate_in_float32: Always sum the weight's gradient over chunks in float32. By default

@@ -39,12 +39,13 @@ KERNEL(scatter_live_rows) {
   constexpr u32 ROWS = ROWS_OF_A_JOB<A>, COLUMNS = A::TALL ? 2 * TALL_ROWS : SQUARE;
   const int live = live_rows(a), down = tiles(live, ROWS);
   const Shares shares(a, down * a.across);
+  const u32 band = LiveBands<A>::height(a.across, a.steps);
   const float factor = value_or(a.factors, blockIdx.x, 1.0f);
   auto* to = a.dx.at(*a.order.at(a.first_row + blockIdx.x));
   for (u32 column = 4 * threadIdx.x; column < a.dx.shape[1]; column += 4 * A::THREADS) {
     float sums[4] = {};
     if (blockIdx.x < u32(live)) {
-      const int square = number_of_square(blockIdx.x / ROWS, column / COLUMNS, down, a.across, A::TALL);
+      const int square = number_of_square(blockIdx.x / ROWS, column / COLUMNS, down, a.across, band);
       for (int share = 0; share < (square < shares.whole ? 1 : shares.count); ++share) {
         const int row = (square + share * shares.rest) * ROWS + blockIdx.x % ROWS;
         const auto part = Pack<float, 4>::load(a.sums.at(row, column % COLUMNS));
@@ -79,9 +80,11 @@ struct InShares : Swapped<A> {
 
   DEVICE InShares(const A& a) : Swapped<A>(a), cut(a, this->down * a.across) {}
 
+  DEVICE u32 count() const { return cut.whole + cut.rest * cut.count; }
+
   DEVICE Job job(u32 number) const {
+    if (number >= count()) return {};
     const int later = int(number) - cut.whole;
-    if (later >= cut.rest * cut.count) return {};
     Swapped<A> squares = *this;
     squares.shares = later < 0 ? 1 : cut.count;
     Job job = squares.job(number + (later < 0 ? 0 : later / cut.rest * cut.whole));
@@ -105,8 +108,8 @@ struct StoringShares : InRegisters {
   }
 };
 
-// Writes a 16-bit y, 16 columns of a row by two lanes. With an addend and a Backlog, such narrow
-// pieces make a product of 2048 terms a tenth slower than one that is not swapped.
+// Writes a 16-bit y times `factor`, 16 columns of a row by two lanes. With an addend and a Backlog,
+// such narrow pieces make a product of 2048 terms a tenth slower than one that is not swapped.
 template <class A>
 struct StoringSwapped : InRegisters {
   const A& a;
@@ -114,10 +117,12 @@ struct StoringSwapped : InRegisters {
 
   DEVICE StoringSwapped(const A& a, const Job& job, int row)
       : a(a), top(job.column + threadIdx.x % 32 / 4 + threadIdx.x % 4 / 2 * 8),
-        column(job.row + row / 16 * 16 + threadIdx.x % 2 * 8) {}
+        column((job.row + row) / 16 * 16 + threadIdx.x % 2 * 8) {}
 
   template <int N>
-  DEVICE void finish(const Strip<N>& sums, int, AtOnce) const {
+  DEVICE void finish(Strip<N>& sums, int, AtOnce) const {
+    if (const float factor = value_or(a.factor, 0, 1.0f); factor != 1.0f)
+      UNROLL for (int i = 0; i < 4 * N; ++i) sums[i / 4][i % 4] *= factor;
     UNROLL for (int i = 0; i < N; i += 2) {
       u32 words[4];
       UNROLL for (int j = 0; j < 4; ++j)
@@ -129,6 +134,24 @@ struct StoringSwapped : InRegisters {
   }
 };
 
+// y = (the product + addend) * factor. The first chunk adds only if it comes last, and a later one
+// was live.
+template <class A>
+struct StoringScaled : Storing<A, true> {
+  float factor;
+
+  DEVICE StoringScaled(const A& a, const Job& job, int row)
+      : Storing<A, true>(a, job, row), factor(value_or(a.factor, 0, 1.0f)) {
+    this->adds = a.first_row > 0 || *a.count.data > a.height;
+  }
+
+  template <class Writer>
+  DEVICE void finish(const Strip<32>& sums, int column, Writer& out) const {
+    if (factor == 1.0f) Storing<A, true>::finish(sums, column, out);
+    else Storing<A, true>::finish(sums, column, out, factor);
+  }
+};
+
 KERNEL(dweight_of_live_rows) { HopperProduct<Swapped<A>, StoringSwapped<A>, A>::run(a); }
 KERNEL(dx_of_live_rows) { HopperProduct<InShares<A>, StoringShares<A>, A>::run(a); }
-KERNEL(product_of_live_rows) { HopperProduct<Live<A>, Storing<A>, A>::run(a); }
+KERNEL(product_of_live_rows) { HopperProduct<Live<A>, StoringScaled<A>, A>::run(a); }

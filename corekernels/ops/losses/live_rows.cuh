@@ -32,9 +32,17 @@ struct Shares {
   }
 };
 
+// Swapped tall tiles are wide ones of the result, so a wave reads least with many rows of them.
+struct WideBands : Bands<true> {
+  static constexpr bool PACED = true;
+  static DEVICE u32 height(u32 across, u32) { return across > 5 ? 12 : 1; }
+};
+
+template <class A> using LiveBands = Either<A::TALL, WideBands, PacedBands>;
+
 template <class A>
-struct Live : Dense<A> {
-  DEVICE Live(const A& a) : Dense<A>(a) {
+struct Live : Dense<A, LiveBands<A>> {
+  DEVICE Live(const A& a) : Dense<A, LiveBands<A>>(a) {
     const int live = larger(live_rows(a), int(a.least_rows));
     if constexpr (A::ROLE == DWEIGHT) this->steps = tiles(live, TERMS);
     this->down = A::ROLE == DWEIGHT ? tiles(a.rows, ROWS_OF_A_JOB<A>) : tiles(live, ROWS_OF_A_JOB<A>);

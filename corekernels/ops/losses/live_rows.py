@@ -10,7 +10,7 @@ from typing import Any
 
 from corekernels.ops.shared import product
 from corekernels.ops.shared.product import SQUARE, TALL, TALL_TERMS, TERMS, TILE_COLUMNS
-from corekernels.runtime.plan import Plan
+from corekernels.runtime.plan import Device, Plan
 from corekernels.runtime.source import kernels
 from corekernels.runtime.views import View, ceil_div, larger, round_up
 
@@ -20,26 +20,13 @@ _exponentials = kernels(__file__, "exponentials.cu")
 _LOGITS, _DX, _DWEIGHT = range(3)  # as in live_rows.cuh
 
 
-class LiveRows:
-    """Puts a batch's live tokens first, and plans the products of each chunk of that order."""
+class LiveChunk:
+    """Plans products with the rows of x in `chunk`, of a batch that has `count` live ones."""
 
-    @staticmethod
-    def suits(p: Plan, x: View, weight: View, height: int) -> bool:
-        """Smaller chunks would leave most of a square of the products empty."""
-        return height >= 2 * SQUARE and x.shape[1] % 8 == 0 and product.suits(p, x, weight)
-
-    def __init__(
-        self, p: Plan, x: View, weight: View, target: View, ignore_index: int, height: int
-    ) -> None:
-        self._p, self._x, self._weight, self._height = p, x, weight, height
-        self.order, self._count = p.empty(x.shape[:1], "int32"), p.empty((1,), "int32")
-        self._chunk = p.empty((height, x.shape[1]), x.dtype)
-        self._target, hidden = target.merged(), x.shape[1]
+    def __init__(self, p: Plan, chunk: View, count: View) -> None:
+        self._p, self._chunk, self._count = p, chunk, count.read_only()
+        self._height, hidden = chunk.shape
         self._tall = round_up(hidden, TALL[0]) == round_up(hidden, SQUARE)
-        arrays: Any = {"target": self._target, "order": self.order, "count": self._count}
-        p.launch(
-            _kernel("order_live_rows"), 1, 1024, shared=128, ignore_index=ignore_index, **arrays
-        )
 
     def _of(self, rows: slice) -> dict[str, Any]:
         return {"count": self._count, "first_row": rows.start, "height": rows.stop - rows.start}
@@ -49,11 +36,44 @@ class LiveRows:
         least, clusters = int(rows.start == 0 and role != _DX), self._p.device.multiprocessors // 2
         return {"ROLE": role, "least_rows": least, "clusters": clusters, **self._of(rows)}
 
-    def _store(
-        self, role: int, rows: slice, left: View, right: View, y: View, add: bool = False
+    def _store(self, left: View, right: View, y: View, addend: View | None, **more: Any) -> None:
+        kernel = _kernel("product_of_live_rows")
+        product.store_product(self._p, [left], [right], y, addend, kernel, **more)
+
+    def _swapped(self, name: str, left: View, right: View, **arguments: Any) -> None:
+        form: Any = {"staged": False, "swapped": True, "hidden": right.shape[1]}
+        product.launch_product(self._p, _kernel(name), [left], [right], **form, **arguments)
+
+    def dweight(
+        self, rows: slice, gradient: View, dweight: View, sums: View | None, factor: View | None
     ) -> None:
-        kernel, schedule = _kernel("product_of_live_rows"), self._schedule(role, rows)
-        product.store_product(self._p, [left], [right], y, y if add else None, kernel, **schedule)
+        """dweight = (the chunk's share + other chunks' `sums`) * `factor`, in 16 bits if given."""
+        chunk = self._chunk[: gradient.shape[0]]
+        arguments = {"factor": factor and factor.read_only(), **self._schedule(_DWEIGHT, rows)}
+        if self._tall and dweight.itemsize == 2 and not sums and self._height >= TALL_TERMS:
+            arguments |= {"y": dweight, "tall": True}
+            self._swapped("dweight_of_live_rows", gradient.T, chunk, **arguments)
+        else:
+            self._store(gradient.T, chunk, dweight, sums, **arguments)
+
+
+class LiveRows(LiveChunk):
+    """Puts a batch's live tokens first, and plans the products of each chunk of that order."""
+
+    @staticmethod
+    def suits(device: Device, x: View, weight: View, height: int) -> bool:
+        """Smaller chunks would leave most of a square of the products empty."""
+        fits = height >= 2 * SQUARE and x.shape[1] % 8 == 0
+        return fits and product.can_read(device, x, weight)
+
+    def __init__(
+        self, p: Plan, x: View, weight: View, target: View, ignore: int, chunk: View, count: View
+    ) -> None:
+        super().__init__(p, chunk, count)
+        self._x, self._weight, self._target = x, weight, target.merged()
+        self.order = p.empty(x.shape[:1], "int32")
+        arrays: Any = {"target": self._target, "order": self.order, "count": count}
+        p.launch(_kernel("order_live_rows"), 1, 1024, shared=128, ignore_index=ignore, **arrays)
 
     def _gather(self, rows: slice) -> View:
         chunk = self._chunk[: rows.stop - rows.start]
@@ -63,7 +83,8 @@ class LiveRows:
 
     def logits(self, rows: slice, out: View) -> None:
         """Those of the chunk's live rows. Up to the next whole square, the rest are zeros."""
-        self._store(_LOGITS, rows, self._gather(rows), self._weight.T, out)
+        schedule = self._schedule(_LOGITS, rows)
+        self._store(self._gather(rows), self._weight.T, out, None, factor=None, **schedule)
 
     @functools.cached_property
     def _per_row(self) -> dict[str, View]:
@@ -105,7 +126,7 @@ class LiveRows:
         each_row("guess_references", target=self._target, weight=self._weight)
         multiply()
         each_row("check_references")
-        multiply(count=common["count_again"], least_rows=0)
+        multiply(count=common["count_again"].read_only(), least_rows=0)
         each_row("terms_of_exponentials", out=out, factors=factors, **terms)
         return factors
 
@@ -118,10 +139,6 @@ class LiveRows:
         jobs = larger(squares + 4 * clusters // 3, 2 * clusters)
         return self._p.empty((jobs * rows, min(hidden, width)), "float32")
 
-    def _swapped(self, name: str, left: View, right: View, **arguments: Any) -> None:
-        form: Any = {"staged": False, "swapped": True, "hidden": right.shape[1]}
-        product.launch_product(self._p, _kernel(name), [left], [right], **form, **arguments)
-
     def dx(self, rows: slice, gradient: View, factors: View | None, dx: View) -> None:
         """Write the rows of `dx` that the chunk stands for, each times its factor if given."""
         common, tall = {"sums": self._dx_sums, **self._schedule(_DX, rows)}, self._tall
@@ -131,12 +148,3 @@ class LiveRows:
         arrays["across"] = ceil_div(dx.shape[1], TALL[0] if tall else SQUARE)
         arrays["steps"] = ceil_div(gradient.shape[1], TERMS)
         self._p.launch(_kernel("scatter_live_rows"), gradient.shape[0], 256, **arrays, **common)
-
-    def dweight(self, rows: slice, gradient: View, dweight: View) -> None:
-        """Write `dweight` for the first chunk, and add to it for the others."""
-        chunk, add = self._chunk[: gradient.shape[0]], rows.start > 0
-        if self._tall and dweight.itemsize == 2 and not add and self._height >= TALL_TERMS:
-            arguments = {"y": dweight, "tall": True, **self._schedule(_DWEIGHT, rows)}
-            self._swapped("dweight_of_live_rows", gradient.T, chunk, **arguments)
-        else:
-            self._store(_DWEIGHT, rows, gradient.T, chunk, dweight, add)

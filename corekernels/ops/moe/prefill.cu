@@ -16,7 +16,7 @@ template <class A>
 struct Grouped {
   using G = Group<A>;
   static constexpr int CLUSTER = 1;
-  static constexpr bool GATHERED = same<decltype(A::left), Absent>, CLAIMED = true;
+  static constexpr bool GATHERED = same<decltype(A::left), Absent>, CLAIMED = true, PACED = false;
   static constexpr bool PAIRED = G::GATED, FLIP_LEFT = false, FLIP_RIGHT = A::FLIP;
   using Gatherer = Either<GATHERED, RowGatherer<Grouped, typename G::T>, NoGatherer>;
 

@@ -15,7 +15,7 @@ template <class A>
 struct FromBothEnds {
   using Gatherer = NoGatherer;
   static constexpr int CLUSTER = 1;
-  static constexpr bool GATHERED = false, CLAIMED = true, FLIP_LEFT = true, FLIP_RIGHT = true;
+  static constexpr bool GATHERED = false, CLAIMED = true, PACED = false, FLIP_LEFT = true, FLIP_RIGHT = true;
 
   const A& a;
 
@@ -42,9 +42,9 @@ struct FromBothEnds {
   template <class Stage>
   DEVICE void load(const Job& job, int step, Stage& to, Barrier& full) const {
     for (int i = 0; i < smaller(job.rows, TILE_ROWS); i += 64)
-      load_box_to_keep(to.left.at(0, i), a.left, full, step * TERMS, job.row + i, job.last & 1);
+      load_box(Eviction::last(!(job.last & 1)), to.left.at(0, i), a.left, full, step * TERMS, job.row + i);
     UNROLL for (int i = 0; i < TILE_COLUMNS; i += 64)
-      load_box_to_keep(to.right.at(0, i), a.right, full, step * TERMS, job.column + i, job.last & 2);
+      load_box(Eviction::last(!(job.last & 2)), to.right.at(0, i), a.right, full, step * TERMS, job.column + i);
   }
 };
 

@@ -22,13 +22,18 @@ def copy(
 
 
 def padded(p: Plan, shape: tuple[int, ...], dtype: str) -> View:
-    """Scratch whose rows all start on 16 bytes.
-
-    The padding is zeroed: compute-sanitizer takes a copy of a row's last bytes for one of all 16.
-    """
+    """Scratch whose rows all start on 16 bytes."""
     whole = p.empty((*shape[:-1], round_up(shape[-1], VECTOR_BYTES // 2)), dtype)
-    copy(p, None, whole[..., shape[-1] :])
-    return whole[..., : shape[-1]]
+    return unpadded(p, whole, shape[-1])
+
+
+def unpadded(p: Plan, whole: View, width: int) -> View:
+    """The first columns of `whole`.
+
+    The others are zeroed: compute-sanitizer takes a copy of a row's last bytes for one of all 16.
+    """
+    copy(p, None, whole[..., width:])
+    return whole[..., :width]
 
 
 def aligned(p: Plan, x: View, dtype: str | None = None) -> View:

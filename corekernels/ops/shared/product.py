@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any, Literal, NamedTuple
 
-from corekernels.runtime.plan import Plan
+from corekernels.runtime.plan import Device, Plan
 from corekernels.runtime.source import Kernel, kernels
 from corekernels.runtime.tensor_map import ROW_BYTES, TensorMap
 from corekernels.runtime.views import View, ceil_div
@@ -56,7 +56,11 @@ def portable_form(p: Plan, dtype: str) -> tuple[int, dict[str, Any]]:
 
 def suits(p: Plan, *matrices: View) -> bool:
     """Whether `launch_product` can read these, as they are or transposed."""
-    return p.device.arch == 90 and all(
+    return can_read(p.device, *matrices)
+
+
+def can_read(device: Device, *matrices: View) -> bool:
+    return device.arch == 90 and all(
         m.itemsize == 2 and TensorMap.fits(m) and m.shape[1] > 1 and max(m.shape) < 2**24
         for m in matrices
     )

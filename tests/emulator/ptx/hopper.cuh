@@ -1,6 +1,7 @@
 // Host twins of corekernels/cuda/ptx/hopper.cuh. A box lands at once and a product runs only when
 // it is waited for, so a buffer that is released too early spoils the result.
 #include "ptx/mma.cuh"
+#include "ptx/stream.cuh"
 
 extern "C" {
 void emu_wait_while(const u8* byte, u8 value);
@@ -59,14 +60,14 @@ void load_box(void* to, const TensorMap& map, Barrier& barrier, Index... index) 
   barrier.update(0, -128 * rows);
 }
 
-inline void load_box_to_keep(void* to, const TensorMap& map, Barrier& barrier, int row, int column, bool) {
+inline void load_box(Eviction, void* to, const TensorMap& map, Barrier& barrier, int row, int column) {
   load_box(to, map, barrier, row, column);
 }
 
 inline void prefetch_map(const TensorMap&) {}
 inline void prefetch_box(const TensorMap&, int, int, int, int) {}
 
-inline void load_box_for_pair(void* to, const TensorMap& map, Barrier& barrier, int row, int column) {
+inline void load_box_for_pair(Eviction, void* to, const TensorMap& map, Barrier& barrier, int row, int column) {
   for (int rank = 0; rank < 2; ++rank) load_box(in_block(to, rank), map, *in_block(&barrier, rank), row, column);
 }
 
@@ -100,6 +101,9 @@ inline void publish_after_sending(int* number, int value) { *number = value; }
 inline void wait_until(const int* number, int value) {
   while (*number != value) emu_wait_while(reinterpret_cast<const u8*>(number), u8(*number));
 }
+
+inline void count_up(u32* count) { ++*count; }
+inline u32 peek(const u32* count) { return *count; }
 
 inline void begin_products() {}
 inline void commit_products() { emu_commit_products(); }
