@@ -188,7 +188,10 @@ def test_tall_tiles_give_weight_gradients_the_same_bits(
         saved = ck.gated_mlp_forward(*arrays)[1]
         return [target.get(each) for each in ck.gated_mlp_backward(saved, arrays[0])[1:4]]
 
-    assert_same_bits(gradients(300), gradients(301))
+    square = gradients(301)
+    assert_same_bits(gradients(300), square)
+    monkeypatch.setattr(product, "_LAUNCH_TIME", -100)  # some weights in each kind of tile
+    assert_same_bits(gradients(300), square)
 
 
 def test_the_gated_mlp_of_the_benchmark_takes_tall_tiles():

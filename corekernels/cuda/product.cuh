@@ -101,6 +101,9 @@ struct InRegisters {
   using Out = AtOnce;
   static constexpr int PARTS = 4;
 
+  // Cycles by which the second warpgroup starts late, so that each can multiply while the other finishes.
+  static constexpr int LAG = 0;
+
   // On Hopper it runs beside the job's products after each of those parts, and once more.
   DEVICE void prepare(int) {}
 };

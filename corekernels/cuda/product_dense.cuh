@@ -152,6 +152,8 @@ struct Storing : InRegisters {
   using Y = typename Unqualified<decltype(A::y)>::type;
   using Addend = typename Unqualified<decltype(A::addend)>::type;
   static constexpr bool WIDE = same<typename Y::Item, float>, ADDS = Addend::access != Access::absent;
+  // A part that outlasts a step leaves the tensor cores idle.
+  static constexpr int PARTS = ADDS && !WIDE ? 8 : 4, EACH = 16 / PARTS, LAG = ADDS ? 0 : 1024;
   using Out = Either<WIDE, AtOnce, Backlog<typename A::T, 32, 2, FLEETING>>;
 
   const Y& y;
@@ -168,15 +170,15 @@ struct Storing : InRegisters {
   // The addend comes into the registers that the Backlog has just left.
   DEVICE void prepare(int part) {
     if constexpr (ADDS && !WIDE) {
-      if (part > 0) UNROLL for (int i = 4 * part - 4; i < 4 * part; ++i) transpose_in_fours(added[i].word);
+      const int first = EACH * part, own = first % 8 * 32 + threadIdx.x % 4 * 8;
+      if (part > 0) UNROLL for (int i = first - EACH; i < first; ++i) transpose_in_fours(added[i].word);
       if (part == PARTS) return;
-      const int own = part % 2 * 128 + threadIdx.x % 4 * 8;
-      const auto* const from = addend.at(row + part / 2 * 8, column + own);
-      UNROLL for (int i = 0; i < 4; ++i) {
-        added[4 * part + i] = {};
-        if (!adds || own + 32 * i >= room(part / 2)) continue;
-        if constexpr (FLEETING) load_once(Eviction::first(), added[4 * part + i].word, from + 32 * i);
-        else load_once(added[4 * part + i].word, from + 32 * i);
+      const auto* const from = addend.at(row + first / 8 * 8, column + own);
+      UNROLL for (int i = 0; i < EACH; ++i) {
+        added[first + i] = {};
+        if (!adds || own + 32 * i >= room(first / 8)) continue;
+        if constexpr (FLEETING) load_once(Eviction::first(), added[first + i].word, from + 32 * i);
+        else load_once(added[first + i].word, from + 32 * i);
       }
     }
   }

@@ -342,6 +342,7 @@ struct HopperProduct {
         add_up_scaled(a, sums, job, top, row, turn);
         UNROLL for (int part = 0; part <= Epilogue::PARTS; ++part) beside(part);
       } else {
+        if (Epilogue::LAG && turn == 0 && top > 0) ring.wait(0), pause(Epilogue::LAG);
         add_up<0, Epilogue::PARTS + 1>(job, top, turn, beside, sums);
       }
       epilogue.finish(sums, job.column, out);
@@ -444,7 +445,8 @@ struct HopperProduct {
         const Epilogue epilogue(a, job);
         _Pragma("unroll 1") for (int half = 0; half < 2; ++half) {
           arrive_as_warp(vacant);
-          finish(epilogue, job, half, warp, SPARE + 8 * job.last);
+          // The first has a batch more. The warps take turns at that, so it has had time to fetch.
+          finish(epilogue, job, half, half ? SPARE - 1 - warp : warp, SPARE + 8 * job.last);
         }
       }
   }

@@ -179,6 +179,10 @@ DEVICE void wait_until(const int* number, int value) {
       : "memory");
 }
 
+DEVICE void pause(u32 cycles) {
+  for (const u32 start = clock(); u32(clock()) - start < cycles;) continue;
+}
+
 // A count in global memory that orders nothing else. Neither waits until its result is used.
 DEVICE void count_up(u32* count) {
   asm volatile("red.relaxed.gpu.global.add.u32 [%0], 1;" ::"l"(__cvta_generic_to_global(count)));

@@ -36,24 +36,28 @@ KERNEL(gather_live_rows) {
 
 // dx[token] = the sum of its shares times its row's factor, or zero for an ignored token.
 KERNEL(scatter_live_rows) {
-  constexpr u32 ROWS = ROWS_OF_A_JOB<A>, COLUMNS = A::TALL ? 2 * TALL_ROWS : SQUARE;
+  constexpr u32 ROWS = ROWS_OF_A_JOB<A>, COLUMNS = A::TALL ? 2 * TALL_ROWS : SQUARE, AT_ONCE = 3;
   const int live = live_rows(a), down = tiles(live, ROWS);
   const Shares shares(a, down * a.across);
   const u32 band = LiveBands<A>::height(a.across, a.steps);
   const float factor = value_or(a.factors, blockIdx.x, 1.0f);
   auto* to = a.dx.at(*a.order.at(a.first_row + blockIdx.x));
-  for (u32 column = 4 * threadIdx.x; column < a.dx.shape[1]; column += 4 * A::THREADS) {
-    float sums[4] = {};
+  for (u32 column = 8 * threadIdx.x; column < a.dx.shape[1]; column += 8 * A::THREADS) {
+    float sums[8] = {};
     if (blockIdx.x < u32(live)) {
       const int square = number_of_square(blockIdx.x / ROWS, column / COLUMNS, down, a.across, band);
-      for (int share = 0; share < (square < shares.whole ? 1 : shares.count); ++share) {
-        const int row = (square + share * shares.rest) * ROWS + blockIdx.x % ROWS;
-        const auto part = Pack<float, 4>::load(a.sums.at(row, column % COLUMNS));
-        UNROLL for (int j = 0; j < 4; ++j) sums[j] += part[j];
+      const int count = square < shares.whole ? 1 : shares.count;
+      for (int first = 0; first < count; first += AT_ONCE) {
+        Pack<float, 8> parts[AT_ONCE] = {};
+        UNROLL for (int i = 0; i < AT_ONCE; ++i) {
+          const int row = (square + (first + i) * shares.rest) * ROWS + blockIdx.x % ROWS;
+          if (first + i < count) parts[i] = Pack<float, 8>::load(a.sums.at(row, column % COLUMNS));
+        }
+        UNROLL for (const auto& part : parts) UNROLL for (int j = 0; j < 8; ++j) sums[j] += part[j];
       }
     }
     UNROLL for (float& sum : sums) sum *= factor;
-    Pack<ITEM(a.dx), 4>::of(sums).store(to + column);
+    Pack<ITEM(a.dx), 8>::of(sums).store(to + column);
   }
 }
 

@@ -21,7 +21,7 @@ TALL = 512, 192
 """The rows and columns of two tall tiles."""
 TALL_TERMS = 3072
 """With fewer, their results take longer to store than they save."""
-_TALL_TIME = 1.5 * 0.96  # over that of a square
+_TALL_TIME, _LAUNCH_TIME = 1.5 * 0.96, 0.2  # over that of a wave of squares
 
 Join = Literal["side by side", "paired", "chained", "separate"]
 _JOINS = ("side by side", "paired", "chained", "separate")  # as in product_dense.cuh
@@ -183,13 +183,24 @@ def store_product(
 def store_products(
     p: Plan, lefts: Sequence[View], rights: Sequence[View], ys: Sequence[View], add: bool
 ) -> None:
-    """Each y = its left @ right, or with `add` plus that, in one launch. All have equal terms."""
-    arrays: Any = {"y": tuple(ys), "addend": tuple(y.read_only() for y in ys) if add else None}
+    """Each y = its left @ right, or with `add` plus that. All have equal terms.
+
+    One launch takes the first few in tall tiles and one the rest, as fills their last waves best.
+    """
     shapes, clusters = [y.shape for y in ys], p.device.multiprocessors // 2
-    fewer = waves(shapes, clusters, 1, TALL) * _TALL_TIME < waves(shapes, clusters, 2)
-    tall = fewer and not add and lefts[0].shape[1] >= TALL_TERMS
-    arrays |= {"staged": False, "tall": tall, "results": 2 - tall}
-    launch_product(p, _kernel("dense_product"), lefts, rights, join="separate", **arrays)
+
+    def time(first: int) -> float:
+        tall = waves(shapes[:first], clusters, 1, TALL) * _TALL_TIME
+        return tall + waves(shapes[first:], clusters, 2) + _LAUNCH_TIME * (0 < first < len(ys))
+
+    first = min(range(len(ys) + 1), key=time)
+    if first and (add or lefts[0].shape[1] < TALL_TERMS):
+        first = 0
+    for own, tall in ((slice(first), True), (slice(first, None), False)):
+        if outs := tuple(ys[own]):
+            arrays: Any = {"y": outs, "addend": tuple(y.read_only() for y in outs) if add else None}
+            arrays |= {"join": "separate", "staged": False, "tall": tall, "results": 2 - tall}
+            launch_product(p, _kernel("dense_product"), lefts[own], rights[own], **arrays)
 
 
 def launch_fp8_product(

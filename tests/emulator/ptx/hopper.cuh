@@ -102,6 +102,7 @@ inline void wait_until(const int* number, int value) {
   while (*number != value) emu_wait_while(reinterpret_cast<const u8*>(number), u8(*number));
 }
 
+inline void pause(u32) {}
 inline void count_up(u32* count) { ++*count; }
 inline u32 peek(const u32* count) { return *count; }
 
