@@ -179,6 +179,7 @@ DEVICE void wait_until(const int* number, int value) {
       : "memory");
 }
 
+// Finer than nanosleep, which may take twice the time asked for.
 DEVICE void pause(u32 cycles) {
   for (const u32 start = clock(); u32(clock()) - start < cycles;) continue;
 }
