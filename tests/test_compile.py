@@ -4,6 +4,7 @@ import functools
 
 import pytest
 
+from corekernels.runtime.source import PACKAGE
 from corekernels.runtime.toolchain import nvrtc_version
 from tests.nvrtc import compile_source
 from tests.planning import KERNELS, OP_BENCHMARKS, case_variants, launches_of
@@ -24,6 +25,11 @@ def test_every_kernel_is_reached_by_an_emulated_case():
     assert len(KERNELS) == len(set(KERNELS)), "two kernels share a name"
     assert set(KERNELS) - set(case_variants()) == set(HOPPER_ONLY)
     assert set(HOPPER_ONLY.values()) <= set(case_variants())
+
+
+def test_cuda_sources_read_the_same_in_any_locale():
+    sources = [*PACKAGE.rglob("*.cu"), *PACKAGE.rglob("*.cuh")]
+    assert [file.name for file in sources if not file.read_bytes().isascii()] == []
 
 
 @pytest.mark.parametrize("arch", [80, 90, 100, 120])

@@ -16,7 +16,7 @@ __device__ u32 arrivals_at_marks;
 struct Pace {
   static constexpr u32 MARK = 4;       // steps from one mark to the next
   static constexpr u32 START = 8;      // steps with no mark, in which the first block clears the count
-  static constexpr u32 PATIENCE = 32;  // looks at the count, of about 0.5 µs each
+  static constexpr u32 PATIENCE = 32;  // looks at the count, of under a microsecond each
   static constexpr u32 OVER = 1u << 31;
 
   u32 blocks, seen = 0;  // those with work, and their arrivals

@@ -177,7 +177,7 @@ class _Gradient(NamedTuple):
 
 
 def _store_together(p: Plan, gradients: Sequence[_Gradient]) -> bool:
-    """Plan these as one launch, if that suits them. No count of tokens changes whether it does."""
+    """Plan these together, if that suits them. No count of tokens changes whether it does."""
     lefts, rights, ys, ontos = zip(*gradients, strict=True)
     if not all(isinstance(x, View) and x.dtype == y.dtype for x in (*lefts, *rights) for y in ys):
         return False
