@@ -67,8 +67,11 @@ def described(
     if device and op.early and not (stage.backward or TRACED in wants or any(given[count:])):
         for name, other in op.eager_extras(device, stage.names(views, wants)).items():
             slot = count + stage.outputs.index(name)
-            views[slot] = other and View(other.shape, other.dtype, other.strides, slot)
-            made = {at: spec for at, spec in {**made, slot: other}.items() if spec}
+            if other:
+                made[slot], views[slot] = other, View(other.shape, other.dtype, other.strides, slot)
+            else:
+                views[slot] = None
+                del made[slot]
     return views, made
 
 

@@ -64,7 +64,8 @@ def worth_fusing(
     if term:
         lefts, rights = [*lefts, term.left], [*rights, *term.rights]
     for group in (lefts, [right.T for right in rights]):
-        if not (product.suits(p, *group) or product.suits(p, *(view.T for view in group))):
+        flipped = [view.T for view in group]
+        if not (product.suits(p.device, *group) or product.suits(p.device, *flipped)):
             return False
     rows, clusters = lefts[0].shape[0], p.device.multiprocessors // 2
     steps = sum(ceil_div(left.shape[1], TERMS) for left in lefts)
@@ -181,7 +182,7 @@ def _store_together(p: Plan, gradients: Sequence[_Gradient]) -> bool:
     lefts, rights, ys, ontos = zip(*gradients, strict=True)
     if not all(isinstance(x, View) and x.dtype == y.dtype for x in (*lefts, *rights) for y in ys):
         return False
-    if not (product.suits(p, *(left.T for left in lefts), *rights) and takes_tiles(*ys)):
+    if not (product.suits(p.device, *(left.T for left in lefts), *rights) and takes_tiles(*ys)):
         return False
     clusters = p.device.multiprocessors // 2
     waves = product.waves([y.shape for y in ys], clusters, 2)

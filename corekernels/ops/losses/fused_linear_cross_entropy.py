@@ -67,14 +67,14 @@ class FusedLinearCrossEntropy(FusedLinear, LabelLoss):
         wants: Sequence[Spec | None],
         in_place: bool,
     ) -> Sequence[Array]:
-        *made, held = early
+        early_x, sums, early_bias, held = early
         if not (held.shape and wants[1]):
             return super().finish(run, early, grads, wants, in_place)
         dx, _, dbias = super().finish(
-            run, (*made, None), grads, (wants[0], None, wants[2]), in_place
+            run, (early_x, None, early_bias, None), grads, (wants[0], None, wants[2]), in_place
         )
-        out = (made[1],) if in_place and made[1] is not None else ()
-        (dweight,) = run(HeldProduct.forward_stage, (held, grads[0], made[1], *out), wants[1].shape)
+        out = (sums,) if in_place and sums is not None else ()
+        (dweight,) = run(HeldProduct.forward_stage, (held, grads[0], sums, *out), wants[1].shape)
         return dx, dweight, dbias
 
     def forward(self, p: Plan, t: Arrays) -> None:

@@ -64,7 +64,7 @@ class LiveRows(LiveChunk):
     def suits(device: Device, x: View, weight: View, height: int) -> bool:
         """Smaller chunks would leave most of a square of the products empty."""
         fits = height >= 2 * SQUARE and x.shape[1] % 8 == 0
-        return fits and product.can_read(device, x, weight)
+        return fits and product.suits(device, x, weight)
 
     def __init__(
         self, p: Plan, x: View, weight: View, target: View, ignore: int, chunk: View, count: View

@@ -103,7 +103,7 @@ class FusedLinearLogProbs(FusedLinear):
         self, p: Plan, name: str, x: View, weight: View, stored: View | None, **arguments: Any
     ) -> None:
         """Run an epilogue of x @ weight.T. If it can't run inside that, it needs `stored`."""
-        if product.suits(p, x, weight):
+        if product.suits(p.device, x, weight):
             kernel = _kernel(name + "_product")
             product.launch_product(p, kernel, [x], [weight.T], logits=stored, **arguments)
             return
@@ -114,7 +114,7 @@ class FusedLinearLogProbs(FusedLinear):
 
     def forward(self, p: Plan, t: Arrays) -> None:
         ((x, weight),), classes = self._operands(p, t), t.weight.shape[0]
-        tiles, fuses = ceil_div(classes, product.TILE_COLUMNS), product.suits(p, x, weight)
+        tiles, fuses = ceil_div(classes, product.TILE_COLUMNS), product.suits(p.device, x, weight)
         room = (self.max_scratch_bytes or DEFAULT_SCRATCH_BYTES) // (tiles * _SUMMARY_BYTES)
         chunks = even_pieces(x.shape[0], max(room, 1) if fuses else self._chunk_rows(t, False))
         height = chunks[0].stop if chunks else 0

@@ -88,7 +88,7 @@ class _WeightGradients:
         p = self.p
         whole = out if out.aligned and out.shape[2] % 8 == 0 else padded(p, out.shape, out.dtype)
         arguments = {"out": whole, **self.groups.arguments}
-        if self.room and (self.fp8 or suits(p, self.room, rows)):
+        if self.room and (self.fp8 or suits(p.device, self.room, rows)):
             pair = self.gather(tokens), rows.read_only()
             left, right = pair if tokens_left else pair[::-1]
             if self.fp8:  # a wider span would reach into the next expert's rows

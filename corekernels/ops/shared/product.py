@@ -54,12 +54,8 @@ def portable_form(p: Plan, dtype: str) -> tuple[int, dict[str, Any]]:
     return 256, {"shared": shared, "SHARED": shared, "STAGES": stages, "T": dtype}
 
 
-def suits(p: Plan, *matrices: View) -> bool:
+def suits(device: Device, *matrices: View) -> bool:
     """Whether `launch_product` can read these, as they are or transposed."""
-    return can_read(p.device, *matrices)
-
-
-def can_read(device: Device, *matrices: View) -> bool:
     return device.arch == 90 and all(
         m.itemsize == 2 and TensorMap.fits(m) and m.shape[1] > 1 and max(m.shape) < 2**24
         for m in matrices
